@@ -1,0 +1,10 @@
+"""A `torch.compile` backend that fuses FX graphs into readable numba-cuda kernels."""
+
+from fxfuser import backend as _backend
+from fxfuser.explaining import explain
+from fxfuser.runtime.kernel import KernelBuildError
+from fxfuser.runtime.launcher import EmulatorWarning, FallbackWarning
+
+__all__ = ["EmulatorWarning", "FallbackWarning", "KernelBuildError", "explain"]
+
+_backend.register()

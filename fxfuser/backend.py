@@ -1,0 +1,61 @@
+"""The `torch.compile` backend."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from importlib.metadata import entry_points
+from typing import Any
+
+from functorch.compile import aot_module_simplified, min_cut_rematerialization_partition
+from torch import fx
+
+from fxfuser.compiler import CompiledGraph, compile_graph
+from fxfuser.lowering.decompositions import DECOMPOSITIONS
+from fxfuser.options import Options, read_options
+from fxfuser.torch_internals import boxed, hidden_from_dynamo, register_backend
+
+NAME = "fxfuser"
+
+Runner = Callable[[list[Any]], Any]
+
+
+def fxfuser(
+    module: fx.GraphModule,
+    example_inputs: Sequence[Any],
+    mode: str | None = None,
+    options: Mapping[str, Any] | None = None,
+) -> Callable[..., Any]:
+    return compile_module(module, example_inputs, read_options(mode, options), lambda graph: graph.executable.run)
+
+
+def compile_module(
+    module: fx.GraphModule, example_inputs: Sequence[Any], options: Options, runner: Callable[[CompiledGraph], Runner]
+) -> Callable[..., Any]:
+    """Splits a graph from Dynamo into ATen graphs, compiles each, and has `runner` say how it is called."""
+
+    @hidden_from_dynamo
+    def compile_aten(role: str, aten_module: fx.GraphModule, example_inputs: Sequence[Any]) -> Runner:
+        graph = compile_graph(aten_module, options, role)
+        if options.dump:
+            from fxfuser.report import dump
+
+            dump(graph, options.dump)
+        # Autograd calls a backward graph from outside the frame that Dynamo was told to leave alone.
+        return boxed(hidden_from_dynamo(runner(graph)) if role == "backward" else runner(graph))
+
+    compiled = aot_module_simplified(
+        module,
+        example_inputs,
+        fw_compiler=functools.partial(compile_aten, "forward"),
+        bw_compiler=functools.partial(compile_aten, "backward"),
+        inference_compiler=functools.partial(compile_aten, "inference"),
+        partition_fn=min_cut_rematerialization_partition,
+        decompositions=DECOMPOSITIONS,
+        keep_inference_input_mutations=True,
+    )
+    return hidden_from_dynamo(compiled)
+
+
+def register() -> None:
+    """For a checkout that is not installed. Otherwise torch loads the entry point, and refuses a second."""
+    if not entry_points(group="torch_dynamo_backends", name=NAME):
+        register_backend(NAME, fxfuser)

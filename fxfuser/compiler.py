@@ -1,0 +1,36 @@
+"""The road from an ATen FX graph to a function: partition, lower, build."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import fx
+
+from fxfuser.lowering.program import LoweredPlan, lower_plan
+from fxfuser.lowering.rules import KernelRules
+from fxfuser.options import Options
+from fxfuser.partition import partition
+from fxfuser.partition.plan import Plan
+from fxfuser.runtime.executable import Executable
+
+
+@dataclass(frozen=True, eq=False)
+class CompiledGraph:
+    role: str
+    """`inference`, `forward` or `backward`."""
+    plan: Plan
+    rules: KernelRules
+    lowered: LoweredPlan
+    executable: Executable
+
+
+def kernel_rules(module: fx.GraphModule) -> KernelRules:
+    """Beside a GPU, CPU tensors are PyTorch's job: the emulator would only slow them down."""
+    values = (node.meta.get("val") for node in module.graph.nodes)
+    return KernelRules("cuda" if any(isinstance(v, torch.Tensor) and v.is_cuda for v in values) else "cpu")
+
+
+def compile_graph(module: fx.GraphModule, options: Options, role: str = "inference") -> CompiledGraph:
+    rules = kernel_rules(module)
+    plan = partition(module, rules, options.skip_unused, frees_arguments=role == "backward")
+    lowered = lower_plan(plan)
+    return CompiledGraph(role, plan, rules, lowered, Executable(lowered.program, options.strict))

@@ -1,0 +1,160 @@
+"""What an entry of the op table works with: one element of the op's result."""
+
+import functools
+from collections.abc import Sequence
+from typing import Protocol
+
+from fxfuser.lowering import ir
+from fxfuser.lowering.index import ZERO, Index, Lookup, Var, address, coordinates, dense, translate, walk
+from fxfuser.lowering.ir import Guard, Scalar, Unsupported, Value
+from fxfuser.partition.graph import Node
+from fxfuser.partition.layout import Layout
+from fxfuser.partition.sizes import Size, at_most, product, typical
+from fxfuser.runtime.dtypes import FROM_TORCH, DType
+from fxfuser.runtime.primitives import COMBINERS
+
+# A reduction this short is written out, so that it needs no schedule of its own.
+_UNROLLED = 4
+
+
+class Source(Protocol):
+    """Supplies the values of operands."""
+
+    def read(self, tensor: Node, offset: Index, guard: Guard) -> Value:
+        """The element of `tensor`'s type at `offset` in its base."""
+
+    def lookup(self, value: Value, extent: Size) -> Lookup:
+        """A checked `value` as a term of an index."""
+
+    def stand_in(self, op: Node, row: Index, extent: Size) -> Value | None:
+        """Told of each reduction and scan, with its row. May answer for it, to leave it unexpanded."""
+
+
+def column(extent: Size) -> Var:
+    """The variable that runs along a row. Loops of one length share it, and so share their loads."""
+    return Var("col", extent)
+
+
+def is_column(variable: Var) -> bool:
+    return variable.name == "col"
+
+
+def dtype_of(tensor: Node) -> DType:
+    return FROM_TORCH[tensor.tensor.dtype]
+
+
+class Element:
+    """The element of `op` at `offset` in its own buffer. It is needed only where all of `guard` holds."""
+
+    def __init__(self, source: Source, op: Node, offset: Index, guard: Guard) -> None:
+        self.source, self.op, self.offset, self.guard = source, op, offset, guard
+        self.dtype, self.layout = dtype_of(op), op.layout
+
+    @functools.cached_property
+    def coordinates(self) -> list[Index]:
+        return coordinates(self.offset, self.layout)
+
+    def _guarded(self, condition: Value) -> Guard:
+        return self.guard if condition is ir.TRUE or condition in self.guard else (*self.guard, condition)
+
+    def read(self, operand: Node | Scalar, dtype: DType | None = None, dims: Sequence[int] | None = None) -> Value:
+        """The matching element of `operand` as `dtype` (by default the result's), by broadcasting.
+
+        `dims` names the result's dimension for each of the operand's, if they are not the last ones.
+        """
+        dtype = dtype or self.dtype
+        if not isinstance(operand, Node):
+            return ir.constant(operand, dtype)
+        sizes, strides, start = operand.layout
+        rank = len(self.layout.sizes)
+        aligned: list[Size] = [0] * rank
+        for dim, size, stride in zip(dims or range(rank - len(sizes), rank), sizes, strides, strict=True):
+            if size != 1:
+                aligned[dim] = stride
+        offset = translate(self.offset, self.layout, Layout(self.layout.sizes, tuple(aligned), start))
+        return self.source.read(operand, offset, self.guard).to(dtype)
+
+    def read_at(self, operand: Node, at: Sequence[Index], when: Value = ir.TRUE) -> Value:
+        """An element by its coordinates, which need to be valid only where `when` holds."""
+        if when is ir.FALSE:
+            return ir.constant(0, dtype_of(operand))
+        return self.source.read(operand, address(at, operand.layout), self._guarded(when))
+
+    def lookup(self, value: Value, size: Size, wraps: bool = False) -> Index:
+        """A coordinate that comes from data. Out of range, it fails the launch, as in eager."""
+        if size == 0:
+            raise Unsupported("it indexes an empty dimension")
+        value = value.to(DType.i64)
+        if isinstance(value, ir.Position) and at_most(value.index.high + 1, size):
+            return value.index
+        if wraps:
+            value = ir.where(value < 0, value + ir.position(Index.of(size)), value)
+        return Index.of(self.source.lookup(ir.CheckedIndex(value, size, self.guard), size))
+
+    def reduce(self, kind: str, operand: Node, dims: Sequence[int], dtype: DType) -> Value:
+        """Combines `operand`, converted to `dtype`, along `dims`. 16-bit floats accumulate in f32."""
+        layout = operand.layout
+        along = [dim for dim in layout.memory_order if dim in dims]
+        run = Layout(tuple(layout.sizes[dim] for dim in along), tuple(layout.strides[dim] for dim in along))
+        extent = run.numel
+        if extent == 0:
+            return identity(kind, dtype.wide)
+        kept = [dim for dim in range(len(layout.sizes)) if dim not in dims]
+        own = kept if len(self.layout.sizes) == len(layout.sizes) else range(len(kept))
+        start, row = self._row(operand, dict(zip(kept, own, strict=True)))
+
+        def term(position: Index, guard: Guard) -> Value:
+            return self.source.read(operand, start + walk(position, run), guard).to(dtype).widened()
+
+        if isinstance(extent, int) and extent <= _UNROLLED:
+            terms = [term(Index.of(position), self.guard) for position in range(extent)]
+            first = terms[0] + 0 if kind == "sum" and dtype.is_float else terms[0]  # A sum is never -0.0.
+            return functools.reduce(functools.partial(ir.apply, COMBINERS[kind]), terms[1:], first)
+        if stand_in := self.source.stand_in(self.op, row, extent):
+            return stand_in.to(dtype.wide)
+        return ir.Reduce(kind, term(Index.of(column(extent)), self._row_guard(row, operand, kept)), column(extent))
+
+    def cumsum(self, operand: Node, dim: int) -> Value:
+        extent, others = self.layout.sizes[dim], [d for d in range(len(self.layout.sizes)) if d != dim]
+        start, row = self._row(operand, {d: d for d in others})
+        if stand_in := self.source.stand_in(self.op, row, extent):
+            return stand_in.to(self.dtype.wide)
+        along = Index.of(column(extent))
+        if self.coordinates[dim] != along:
+            raise Unsupported(f"{self.op.name} is a running sum, and is read out of order")
+        offset = start + along * operand.layout.strides[dim]
+        term = self.source.read(operand, offset, self._row_guard(row, operand, others))
+        return ir.Scan(term.to(self.dtype).widened(), column(extent))
+
+    def _row(self, operand: Node, own_dim: dict[int, int]) -> tuple[Index, Index]:
+        """Where this element's row starts in `operand`, and the row's number in the operand's memory order."""
+        layout = operand.layout
+        order = sorted(own_dim, key=lambda dim: -typical(layout.strides[dim]))
+        counted = dense([layout.sizes[dim] for dim in order]).strides
+
+        def spread(strides: Sequence[Size], start: Size) -> Index:
+            aligned: list[Size] = [0] * len(self.layout.sizes)
+            for dim, stride in zip(order, strides, strict=True):
+                aligned[own_dim[dim]] = stride
+            return translate(self.offset, self.layout, Layout(self.layout.sizes, tuple(aligned), start))
+
+        return spread([layout.strides[dim] for dim in order], layout.offset), spread(counted, 0) if order else ZERO
+
+    def _row_guard(self, row: Index, operand: Node, kept: Sequence[int]) -> Guard:
+        """A row is reduced once for all its columns, so only conditions on the whole row can guard it."""
+        guard = tuple(condition for condition in self.guard if not any(map(is_column, condition.variables)))
+        rows = product(operand.layout.sizes[dim] for dim in kept)
+        is_valid = len(guard) == len(self.guard) or (at_most(0, row.low) and at_most(row.high + 1, rows))
+        if any(map(is_column, row.variables)) or not is_valid:
+            raise Unsupported(f"{self.op.name} is a reduction, and is read across its rows")
+        return guard
+
+
+def identity(kind: str, dtype: DType) -> Value:
+    """What a reduction starts from."""
+    if kind in ("sum", "prod"):
+        return ir.constant(int(kind == "prod"), dtype)
+    if dtype.is_float:
+        return ir.constant(float("inf") if kind == "min" else float("-inf"), dtype)
+    lowest = -(1 << (dtype.bits - 1)) if dtype.kind == "int" else 0
+    return ir.constant(lowest - (kind == "min"), dtype)

@@ -1,0 +1,95 @@
+"""Expands a group's ops into one another, so that a stored element is a value of loads alone."""
+
+from collections.abc import Collection
+
+from fxfuser.lowering import ir
+from fxfuser.lowering.element import Element, dtype_of
+from fxfuser.lowering.index import Index, Lookup
+from fxfuser.lowering.ir import Guard, Unsupported, Value
+from fxfuser.lowering.ops import OPS
+from fxfuser.partition.graph import Node
+from fxfuser.partition.sizes import Size
+
+# Ops read at several offsets multiply: a chain of stencils grows exponentially.
+MOST_EVALUATIONS = 640
+_MOST_DEPTH = 24
+
+_Request = tuple[Node, Index, Guard]
+
+
+class RowMarker(Value):
+    """Stands for a reduction or scan while a store's loops are still being chosen."""
+
+    def __init__(self, op: Node, row: Index, extent: Size) -> None:
+        super().__init__(dtype_of(op), (), row)
+        self.row = row
+
+
+class _TooDeep(Exception):
+    """Unwinds Python's stack, so that the request in `args` is evaluated first."""
+
+
+class Inliner:
+    def __init__(self, ops: Collection[Node], mark_rows: bool = False) -> None:
+        self._ops, self._mark_rows = ops, mark_rows
+        self.values: dict[_Request, Value] = {}
+        """Each op and buffer at each offset that was asked for, operands first."""
+        self.row_lengths: dict[Node, Size] = {}
+        self._lookups: dict[Value, Lookup] = {}
+        self._depth = 0
+
+    def evaluate(self, op: Node, offset: Index) -> Value:
+        pending: list[_Request] = [(op, offset, ())]
+        while pending:
+            self._depth = 0
+            try:
+                value = self._element(*pending[-1])
+                pending.pop()
+            except _TooDeep as deeper:
+                pending.append(deeper.args)
+        return value
+
+    def _element(self, base: Node, offset: Index, guard: Guard) -> Value:
+        request = (base, offset, guard)
+        if (value := self.values.get(request)) is not None:
+            return value
+        if base not in self._ops:
+            value = ir.Load(base, offset, guard, dtype_of(base))
+        elif self._depth == _MOST_DEPTH:
+            raise _TooDeep(*request)
+        else:
+            self._depth += 1
+            element = Element(self, base, offset, guard)
+            value = OPS[base.target].lower(element, *base.args, **base.kwargs).to(element.dtype)
+            self._depth -= 1
+        if len(self.values) >= MOST_EVALUATIONS:
+            raise Unsupported("the kernel would be too large to compile quickly")
+        self.values[request] = value
+        return value
+
+    def read(self, tensor: Node, offset: Index, guard: Guard) -> Value:
+        base = tensor.base
+        if tensor.tensor.dtype is base.tensor.dtype:
+            return self._element(base, offset, guard)
+        wanted, held = dtype_of(tensor), dtype_of(base)
+
+        def bits(at: Index) -> Value:
+            return ir.bitcast(self._element(base, at, guard), held.unsigned)
+
+        if wanted.bits >= held.bits:
+            count = wanted.bits // held.bits
+            word = bits(offset * count).to(wanted.unsigned)
+            for part in range(1, count):
+                word |= bits(offset * count + part).to(wanted.unsigned) << part * held.bits
+        else:
+            count = held.bits // wanted.bits
+            shift = ir.position(offset % count * wanted.bits).to(held.unsigned)
+            word = (bits(offset // count) >> shift).to(wanted.unsigned)
+        return ir.bitcast(word, wanted)
+
+    def lookup(self, value: Value, extent: Size) -> Lookup:
+        return self._lookups.setdefault(value, Lookup(value, extent, len(self._lookups)))
+
+    def stand_in(self, op: Node, row: Index, extent: Size) -> Value | None:
+        self.row_lengths[op] = extent
+        return RowMarker(op, row, extent) if self._mark_rows else None

@@ -1,0 +1,338 @@
+"""Pointwise ops, by the formulas and with the rounding of eager's CUDA kernels."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from fxfuser.lowering import ir
+from fxfuser.lowering.element import Element, dtype_of
+from fxfuser.lowering.ir import Scalar, Unsupported, Value, apply, where
+from fxfuser.lowering.ops.table import HEAVY, MODERATE, TRIVIAL, aten, fitting, op
+from fxfuser.partition.graph import Node
+from fxfuser.runtime.dtypes import FROM_TORCH, DType
+from fxfuser.runtime.primitives import COMPARISONS
+
+Operand = Node | Scalar
+
+
+def _math(element: Element, operand: Operand) -> Value:
+    """An operand in the type that eager computes in. A Python number skips the 16-bit rounding."""
+    return element.read(operand).widened() if isinstance(operand, Node) else ir.constant(operand, element.dtype.wide)
+
+
+def _formula(*overloads: Any, cost: int = TRIVIAL) -> Callable[[Callable[..., Value]], Callable[..., Value]]:
+    """Registers a function of operands that are first rounded to the result's type, then widened."""
+
+    def register(formula: Callable[..., Value]) -> Callable[..., Value]:
+        def lower(element: Element, *operands: Operand | None) -> Value:
+            return formula(*(None if operand is None else element.read(operand).widened() for operand in operands))
+
+        op(*overloads, cost=cost)(lower)
+        return formula
+
+    return register
+
+
+for _cost, _names in {
+    MODERATE: ("exp", "exp2", "sqrt", "rsqrt", "tanh"),
+    HEAVY: (
+        *("expm1", "log", "log2", "log10", "log1p", "erf", "erfc", "atan2"),
+        *("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh"),
+    ),
+    TRIVIAL: ("neg", "maximum", "minimum"),
+}.items():
+    for _name in _names:
+        _formula(getattr(aten, _name).default, cost=_cost)(functools.partial(apply, _name))
+
+for _name, _primitive in {"and": "and_", "or": "or_", "xor": "xor"}.items():
+    _bitwise = getattr(aten, f"bitwise_{_name}")
+    _formula(_bitwise.Tensor, _bitwise.Scalar, _bitwise.Scalar_Tensor)(functools.partial(apply, _primitive))
+
+for _name, _primitive in {"left": "lshift", "right": "rshift"}.items():
+    _shift, _operator = getattr(aten, f"bitwise_{_name}_shift"), getattr(aten, f"__{_primitive}__")
+    _overloads = (_shift.Tensor, _shift.Tensor_Scalar, _shift.Scalar_Tensor, _operator.Tensor, _operator.Scalar)
+    _formula(*_overloads)(functools.partial(apply, _primitive))
+
+_formula(aten.abs.default)(functools.partial(apply, "absolute"))
+_formula(aten.bitwise_not.default)(functools.partial(apply, "invert"))
+_formula(aten.copysign.Tensor, aten.copysign.Scalar)(functools.partial(apply, "copysign"))
+_formula(aten.fmod.Tensor, aten.fmod.Scalar, cost=HEAVY)(functools.partial(apply, "fmod"))
+_formula(aten.pow.Tensor_Tensor, aten.pow.Scalar, cost=HEAVY)(functools.partial(apply, "power"))
+_formula(aten.reciprocal.default, cost=MODERATE)(lambda x: 1 / x)
+_formula(aten.relu.default)(lambda x: apply("maximum", x, 0))
+_formula(aten.sign.default, aten.sgn.default)(lambda x: _sign(x))
+_formula(aten.fmax.default)(lambda a, b: where(a.ne(a), b, where(b.ne(b), a, apply("maximum", a, b))))
+_formula(aten.fmin.default)(lambda a, b: where(a.ne(a), b, where(b.ne(b), a, apply("minimum", a, b))))
+
+
+def _rounding(primitive: str, x: Value) -> Value:
+    return apply(primitive, x) if x.dtype.is_float else x
+
+
+for _name, _primitive in {"floor": "floor", "ceil": "ceil", "trunc": "trunc", "round": "rint"}.items():
+    _formula(getattr(aten, _name).default)(functools.partial(_rounding, _primitive))
+
+
+def _sign(x: Value) -> Value:
+    return x if x.dtype is DType.boolean else (x > 0).to(x.dtype) - (x < 0).to(x.dtype)
+
+
+@op(aten.clone.default, aten.lift_fresh_copy.default, aten._to_copy.default)
+def convert(element: Element, x: Node, **options: Any) -> Value:
+    return element.read(x)
+
+
+@op(torch.ops.prims.convert_element_type.default)
+def convert_element_type(element: Element, x: Node, dtype: torch.dtype) -> Value:
+    return element.read(x)
+
+
+@op(aten.copy.default, shape_only=(0,))
+@op(aten.copy_.default)
+def copy(element: Element, destination: Any, source: Node, non_blocking: bool = False) -> Value:
+    return element.read(source)
+
+
+def _scaled_sum(a: Value, b: Value, alpha: Scalar) -> Value:
+    if a.dtype is DType.boolean:
+        return a | (b & bool(alpha))
+    if alpha in (1, -1):
+        return a + b if alpha == 1 else a - b
+    return apply("fma", b, alpha, a) if a.dtype.is_float else a + b * alpha
+
+
+@op(aten.add.Tensor, aten.add.Scalar)
+def add(element: Element, a: Operand, b: Operand, alpha: Scalar = 1) -> Value:
+    if element.dtype.is_integer and isinstance(a, Node) and not isinstance(b, Node) and b == 0:
+        return element.read(a)
+    return _scaled_sum(_math(element, a), _math(element, b), alpha)
+
+
+@op(aten.sub.Tensor, aten.sub.Scalar)
+def sub(element: Element, a: Operand, b: Operand, alpha: Scalar = 1) -> Value:
+    return add(element, a, b, -alpha)
+
+
+@op(aten.rsub.Tensor, aten.rsub.Scalar)
+def rsub(element: Element, a: Operand, b: Operand, alpha: Scalar = 1) -> Value:
+    return add(element, b, a, -alpha)
+
+
+@op(aten.mul.Tensor, aten.mul.Scalar)
+def mul(element: Element, a: Operand, b: Operand) -> Value:
+    return apply("and_" if element.dtype is DType.boolean else "mul", _math(element, a), _math(element, b))
+
+
+def _divide(x: Value, divisor: Operand, y: Value) -> Value:
+    if isinstance(divisor, Node) or not isinstance(y, ir.Constant):
+        return x / y
+    # Eager multiplies by the reciprocal of a Python number.
+    return x * (1 / y.value if y.value else math.copysign(math.inf, y.value))
+
+
+def _needs_floor(remainder: Value, divisor: Value) -> Value:
+    return remainder.ne(0) & (remainder < 0).ne(divisor < 0)
+
+
+@op(aten.div.Tensor, aten.div.Scalar, aten.div.Tensor_mode, aten.div.Scalar_mode, cost=MODERATE)
+def div(element: Element, a: Operand, b: Operand, rounding_mode: str | None = None) -> Value:
+    x, y = _math(element, a), _math(element, b)
+    if not x.dtype.is_float:
+        toward_zero = apply("div_trunc", x, y)
+        if rounding_mode == "trunc":
+            return toward_zero
+        return where(_needs_floor(apply("fmod", x, y), y), toward_zero - 1, toward_zero)
+    ratio = _divide(x, b, y)
+    if rounding_mode is None:
+        return ratio
+    if rounding_mode == "trunc":
+        return apply("trunc", ratio.to(element.dtype).widened() if isinstance(b, Node) else ratio)
+    # Python's algorithm: it keeps `a == b * (a // b) + a % b` when the ratio is almost whole.
+    remainder = apply("fmod", x, y)
+    whole = _divide(x - remainder, b, y)
+    whole = where(_needs_floor(remainder, y), whole - 1, whole)
+    floor = apply("floor", whole)
+    nearest = where(whole.ne(0), where(whole - floor > 0.5, floor + 1, floor), apply("copysign", 0.0, ratio))
+    return where(y.eq(0), ratio, nearest)
+
+
+@op(aten.floor_divide.default, aten.floor_divide.Scalar, cost=HEAVY)
+def floor_divide(element: Element, a: Operand, b: Operand) -> Value:
+    return div(element, a, b, "floor")
+
+
+@_formula(aten.remainder.Tensor, aten.remainder.Scalar, aten.remainder.Scalar_Tensor, cost=HEAVY)
+def remainder(x: Value, y: Value) -> Value:
+    truncated = apply("fmod", x, y)
+    return where(_needs_floor(truncated, y), truncated + y, truncated)
+
+
+@op(aten.pow.Tensor_Scalar, cost=MODERATE)
+def power(element: Element, base: Node, exponent: Scalar) -> Value:
+    x = _math(element, base)
+    if exponent in (0, 1):
+        return x if exponent else ir.constant(1, x.dtype)
+    if exponent < 0 and not x.dtype.is_float:
+        raise Unsupported("it raises an integer to a negative power")
+    if exponent in (2, 3, -2):
+        square = (x * x).to(element.dtype).widened()
+        return square if exponent == 2 else square * x if exponent == 3 else 1 / square
+    if exponent in (0.5, -0.5, -1):
+        return 1 / x if exponent == -1 else apply("sqrt" if exponent > 0 else "rsqrt", x)
+    return apply("power", x, fitting(exponent, element.dtype).widened())
+
+
+def _promoted(a: Node, b: Operand) -> DType:
+    def example(operand: Operand) -> Any:
+        if not isinstance(operand, Node):
+            return type(operand)(1)
+        return operand.tensor.dtype, bool(operand.layout.sizes)
+
+    return _result_type(example(a), example(b))
+
+
+@functools.lru_cache(maxsize=None, typed=True)
+def _result_type(*examples: Any) -> DType:
+    operands = (torch.empty((1,) * e[1], dtype=e[0], device="meta") if isinstance(e, tuple) else e for e in examples)
+    return FROM_TORCH[torch.result_type(*operands)]
+
+
+def _compare(primitive: str, element: Element, a: Node, b: Operand) -> Value:
+    dtype = _promoted(a, b)
+    return apply(primitive, element.read(a, dtype), element.read(b, dtype))
+
+
+for _name in COMPARISONS:
+    op(getattr(aten, _name).Tensor, getattr(aten, _name).Scalar)(functools.partial(_compare, _name))
+
+# Their result is boolean, so reading the operands as the result's type tests them against zero.
+_formula(aten.logical_and.default)(lambda a, b: a & b)
+_formula(aten.logical_or.default)(lambda a, b: a | b)
+_formula(aten.logical_xor.default)(lambda a, b: a ^ b)
+_formula(aten.logical_not.default)(lambda a: ~a)
+
+
+@op(aten.isnan.default)
+def isnan(element: Element, x: Node) -> Value:
+    value = element.read(x, dtype_of(x))
+    return value.ne(value)
+
+
+@op(aten.isinf.default)
+def isinf(element: Element, x: Node) -> Value:
+    return apply("absolute", element.read(x, dtype_of(x))).eq(math.inf) if dtype_of(x).is_float else ir.FALSE
+
+
+@op(aten.signbit.default)
+def signbit(element: Element, x: Node) -> Value:
+    value = element.read(x, dtype_of(x))
+    return (ir.bitcast(value, DType[f"i{value.dtype.bits}"]) if value.dtype.is_float else value) < 0
+
+
+@op(aten.where.self)
+def select(element: Element, condition: Node, chosen: Node, otherwise: Node) -> Value:
+    return where(element.read(condition, DType.boolean), element.read(chosen), element.read(otherwise))
+
+
+@op(aten.masked_fill.Scalar, aten.masked_fill.Tensor)
+def masked_fill(element: Element, x: Node, mask: Node, value: Operand) -> Value:
+    fill = element.read(value) if isinstance(value, Node) else fitting(value, element.dtype)
+    return where(element.read(mask, DType.boolean), fill, element.read(x))
+
+
+@op(aten.clamp.default, aten.clamp.Tensor, aten.clamp_min.default, aten.clamp_min.Tensor)
+def clamp(element: Element, x: Node, min: Operand | None = None, max: Operand | None = None) -> Value:
+    value = _math(element, x)
+    for primitive, bound in (("maximum", min), ("minimum", max)):
+        if bound is not None:
+            limit = _math(element, bound) if isinstance(bound, Node) else fitting(bound, value.dtype)
+            value = apply(primitive, value, limit)
+    return value
+
+
+@op(aten.clamp_max.default, aten.clamp_max.Tensor)
+def clamp_max(element: Element, x: Node, max: Operand) -> Value:
+    return clamp(element, x, None, max)
+
+
+@op(aten.hardtanh.default)
+def hardtanh(element: Element, x: Node, min_val: Scalar = -1, max_val: Scalar = 1) -> Value:
+    return clamp(element, x, min_val, max_val)
+
+
+@op(aten.nan_to_num.default)
+def nan_to_num(
+    element: Element, x: Node, nan: float | None = None, posinf: float | None = None, neginf: float | None = None
+) -> Value:
+    value = element.read(x)
+    if not value.dtype.is_float:
+        return value
+    largest = torch.finfo(value.dtype.torch).max
+    finite = where(value.eq(-math.inf), -largest if neginf is None else neginf, value)
+    finite = where(value.eq(math.inf), largest if posinf is None else posinf, finite)
+    return where(value.ne(value), 0.0 if nan is None else nan, finite)
+
+
+@op(aten.addcmul.default)
+def addcmul(element: Element, x: Node, a: Node, b: Node, value: Scalar = 1) -> Value:
+    start, first, second = (_math(element, operand) for operand in (x, a, b))
+    if value == 1 and start.dtype.is_float:
+        return apply("fma", first, second, start)
+    return _scaled_sum(start, first * second, value)
+
+
+@op(aten.addcdiv.default, cost=MODERATE)
+def addcdiv(element: Element, x: Node, a: Node, b: Node, value: Scalar = 1) -> Value:
+    return _scaled_sum(_math(element, x), _math(element, a) / _math(element, b), value)
+
+
+@op(aten.lerp.Scalar, aten.lerp.Tensor)
+def lerp(element: Element, start: Node, end: Node, weight: Operand) -> Value:
+    a, b, w = (_math(element, operand) for operand in (start, end, weight))
+    is_small = (
+        ir.constant(abs(w.value) < 0.5, DType.boolean) if isinstance(w, ir.Constant) else apply("absolute", w) < 0.5
+    )
+    return where(is_small, apply("fma", w, b - a, a), apply("fma", a - b, 1 - w, b))
+
+
+def _logistic(element: Element, numerator: Value | float, negated: Value) -> Value:
+    """`numerator / (1 + exp(negated))`. A 16-bit result hides the error of the fast instructions."""
+    exp, divide = ("fast_exp", "fast_div") if element.dtype.is_half else ("exp", "truediv")
+    return apply(divide, numerator, 1 + apply(exp, negated))
+
+
+@op(aten.sigmoid.default, cost=MODERATE)
+def sigmoid(element: Element, x: Node) -> Value:
+    return _logistic(element, 1.0, -_math(element, x))
+
+
+@op(aten.silu.default, cost=MODERATE)
+def silu(element: Element, x: Node) -> Value:
+    value = _math(element, x)
+    return _logistic(element, value, -value)
+
+
+@op(aten.gelu.default, cost=HEAVY)
+def gelu(element: Element, x: Node, approximate: str = "none") -> Value:
+    value = _math(element, x)
+    if approximate == "none":
+        return value * 0.5 * (1 + apply("erf", value * math.sqrt(0.5)))
+    beta, kappa = math.sqrt(2 / math.pi), 0.044715
+    if element.dtype.is_half:
+        # (1 + tanh(u)) / 2 is the logistic function of 2u, which takes a third of the instructions.
+        return _logistic(element, value, value * apply("fma", value * value, -2 * beta * kappa, -2 * beta))
+    return 0.5 * value * (1 + apply("tanh", beta * apply("fma", value * value * value, kappa, value)))
+
+
+@op(aten.leaky_relu.default)
+def leaky_relu(element: Element, x: Node, negative_slope: Scalar = 0.01) -> Value:
+    value = _math(element, x)
+    return where(value > 0, value, value * negative_slope)
+
+
+@op(aten.threshold_backward.default)
+def threshold_backward(element: Element, gradient: Node, x: Node, threshold: Scalar) -> Value:
+    return where(element.read(x) <= threshold, 0, element.read(gradient))

@@ -1,0 +1,70 @@
+"""Reductions and scans."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from fxfuser.lowering import ir
+from fxfuser.lowering.element import Element
+from fxfuser.lowering.index import Index
+from fxfuser.lowering.ir import Unsupported, Value
+from fxfuser.lowering.ops.table import MODERATE, aten, op
+from fxfuser.partition.graph import Node
+from fxfuser.partition.sizes import product, typical
+from fxfuser.runtime.dtypes import DType
+
+Dims = int | Sequence[int] | None
+
+# One block walks each row of a scan, so a few very long rows would leave the GPU idle.
+_LONGEST_LONE_SCAN = 1 << 16
+_ROWS_THAT_FILL_A_GPU = 128
+
+
+def _dims(x: Node, dim: Dims) -> list[int]:
+    """No dimensions given means all of them."""
+    rank = len(x.layout.sizes)
+    given = [dim] if isinstance(dim, int) else dim or range(rank)
+    return [d % rank for d in given] if rank else []
+
+
+def _reduce(kind: str, element: Element, x: Node, dim: Dims = None, keepdim: bool = False, dtype: Any = None) -> Value:
+    if element.dtype is DType.boolean:
+        kind = {"sum": "max", "prod": "min"}.get(kind, kind)
+    return element.reduce(kind, x, _dims(x, dim), element.dtype)
+
+
+for _kind, _overloads in {
+    "sum": (aten.sum.default, aten.sum.dim_IntList),
+    "prod": (aten.prod.default, aten.prod.dim_int),
+    "max": (aten.amax.default, aten.max.default),
+    "min": (aten.amin.default, aten.min.default),
+}.items():
+    op(*_overloads, cost=MODERATE)(functools.partial(_reduce, _kind))
+
+
+def _test(kind: str, element: Element, x: Node, dim: Dims = None, keepdim: bool = False) -> Value:
+    """Unlike other reductions, these take an empty list to mean no dimensions."""
+    return element.reduce(kind, x, [] if dim in ([], ()) else _dims(x, dim), DType.boolean)
+
+
+op(aten.any.default, aten.any.dim, aten.any.dims, cost=MODERATE)(functools.partial(_test, "max"))
+op(aten.all.default, aten.all.dim, aten.all.dims, cost=MODERATE)(functools.partial(_test, "min"))
+
+
+@op(aten.mean.default, aten.mean.dim, cost=MODERATE)
+def mean(element: Element, x: Node, dim: Dims = None, keepdim: bool = False, dtype: Any = None) -> Value:
+    total = _reduce("sum", element, x, dim)
+    return total / ir.position(Index.of(product(x.layout.sizes[d] for d in _dims(x, dim)))).to(total.dtype)
+
+
+@op(aten.cumsum.default, cost=MODERATE, is_scan=True)
+def cumsum(element: Element, x: Node, dim: int, dtype: Any = None) -> Value:
+    sizes = x.layout.sizes
+    if element.dtype is DType.boolean:
+        raise Unsupported("it is not defined for bool")
+    if not sizes or sizes[dim] == 1:
+        return element.read(x)
+    length = typical(sizes[dim])
+    if length > _LONGEST_LONE_SCAN and typical(x.layout.numel) < length * _ROWS_THAT_FILL_A_GPU:
+        raise Unsupported("it scans a few very long rows")
+    return element.cumsum(x, dim % len(sizes))

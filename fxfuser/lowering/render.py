@@ -1,0 +1,277 @@
+"""Writes the IR values of one section as Python over the primitives."""
+
+import contextlib
+import itertools
+import math
+from collections import ChainMap, Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fxfuser.lowering import ir
+from fxfuser.lowering.element import dtype_of
+from fxfuser.lowering.index import Atom, Digit, Index, Lookup, Var
+from fxfuser.lowering.ir import Store, Value
+from fxfuser.lowering.sections import Section
+from fxfuser.lowering.vectors import Lanes
+from fxfuser.lowering.writer import Writer, access, call
+from fxfuser.partition.sizes import static
+from fxfuser.runtime.dtypes import DType
+
+_LONGEST_INLINE = 44
+_COMPARE, _OR, _XOR, _AND, _SHIFT, _SUM, _PRODUCT, _UNARY, _ATOM = range(9)
+_INFIX = {
+    **{
+        name: (sign, _COMPARE)
+        for name, sign in zip(("lt", "le", "gt", "ge", "eq", "ne"), ("<", "<=", ">", ">=", "==", "!="), strict=True)
+    },
+    "or_": ("|", _OR),
+    "xor": ("^", _XOR),
+    "and_": ("&", _AND),
+    "lshift": ("<<", _SHIFT),
+    "rshift": (">>", _SHIFT),
+    "add": ("+", _SUM),
+    "sub": ("-", _SUM),
+    "mul": ("*", _PRODUCT),
+    "truediv": ("/", _PRODUCT),
+}
+_PREFIX = {"neg": "-", "invert": "~"}
+
+
+class Text(NamedTuple):
+    code: str
+    binding: int = _ATOM
+
+    def within(self, binding: int) -> str:
+        return self.code if self.binding >= binding else f"({self.code})"
+
+
+def _infix(left: Text, sign: str, binding: int, right: Text) -> Text:
+    # Python chains comparisons, so neither side of one may be another.
+    return Text(f"{left.within(binding + (binding == _COMPARE))} {sign} {right.within(binding + 1)}", binding)
+
+
+def _conjunction(conditions: Iterable[Text]) -> Text | None:
+    unique = list(dict.fromkeys(conditions))
+    if len(unique) < 2:
+        return unique[0] if unique else None
+    return Text(" & ".join(condition.within(_AND) for condition in unique), _AND)
+
+
+def literal(constant: ir.Constant) -> str:
+    """The shortest number that reads back as `constant`."""
+    value = constant.value
+    if constant.dtype.wide is DType.f32 and math.isfinite(value):
+        short = float(str(np.float32(value)))
+        return repr(short if np.float32(short) == value else value)
+    return repr(value)
+
+
+def typed_literal(constant: Value) -> str:
+    assert isinstance(constant, ir.Constant)
+    return call(constant.dtype.name, literal(constant))
+
+
+@dataclass(frozen=True)
+class Loop:
+    """A loop variable in the source. `name` holds the first lane of each chunk."""
+
+    name: str
+    is_padded: bool
+    """Whether it can run past its extent."""
+
+
+class Renderer:
+    """Each value is written once in a scope: as a variable if it is shared or long, in place otherwise."""
+
+    def __init__(self, writer: Writer, section: Section) -> None:
+        self.writer = writer
+        self.lanes = Lanes(section, section.outer, 1)
+        self.loops: dict[Var, Loop] = {}
+        self.known: ChainMap[Any, Text] = ChainMap()
+        self._uses = Counter(operand for value in section.values for operand in value.operands)
+        self._uses.update(store.value for store in section.stores)
+        self._offsets = Counter(place.index for place in (*section.loads, *section.stores))  # type: ignore[attr-defined]
+        self._hints: dict[Value, str] = {}
+        for node, _, value in section.evaluations:
+            if not isinstance(value, ir.Load):
+                self._hints.setdefault(value, node.target.overloadpacket.__name__)
+
+    @contextlib.contextmanager
+    def scope(self, header: str) -> Iterator[None]:
+        self.known = self.known.new_child()
+        with self.writer.indented(header):
+            yield
+        self.known = self.known.parents
+
+    def _named(self, hint: str, text: Text) -> Text:
+        if text.code.isidentifier():
+            return text
+        if text.code not in self.known:
+            self.known[text.code] = Text(self.writer.assign(hint, text.code))
+        return self.known[text.code]
+
+    def hint(self, value: Value) -> str:
+        if isinstance(value, ir.Load):
+            return (
+                self.writer.pointer(value.buffer).replace("in", "x", 1)
+                if "out" not in self.writer.pointer(value.buffer)
+                else "old"
+            )
+        if isinstance(value, ir.Cast):
+            source = self.known.get(value.operands[0])
+            return (
+                f"{source.code}_{value.dtype}"
+                if source and source.code.isidentifier()
+                else self._hints.get(value, "cast")
+            )
+        generic = {ir.CheckedIndex: "index", ir.InRange: "inside", ir.Position: "position"}.get(type(value), "value")
+        return self._hints.get(value) or getattr(value, "primitive", generic)
+
+    def prefetch(self, roots: Iterable[Value]) -> None:
+        """Issues the loads under `roots` ahead of the arithmetic, so that they are in flight together."""
+        for value in ir.postorder(roots, self.known):
+            if isinstance(value, ir.Load) and not any(
+                isinstance(v, ir.Scan) for v in ir.postorder([value], self.known)
+            ):
+                self.value(value)
+
+    def variable(self, value: Value) -> str:
+        """`value`, held in a variable of the current scope."""
+        if not isinstance(value, ir.Constant):
+            self.known[value] = self._named(self.hint(value), self.value(value))
+        return self.value(value).code
+
+    def value(self, root: Value) -> Text:
+        for value in ir.postorder([root], self.known):
+            text = self._expression(value)
+            is_worth_a_name = isinstance(value, (ir.Load, ir.CheckedIndex)) or len(text.code) > _LONGEST_INLINE
+            if not isinstance(value, ir.Constant) and (is_worth_a_name or self._uses[value] > 1):
+                text = self._named(self.hint(value), text)
+            self.known[value] = text
+        return self.known[root]
+
+    def _operands(self, values: tuple[Value, ...]) -> list[Text]:
+        """A constant is a bare number, where another operand gives it its type."""
+        typed = next((value for value in values if not isinstance(value, ir.Constant)), values[0])
+        return [
+            Text(literal(v), _UNARY) if isinstance(v, ir.Constant) and v is not typed else self.known[v] for v in values
+        ]
+
+    def _expression(self, value: Value) -> Text:
+        if isinstance(value, ir.Constant):
+            return Text(typed_literal(value))
+        if isinstance(value, ir.Cast):
+            return Text(call(value.dtype.name, self.known[value.operands[0]].code))
+        if isinstance(value, ir.Bitcast):
+            return Text(call("bitcast", self.known[value.operands[0]].code, f'"{value.dtype}"'))
+        if isinstance(value, ir.Position):
+            return Text(call("i64", self._each_lane(value.index).code))
+        if isinstance(value, ir.InRange):
+            return self._in_range(value)
+        if isinstance(value, ir.Load):
+            index, width = self._address(value.index, value.dtype)
+            mask = self.mask(value.variables, value in self.lanes.varying, value.guard)
+            return Text(call("load", self.writer.pointer(value.buffer, width), index, *access(width, mask)))
+        if isinstance(value, ir.CheckedIndex):
+            mask = self.mask(value.variables, value in self.lanes.varying, value.guard)
+            return Text(call("check_index", self.known[value.operands[0]].code, value.size, *filter(None, [mask])))
+        assert isinstance(value, ir.Apply), f"the schedule must write {type(value).__name__} itself"
+        if value.primitive == "where":
+            operands = [self.known[value.operands[0]], *self._operands(value.operands[1:])]
+        else:
+            operands = self._operands(value.operands)
+        if value.primitive in _INFIX:
+            return _infix(operands[0], *_INFIX[value.primitive], operands[1])
+        if value.primitive in _PREFIX:
+            return Text(_PREFIX[value.primitive] + operands[0].within(_ATOM), _UNARY)
+        return Text(call(value.primitive, *(operand.code for operand in operands)))
+
+    def _in_range(self, value: ir.InRange) -> Text:
+        index = self._each_lane(value.index) if value in self.lanes.varying else self._index(value.index)
+        if value.start is not None and value.stop == value.start + 1:
+            return _infix(index, "==", _COMPARE, Text(str(value.start)))
+        if value.start is not None and value.stop is not None:
+            index = self._named("position", index)
+        bounds = ((">=", value.start), ("<", value.stop))
+        result = _conjunction(_infix(index, sign, _COMPARE, Text(str(n))) for sign, n in bounds if n is not None)
+        assert result is not None
+        return result
+
+    def _lane_values(self, variable: Var) -> Text:
+        name = self.loops[variable].name
+        return self._named(f"{name}_lanes", Text(f"{name} + {self.lane_numbers()}", _SUM))
+
+    def lane_numbers(self, primitive: str = "lanes", count: int | None = None) -> str:
+        numbers = call(primitive, count or self.lanes.width)
+        return numbers if self.writer.index_dtype is DType.u32 else call("u64", numbers)
+
+    def _atom(self, atom: Atom, each_lane: bool) -> Text:
+        if isinstance(atom, Var):
+            return self._lane_values(atom) if each_lane and atom == self.lanes.variable else Text(self.loops[atom].name)
+        if isinstance(atom, Lookup):
+            return Text(call(self.writer.index_dtype.name, self.known[atom.value].code))
+        assert isinstance(atom, Digit)
+        text = self._index(atom.of, each_lane)
+        for sign, number in (("//", atom.unit), ("%", atom.base)):
+            text = text if number in (1, None) else _infix(text, sign, _PRODUCT, Text(str(number)))
+        return text
+
+    def _index(self, index: Index, each_lane: bool = False) -> Text:
+        """Index arithmetic is unsigned: what dips below zero on the way wraps back."""
+        parts = [(self._atom(atom, each_lane), static(scale)) for atom, scale in index.terms]
+        scaled = [(t if abs(k) == 1 else _infix(t, "*", _PRODUCT, Text(str(abs(k)))), k > 0) for t, k in parts]
+        constant = static(index.constant)
+        if constant or not any(is_added for _, is_added in scaled):
+            scaled.append((Text(str(abs(constant))), constant >= 0))
+        scaled.sort(key=lambda part: not part[1])
+        text = scaled[0][0] if scaled[0][1] else Text(f"-{scaled[0][0].within(_ATOM)}", _UNARY)
+        for part, is_added in scaled[1:]:
+            text = _infix(text, "+" if is_added else "-", _SUM, part)
+        return text
+
+    def _each_lane(self, index: Index) -> Text:
+        stride = self.lanes.stride(index)
+        if stride == 0 or index == Index.of(self.lanes.variable):
+            return self._index(index, each_lane=stride != 0)
+        if stride is None:
+            return self._index(index, each_lane=True)
+        steps = (
+            Text(self.lane_numbers()) if abs(stride) == 1 else Text(f"{self.lane_numbers()} * {abs(stride)}", _PRODUCT)
+        )
+        return _infix(self._index(index), "+" if stride > 0 else "-", _SUM, steps)
+
+    def _address(self, index: Index, dtype: DType) -> tuple[str, int]:
+        is_vector = self.lanes.is_vector_access(index, dtype.itemsize)
+        text = self._index(index) if is_vector else self._each_lane(index)
+        if index.terms and (self._offsets[index] > 1 or len(text.code) > _LONGEST_INLINE):
+            text = self._named("offset", text)
+        return text.code, self.lanes.width if is_vector else 1
+
+    def mask(self, variables: Iterable[Var], each_lane: bool, guard: ir.Guard = ()) -> str | None:
+        """True where `variables` are within their extents and all of `guard` holds."""
+        conditions = []
+        for variable in sorted(variables, key=lambda variable: variable.name, reverse=True):
+            loop, extent = self.loops[variable], static(variable.extent)
+            if loop.is_padded:
+                is_cut = each_lane and variable == self.lanes.variable and extent % self.lanes.width
+                position = self._lane_values(variable) if is_cut else Text(loop.name)
+                conditions.append(self._named(f"{position.code}_live", Text(f"{position.code} < {extent}", _COMPARE)))
+        mask = _conjunction(itertools.chain(conditions, map(self.value, guard)))
+        return self._named("live", mask).code if mask else None
+
+    def store(self, store: Store, only: str | None = None) -> None:
+        """`only` picks one of the threads that hold the same element."""
+        value = self.value(store.value).code
+        index, width = self._address(store.index, dtype_of(store.buffer))
+        mask = " & ".join(filter(None, [self.mask(store.variables, each_lane=True), only]))
+        self.writer.line(call("store", self.writer.pointer(store.buffer, width), index, value, *access(width, mask)))
+
+    def stores(self, stores: Iterable[Store]) -> None:
+        """Updates in place come last, behind every load of what they overwrite."""
+        ordered = sorted(stores, key=lambda store: store.op.updates_in_place)
+        self.prefetch(store.value for store in ordered)
+        for store in ordered:
+            self.store(store)

@@ -1,0 +1,99 @@
+"""Answers the partitioner's questions from the op table and the schedules, so that they cannot drift apart."""
+
+from typing import Any
+
+from fxfuser.lowering import ir
+from fxfuser.lowering.element import Element, dtype_of
+from fxfuser.lowering.index import Index, Lookup, Var, image, walk
+from fxfuser.lowering.ir import Guard, Unsupported, Value
+from fxfuser.lowering.ops import OPS
+from fxfuser.lowering.ops.table import TRIVIAL
+from fxfuser.lowering.schedules import MOST_OPS, schedule
+from fxfuser.partition.graph import Group, Node
+from fxfuser.partition.layout import Layout, TensorType
+from fxfuser.partition.sizes import Size
+from fxfuser.runtime.dtypes import FROM_TORCH
+
+
+class _Reads:
+    """Stands in for the inliner, and notes what one op reads."""
+
+    def __init__(self) -> None:
+        self.footprints: list[tuple[Node, Layout | None]] = []
+        self.has_lookups = False
+
+    def read(self, tensor: Node, offset: Index, guard: Guard) -> Value:
+        is_exact = not guard and tensor.tensor.dtype.itemsize == tensor.base.tensor.dtype.itemsize
+        self.footprints.append((tensor, image(offset) if is_exact else None))
+        return ir.Load(tensor, offset, guard, dtype_of(tensor))
+
+    def lookup(self, value: Value, extent: Size) -> Lookup:
+        self.has_lookups = True
+        return Lookup(value, extent, len(self.footprints))
+
+    def stand_in(self, op: Node, row: Index, extent: Size) -> Value | None:
+        # A scan can be expanded only along a row. Left as it is, it counts as reading all of its operand.
+        return ir.constant(0, dtype_of(op)) if OPS[op.target].is_scan else None
+
+
+class KernelRules:
+    """`device_type` is where kernels run. Ops on tensors elsewhere are left to PyTorch."""
+
+    most_ops = MOST_OPS
+
+    def __init__(self, device_type: str) -> None:
+        self._device_type = device_type
+        self._whole_reads: dict[Node, list[tuple[Node, Layout]]] = {}
+        self._refusals: dict[Group, str | None] = {}
+
+    def shape_only_arguments(self, target: Any) -> tuple[int, ...]:
+        return OPS[target].shape_only if target in OPS else ()
+
+    def is_divisible(self, op: Node) -> bool:
+        return not OPS[op.target].is_scan
+
+    def why_not_lowered(self, node: Node) -> str | None:
+        if node.target not in OPS:
+            return "it is not in the op table"
+        tensors = [node, *node.inputs, *node.needs]
+        if any(tensor.type is None for tensor in tensors):
+            return "it has a symbolic or a special argument"
+        types: list[TensorType] = [tensor.tensor for tensor in tensors]
+        if not all(type.layout.is_static and isinstance(node.tensor.storage_offset, int) for type in types):
+            return "its sizes are symbolic"
+        if unknown := [type.dtype for type in types if type.dtype not in FROM_TORCH]:
+            return f"kernels have no {unknown[0]}"
+        if node.tensor.device.type != self._device_type or any(type.device != node.tensor.device for type in types):
+            return f"not all its tensors are on one {self._device_type} device"
+        if node.kwargs.get("pin_memory") or node.layout.numel == 0:
+            return "its result is pinned or empty"
+        try:
+            self._whole_reads[node] = self._reads(node, node.footprint)
+        except Unsupported as reason:
+            return str(reason)
+        return None
+
+    def reads(self, op: Node, region: Layout) -> list[tuple[Node, Layout]]:
+        return self._whole_reads[op] if region == op.footprint else self._reads(op, region)
+
+    @staticmethod
+    def _reads(op: Node, region: Layout) -> list[tuple[Node, Layout]]:
+        source, offset = _Reads(), walk(Index.of(Var("i", region.numel)), region)
+        OPS[op.target].lower(Element(source, op, offset, ()), *op.args, **op.kwargs)
+        # Indices are needed whole: PyTorch checks them all, should this op's kernel fail to build.
+        exact = [] if source.has_lookups else source.footprints
+        found = [(tensor.base, footprint or tensor.footprint) for tensor, footprint in exact]
+        unread = [t for t in op.operands if t.layout.numel != 0 and not any(t is tensor for tensor, _ in exact)]
+        return found + [(tensor.base, tensor.footprint) for tensor in unread]
+
+    def is_cheap(self, op: Node) -> bool:
+        return OPS[op.target].cost == TRIVIAL and not op.updates_in_place
+
+    def refusal(self, group: Group) -> str | None:
+        if group not in self._refusals:
+            try:
+                schedule(group)
+                self._refusals[group] = None
+            except Unsupported as reason:
+                self._refusals[group] = str(reason)
+        return self._refusals[group]

@@ -1,0 +1,65 @@
+"""The pointwise schedule: one flat loop in the order of its stores, a few vectors to a thread."""
+
+from dataclasses import dataclass
+
+from fxfuser.lowering.render import Loop, Renderer
+from fxfuser.lowering.schedules.base import DEFAULT_THREADS, RESIDENT_THREADS, ceil_div, counted
+from fxfuser.lowering.sections import Section
+from fxfuser.lowering.vectors import Lanes, accesses, choose_lanes
+from fxfuser.lowering.writer import Writer, linear
+from fxfuser.partition.sizes import static
+
+_BYTES_IN_FLIGHT = 32
+_MOST_ELEMENTS = 16
+
+
+@dataclass(frozen=True)
+class Pointwise:
+    section: Section
+    threads: int
+    lanes: Lanes
+    chunks: int
+    name = "pointwise"
+    shared_bytes = 0
+
+    @property
+    def _per_block(self) -> int:
+        return self.threads * self.chunks * self.lanes.width
+
+    @property
+    def blocks(self) -> int:
+        return ceil_div(self.section.elements, self._per_block)
+
+    def describe(self) -> str:
+        return f"{counted(self.section.elements, 'element')}, {self.chunks * self.lanes.width} to a thread"
+
+    def write(self, writer: Writer, block: str, thread: str) -> None:
+        section, width = self.section, self.lanes.width
+        renderer = Renderer(writer, section)
+        renderer.lanes = self.lanes
+        chunks = renderer.lane_numbers("chunks", self.chunks) if self.chunks > 1 else ""
+        first = (block if self.blocks > 1 else "", self._per_block), (chunks, self.threads * width), (thread, width)
+        is_padded = section.elements % self._per_block != 0
+        renderer.loops[section.outer] = Loop(writer.assign("i", linear(*first)), is_padded)
+        if section.elements == 1:
+            # The loop variable has dropped out of every index, and with it the mask.
+            for store in section.stores:
+                renderer.value(store.value)
+            writer.line("barrier()") if any(store.op.updates_in_place for store in section.stores) else None
+            for store in section.stores:
+                renderer.store(store, only=f"{renderer.loops[section.outer].name} == 0")
+        else:
+            renderer.stores(section.stores)
+
+
+def schedule_pointwise(section: Section, threads: int | None) -> Pointwise:
+    count, lanes = static(section.outer.extent), choose_lanes(section, section.outer)
+    streams = [a for a in accesses(section, section.outer)[: len(section.loads)] if a.traffic * 4 > count * a.itemsize]
+    in_flight = max(1, sum(access.itemsize for access in streams)) * lanes.width
+    chunks = 1
+    # More loads in flight hide latency, once there are enough threads to fill the GPU.
+    while in_flight * chunks < _BYTES_IN_FLIGHT and 2 * chunks * lanes.width <= min(
+        _MOST_ELEMENTS, count // RESIDENT_THREADS
+    ):
+        chunks *= 2
+    return Pointwise(section, threads or DEFAULT_THREADS, lanes, chunks)

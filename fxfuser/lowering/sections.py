@@ -1,0 +1,175 @@
+"""Gives each store of a group its loops, and gathers the stores that share work into sections.
+
+A section is one loop nest. Without reductions it is a flat loop over `i`. With them it is a loop
+over `row`, and within a row one loop over `col` for each row length. Unrelated sections run in
+different blocks of one launch.
+"""
+
+import functools
+import itertools
+from collections import defaultdict
+from dataclasses import dataclass
+
+from fxfuser.lowering import ir
+from fxfuser.lowering.element import column, is_column
+from fxfuser.lowering.index import ZERO, Index, Var, axes, coordinates, image, total, walk
+from fxfuser.lowering.inline import Inliner, RowMarker
+from fxfuser.lowering.ir import Store, Unsupported, Value
+from fxfuser.partition.graph import Group, Node
+from fxfuser.partition.layout import Layout
+from fxfuser.partition.regions import disjoint_union
+from fxfuser.partition.sizes import product, static
+
+
+@dataclass(frozen=True)
+class Section:
+    outer: Var
+    """`i`, or `row`."""
+    stores: tuple[Store, ...]
+    inliner: Inliner
+
+    @functools.cached_property
+    def values(self) -> dict[Value, None]:
+        """Every value, operands first."""
+        return dict.fromkeys(ir.postorder(store.value for store in self.stores))
+
+    @functools.cached_property
+    def evaluations(self) -> list[tuple[Node, Index, Value]]:
+        """Each op that is computed and each buffer that is loaded, with the offset and the value."""
+        return [(node, at, value) for (node, at, _), value in self.inliner.values.items() if value in self.values]
+
+    @functools.cached_property
+    def reductions(self) -> list[ir.Reduce | ir.Scan]:
+        return [value for value in self.values if isinstance(value, (ir.Reduce, ir.Scan))]
+
+    @functools.cached_property
+    def loads(self) -> list[ir.Load]:
+        return [value for value in self.values if isinstance(value, ir.Load)]
+
+    @functools.cached_property
+    def columns(self) -> list[Var]:
+        """Longest first."""
+        used = {reduction.column for reduction in self.reductions}.union(*(store.variables for store in self.stores))
+        return sorted(filter(is_column, used), key=lambda variable: -static(variable.extent))
+
+    @property
+    def elements(self) -> int:
+        return static(self.outer.extent) * (static(self.columns[0].extent) if self.columns else 1)
+
+
+def build_sections(group: Group) -> list[Section]:
+    return _Builder(group).build()
+
+
+@dataclass(frozen=True)
+class _Target:
+    """A region to store, and what it looks like as a flat loop with reductions left unexpanded."""
+
+    op: Node
+    region: Layout
+    flat: Section
+
+
+class _Builder:
+    def __init__(self, group: Group) -> None:
+        self.group, self.ops = group, frozenset(group.ops)
+        self.inliners: dict[Var, Inliner] = {}
+
+    def build(self) -> list[Section]:
+        by_rows: list[Section] = []
+        loose: list[_Target] = []
+        for op, regions in self.group.stores:
+            for region in regions:
+                i = Var("i", region.numel)
+                flat = self._section(op, region, Index.of(i), i)
+                # A walk for each store is needed only once a reduction has turned up.
+                markers = [v for v in flat.values if isinstance(v, RowMarker)] if flat.inliner.row_lengths else []
+                if markers:
+                    _join(self._around_rows(_Target(op, region, flat), markers), by_rows)
+                else:
+                    loose.append(_Target(op, region, flat))
+        flat_stores: dict[Var, list[Store]] = defaultdict(list)
+        for target in loose:
+            if not any(self._adopt(target, by_rows, k) for k in range(len(by_rows))):
+                flat_stores[target.flat.outer] += target.flat.stores
+        return by_rows + [Section(i, tuple(stores), self.inliners[i]) for i, stores in flat_stores.items()]
+
+    def _section(self, op: Node, region: Layout, position: Index, outer: Var) -> Section:
+        if outer not in self.inliners:
+            self.inliners[outer] = Inliner(self.ops, mark_rows=outer.name == "i")
+        offset, inliner = walk(position, region), self.inliners[outer]
+        place = op.parent if op.updates_in_place and op.parent else op
+        store = Store(op, place.base, offset + place.layout.offset, inliner.evaluate(op, offset), position.variables)
+        return Section(outer, (store,), inliner)
+
+    def _around_rows(self, target: _Target, markers: list[RowMarker]) -> Section:
+        """Splits the store's loop into the digits that pick a reduction's row, and the rest."""
+        count = static(target.region.numel)
+        row_axes = [axes(marker.row) for marker in markers]
+        spans = [(static(a.unit), static(a.unit * a.extent)) for found in row_axes for a in found or ()]
+        cuts = sorted({1, count, *itertools.chain(*spans)}, reverse=True)
+        if None in row_axes or any(high % low for high, low in itertools.pairwise(cuts)):
+            spans, cuts = [(1, count)], sorted({1, count}, reverse=True)
+        digits = [(high // low, low) for high, low in itertools.pairwise(cuts)]
+        outer = list(dict.fromkeys(d for start, stop in spans for d in digits if start <= d[1] < stop))
+        inner = [digit for digit in digits if digit not in outer]
+        across, along = (Layout(tuple(d[0] for d in part), tuple(d[1] for d in part)) for part in (outer, inner))
+        row = Var("row", across.numel)
+        position = walk(Index.of(row), across) + walk(Index.of(column(along.numel)), along)
+        return self._section(target.op, target.region, position, row)
+
+    def _adopt(self, target: _Target, sections: list[Section], which: int) -> bool:
+        """Moves a pointwise store into a section that already walks one of its tensors, element for element."""
+        section = sections[which]
+        walked: dict[Node, list[Index]] = defaultdict(list)
+        for node, offset, _ in section.evaluations:
+            walked[node].append(offset)
+        for node, own, _ in reversed(target.flat.evaluations):
+            for theirs in walked.get(node, ()):
+                if position := _matching_position(own, theirs, target.flat.outer, section.outer):
+                    adopted = self._section(target.op, target.region, position, section.outer)
+                    sections[which] = Section(section.outer, section.stores + adopted.stores, section.inliner)
+                    return True
+        return False
+
+
+def _matching_position(own: Index, theirs: Index, i: Var, row: Var) -> Index | None:
+    """The `i` at which `own` equals `theirs`, if both visit the same elements once each."""
+    footprint, own_axes = image(own), axes(own)
+    if footprint is None or own_axes is None or footprint != image(theirs) or not footprint.is_nested:
+        return None
+    loops = theirs.variables | {row}
+    if not footprint.numel == i.extent == product(variable.extent for variable in loops):
+        return None
+    if any(static(axis.stride) < 0 for axis in own_axes):
+        return None
+    layout = Layout(tuple(axis.extent for axis in own_axes), tuple(axis.stride for axis in own_axes), own.constant)
+    return total(zip(coordinates(theirs, layout), (axis.unit for axis in own_axes), strict=True)) if own_axes else ZERO
+
+
+def _join(new: Section, sections: list[Section]) -> None:
+    """Adds `new`, merged with every section that has one of its reductions or full-size loads."""
+    shared = [*new.reductions, *(load for load in new.loads if len(load.variables) > 1 or new.outer.extent == 1)]
+    related = [s for s in sections if s.outer == new.outer and any(value in s.values for value in shared)]
+    sections[:] = [section for section in sections if section not in related]
+    sections.append(Section(new.outer, tuple(store for s in (*related, new) for store in s.stores), new.inliner))
+
+
+def check_updates(sections: list[Section]) -> None:
+    """An update in place is safe only if each old element is read by the thread that overwrites it."""
+    for section in sections:
+        for store in section.stores:
+            if not store.op.updates_in_place:
+                continue
+            for other, load in ((s, load) for s in sections for load in s.loads):
+                is_own = other is section and (load.buffer, load.index) == (store.buffer, store.index)
+                if load.buffer.storage is store.buffer.storage and not is_own and not _apart(load, store):
+                    raise Unsupported(f"another thread still reads what {store.op.name} overwrites")
+
+
+def _apart(load: ir.Load, store: Store) -> bool:
+    read, written = image(load.index), image(store.index)
+    if load.buffer is not store.buffer or read is None or written is None or read == written:
+        return False
+    union = disjoint_union(frozenset([read, written]))
+    return union is not None and sum(static(region.numel) for region in union) == read.numel + written.numel

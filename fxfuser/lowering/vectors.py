@@ -1,0 +1,114 @@
+"""Which accesses can move several adjacent elements at once."""
+
+import functools
+from collections import Counter
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from fxfuser.lowering import ir
+from fxfuser.lowering.element import dtype_of
+from fxfuser.lowering.index import Digit, Index, Lookup, Var, image
+from fxfuser.lowering.sections import Section
+from fxfuser.partition.sizes import product, static
+from fxfuser.runtime.primitives import VECTOR_BYTES
+
+
+class Step(NamedTuple):
+    """How an index moves from lane to lane: `first`, plus `stride` for each lane. None if irregular."""
+
+    first: Index
+    stride: int | None
+
+    def is_multiple_of(self, count: int) -> bool:
+        return all(static(scale) % count == 0 for scale in (self.first.constant, *(s for _, s in self.first.terms)))
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def _step(index: Index, variable: Var, width: int) -> Step:
+    vector, lane = Var("vector", -(-static(variable.extent) // width)), Var("lane", width)
+    split = index.substitute({variable: Index.of(vector) * width + Index.of(lane)})
+    stride = static(dict(split.terms).get(lane, 0))
+    first = split - Index.of(lane) * stride
+    return Step(first, None if lane in first.variables else stride)
+
+
+class Lanes:
+    """`width` consecutive values of `variable` in each thread, starting at a multiple of `width`."""
+
+    def __init__(self, section: Section, variable: Var, width: int) -> None:
+        self.variable, self.width = variable, width
+        self.varying: set[ir.Value] = set()
+        """The values that differ from lane to lane."""
+        for value in section.values if width > 1 else ():
+            if self._varies(value):
+                self.varying.add(value)
+
+    def _varies(self, value: ir.Value) -> bool:
+        if isinstance(value, ir.Reduce):
+            return self.variable.name == "row"
+        if self.variable not in value.variables:
+            return False
+        if isinstance(value, ir.Scan) or not self.varying.isdisjoint(value.operands):
+            return True
+        if isinstance(value, ir.InRange) and self.is_vector(value.index, self.width):
+            return any(static(bound) % self.width for bound in (value.start, value.stop) if bound)
+        return isinstance(value, ir.Indexed) and self.stride(value.index) != 0
+
+    def stride(self, index: Index) -> int | None:
+        if any(isinstance(atom, Lookup) and atom.value in self.varying for atom in index.atoms()):
+            return None
+        return _step(index, self.variable, self.width).stride
+
+    def is_vector(self, index: Index, alignment: int) -> bool:
+        """Whether the lanes are adjacent, and the first lies at a multiple of `alignment`."""
+        return self.stride(index) == 1 and _step(index, self.variable, self.width).is_multiple_of(alignment)
+
+    def is_vector_access(self, index: Index, itemsize: int) -> bool:
+        return self.is_vector(index, min(self.width, VECTOR_BYTES // itemsize))
+
+
+class Access(NamedTuple):
+    index: Index
+    itemsize: int
+    traffic: int
+    """About how many bytes it brings from memory."""
+
+
+def accesses(section: Section, variable: Var) -> list[Access]:
+    """The loads and stores that move along `variable`."""
+    places = [(load.index, load.dtype.itemsize) for load in section.loads]
+    places += [(store.index, dtype_of(store.buffer).itemsize) for store in section.stores]
+    return [Access(index, size, size * _elements(index)) for index, size in places if variable in index.variables]
+
+
+def _elements(index: Index) -> int:
+    footprint = image(index)
+    return static(footprint.numel if footprint else product(variable.extent for variable in index.variables))
+
+
+def contiguous_traffic(accesses: Iterable[Access], variable: Var) -> int:
+    """The traffic of the accesses in which neighbours along `variable` are neighbours in memory."""
+
+    def steps_by_one(index: Index) -> bool:
+        units = (atom for atom, scale in index.terms if scale in (1, -1))
+        return any(a == variable or (isinstance(a, Digit) and a.unit == 1 and steps_by_one(a.of)) for a in units)
+
+    return sum(access.traffic for access in accesses if steps_by_one(access.index))
+
+
+def choose_lanes(section: Section, variable: Var) -> Lanes:
+    """16 bytes of the type that has most traffic; fewer where that would leave most of it unaligned."""
+    moving = accesses(section, variable)
+    by_size: Counter[int] = Counter()
+    for access in moving:
+        by_size[access.itemsize] += access.traffic
+    width = VECTOR_BYTES // max(by_size, key=lambda size: (by_size[size], -size), default=VECTOR_BYTES)
+    # Wider types take several accesses a thread, and more than two of them coalesce badly.
+    width = min(width, 2 * VECTOR_BYTES // max((s for s in by_size if 8 * by_size[s] > by_size.total()), default=1))
+    while width > 1:
+        lanes = Lanes(section, variable, width)
+        good = (a for a in moving if lanes.stride(a.index) == 0 or lanes.is_vector_access(a.index, a.itemsize))
+        if width <= static(variable.extent) and 2 * sum(access.traffic for access in good) >= by_size.total():
+            return lanes
+        width //= 2
+    return Lanes(section, variable, 1)

@@ -1,0 +1,45 @@
+"""The options of a compilation."""
+
+import dataclasses
+import difflib
+import os
+from collections.abc import Mapping
+from typing import Any
+
+_SWITCH = {"1": True, "true": True, "on": True, "0": False, "false": False, "off": False}
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """Each comes from `torch.compile(options=...)`, or else from `FXFUSER_<NAME>` in the environment."""
+
+    strict: bool = False
+    """Raise if a kernel cannot be built, and do not run its ops in PyTorch."""
+    skip_unused: bool = True
+    """Of a result that is used only through a slice, compute only that slice."""
+    dump: str | None = None
+    """A folder that gets the plan of every graph."""
+
+
+def read_options(mode: str | None = None, given: Mapping[str, Any] | None = None) -> Options:
+    if mode not in (None, "default"):
+        raise ValueError(f"fxfuser has no mode {mode!r}; leave `mode` out")
+    defaults = dataclasses.asdict(Options())
+    values: dict[str, Any] = {}
+    for name, default in defaults.items():
+        variable = f"FXFUSER_{name.upper()}"
+        if text := os.environ.get(variable):
+            if isinstance(default, bool) and text.lower() not in _SWITCH:
+                raise ValueError(f"{variable} must be 0 or 1, not {text!r}")
+            values[name] = _SWITCH[text.lower()] if isinstance(default, bool) else text
+    for name, value in (given or {}).items():
+        if name not in defaults:
+            nearest = difflib.get_close_matches(str(name), defaults, n=1, cutoff=0)[0]
+            raise ValueError(f"fxfuser has no option {name!r}; the nearest is {nearest!r}")
+        is_switch = isinstance(defaults[name], bool)
+        if not isinstance(value, bool if is_switch else (str, os.PathLike, type(None))):
+            raise TypeError(
+                f"fxfuser's option {name!r} must be {'True or False' if is_switch else 'a path'}, not {value!r}"
+            )
+        values[name] = os.fspath(value) if isinstance(value, os.PathLike) else value
+    return Options(**values)

@@ -1,0 +1,22 @@
+"""Splits a graph into meta, kernel and ATen partitions. What a kernel can be comes in as `Rules`."""
+
+from torch import fx
+
+from fxfuser.partition.aliasing import read_graph
+from fxfuser.partition.demand import Demand
+from fxfuser.partition.graph import Rules
+from fxfuser.partition.levels import earliest_slots
+from fxfuser.partition.placement import Placement
+from fxfuser.partition.plan import Plan, assemble
+from fxfuser.partition.refine import refine
+from fxfuser.partition.updates import narrow_updates
+
+
+def partition(module: fx.GraphModule, rules: Rules, skip_unused: bool = True, frees_arguments: bool = False) -> Plan:
+    """Plans an ATen graph: fewest kernels, then least I/O, then fewest ops in kernels."""
+    narrow_updates(module.graph)
+    graph = read_graph(module, rules, frees_arguments)
+    demand = Demand(graph, rules, skip_unused)
+    placement = Placement(graph, demand, earliest_slots(graph, demand, rules))
+    refine(placement, rules)
+    return assemble(placement)

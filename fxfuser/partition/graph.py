@@ -1,0 +1,159 @@
+"""The graph that is partitioned: ATen nodes, each tensor known as a base buffer and a layout over it."""
+
+import enum
+import functools
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from fxfuser.partition.layout import Layout, TensorType
+
+
+class Kind(enum.Enum):
+    INPUT = "an argument or a constant"
+    VIEW = "another layout over a base buffer; free in a kernel and outside"
+    META = "a call that moves no data: size arithmetic, allocation, an alias with a pointer of its own"
+    COMPUTE = "an op that kernels can compute"
+    ATEN = "an op left to PyTorch"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Node:
+    name: str
+    position: int
+    kind: Kind
+    target: Any = None
+    args: tuple[Any, ...] = ()
+    """As in FX, but a tensor that gives only its shape is replaced by its `TensorType`."""
+    kwargs: Mapping[str, Any] = field(default_factory=dict)
+    inputs: tuple["Node", ...] = ()
+    type: TensorType | None = None
+    """None for anything but one plain strided tensor."""
+    parent: "Node | None" = None
+    """The value whose memory this one shares."""
+    new_bytes: int = 0
+    reason: str = ""
+    """Why an ATen node is not lowered."""
+    origin: str = ""
+    """The user's source lines."""
+
+    base: "Node" = field(init=False)
+    """The node whose pointer `type.layout` counts from."""
+    storage: "Node" = field(init=False)
+    """The node that owns the memory."""
+    needs: tuple["Node", ...] = field(init=False)
+    """The nodes that must run first, looking through views."""
+
+    def __post_init__(self) -> None:
+        needs = (need for node in self.inputs for need in (node.needs if node.kind is Kind.VIEW else (node,)))
+        object.__setattr__(self, "needs", tuple(dict.fromkeys(needs)))
+        object.__setattr__(self, "base", self.parent.base if self.parent and self.kind is Kind.VIEW else self)
+        object.__setattr__(self, "storage", self.parent.storage if self.parent else self)
+
+    def __repr__(self) -> str:
+        return self.name
+
+    @property
+    def tensor(self) -> TensorType:
+        assert self.type is not None, f"{self.name} is not a strided tensor"
+        return self.type
+
+    @property
+    def layout(self) -> Layout:
+        return self.tensor.layout
+
+    @functools.cached_property
+    def footprint(self) -> Layout:
+        """The elements of `base` that this tensor addresses."""
+        if self.tensor.dtype.itemsize != self.base.tensor.dtype.itemsize:
+            return self.base.footprint
+        return self.layout.footprint()
+
+    @property
+    def updates_in_place(self) -> bool:
+        """Whether this op stores its value into `parent`, not into a buffer of its own."""
+        return self.kind is Kind.COMPUTE and self.parent is not None
+
+    @property
+    def operands(self) -> tuple["Node", ...]:
+        """The tensors that a compute op reads."""
+        return self.inputs[1:] if self.updates_in_place else self.inputs
+
+    def view_chain(self) -> Iterator["Node"]:
+        """This view and those that it is taken from, back to the base."""
+        node = self
+        while node.kind is Kind.VIEW and node.parent:
+            yield node
+            node = node.parent
+
+
+def in_program_order(nodes: Any) -> list[Node]:
+    return sorted(nodes, key=lambda node: node.position)
+
+
+@dataclass(frozen=True)
+class Graph:
+    nodes: tuple[Node, ...]
+    arguments: tuple[Node, ...]
+    outputs: tuple[Any, ...]
+    follows: Mapping[Node, tuple[Node, ...]]
+    """Order that no value carries: updates after the reads of the old value, and effects in turn."""
+    read_as_storage: frozenset[Node]
+    """Buffers that `as_strided` or an unknown op may read beyond the view it is given."""
+    frees_arguments: bool = False
+    """A backward graph holds the last reference to its saved tensors."""
+
+    @functools.cached_property
+    def returned(self) -> tuple[Node, ...]:
+        return tuple(dict.fromkeys(output for output in self.outputs if isinstance(output, Node)))
+
+    @functools.cached_property
+    def predecessors(self) -> dict[Node, tuple[Node, ...]]:
+        """For each node that takes a turn (all but inputs and views), those that it may not precede."""
+        steps = (node for node in self.nodes if node.kind not in (Kind.INPUT, Kind.VIEW))
+        return {
+            node: tuple(n for n in dict.fromkeys(node.needs + self.follows.get(node, ())) if n.kind is not Kind.INPUT)
+            for node in steps
+        }
+
+    @functools.cached_property
+    def successors(self) -> dict[Node, list[Node]]:
+        successors: dict[Node, list[Node]] = {node: [] for node in self.predecessors}
+        for node, predecessors in self.predecessors.items():
+            for predecessor in predecessors:
+                successors[predecessor].append(node)
+        return successors
+
+
+@dataclass(frozen=True)
+class Group:
+    """A would-be kernel: the ops that it computes, and the disjoint regions of them that it stores."""
+
+    ops: tuple[Node, ...]
+    stores: tuple[tuple[Node, tuple[Layout, ...]], ...]
+
+
+class Rules(Protocol):
+    """All that the partitioner knows about kernels."""
+
+    def shape_only_arguments(self, target: Any) -> tuple[int, ...]:
+        """The positions of tensor arguments whose values an op ignores."""
+
+    def why_not_lowered(self, node: Node) -> str | None:
+        """None promises that `node` can be a kernel by itself."""
+
+    def reads(self, op: Node, region: Layout) -> list[tuple[Node, Layout]]:
+        """Base buffers, with footprints that cover what `op` reads to compute `region` of itself."""
+
+    def is_divisible(self, op: Node) -> bool:
+        """Whether a kernel can store just a part of `op`."""
+
+    def is_cheap(self, op: Node) -> bool:
+        """Whether several kernels may each compute `op`."""
+
+    def refusal(self, group: Group) -> str | None:
+        """Why `group` cannot be one efficient kernel."""
+
+    @property
+    def most_ops(self) -> int:
+        """No group of more ops is accepted."""

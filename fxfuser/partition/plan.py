@@ -1,0 +1,81 @@
+"""The partitioner's result, and the placing of views around and inside kernels."""
+
+import operator
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+from fxfuser.partition.graph import Graph, Group, Kind, Node, in_program_order
+from fxfuser.partition.placement import Cost, Placement
+
+
+@dataclass(frozen=True)
+class Partition:
+    kind: Literal["meta", "kernel", "aten"]
+    nodes: tuple[Node, ...]
+    """In run order. A node in several partitions is cloned: a view, or a recomputed op."""
+    group: Group | None = None
+
+    @property
+    def ops(self) -> list[str]:
+        return [node.name for node in self.nodes]
+
+
+@dataclass(frozen=True)
+class Plan:
+    graph: Graph
+    partitions: tuple[Partition, ...]
+    cost: Cost
+
+
+def assemble(placement: Placement) -> Plan:
+    partitions: list[Partition] = []
+    meta: list[Node] = []
+    in_meta: set[Node] = set()
+
+    def add_meta(nodes: Iterable[Node]) -> None:
+        fresh = in_program_order(set(nodes) - in_meta)
+        meta.extend(fresh)
+        in_meta.update(fresh)
+
+    def add(partition: Partition | None) -> None:
+        partitions.extend(filter(None, [Partition("meta", tuple(meta)) if meta else None, partition]))
+        meta.clear()
+
+    for slot in sorted(slot for slot, members in placement.members.items() if members):
+        if slot % 2 == 0:
+            group = placement.group(slot)
+            leading, inner = _split_views(group)
+            add_meta(leading)
+            add(Partition("kernel", tuple(in_program_order([*group.ops, *inner])), group))
+            continue
+        for call in in_program_order(placement.members[slot]):
+            add_meta(_views(call.inputs))
+            if call.kind is Kind.ATEN:
+                add(Partition("aten", (call,)))
+            elif call.target is operator.getitem and partitions and partitions[-1].nodes[0] is call.args[0]:
+                partitions[-1] = Partition("aten", (*partitions[-1].nodes, call))
+            else:
+                add_meta([call])
+    add_meta(_views(placement.graph.returned))
+    add(None)
+    return Plan(placement.graph, tuple(partitions), placement.cost)
+
+
+def _views(tensors: Iterable[Node]) -> set[Node]:
+    return {view for tensor in tensors for view in tensor.view_chain()}
+
+
+def _split_views(group: Group) -> tuple[set[Node], set[Node]]:
+    """The views that lead from each buffer up to its first fork, and the rest, which the kernel clones."""
+    by_base: dict[Node, list[Node]] = defaultdict(list)
+    for op in group.ops:
+        for tensor in op.inputs:
+            by_base[tensor.base].append(tensor)
+    computed = set(group.ops)
+    leading: set[Node] = set()
+    for base, tensors in by_base.items():
+        if base not in computed:
+            leading |= set.intersection(*(set(tensor.view_chain()) for tensor in tensors))
+    return leading, _views(tensor for tensors in by_base.values() for tensor in tensors) - leading

@@ -1,0 +1,163 @@
+"""Lowers a placement's cost by local moves: fewer kernels first, then less I/O, then fewer ops.
+
+All avoidable I/O comes from a buffer that two kernels touch. A move starts at such a buffer and
+shifts work across that cut. This may expose another buffer, so the move goes on through it for a
+few steps, and is then wound back to its cheapest accepted point.
+"""
+
+import itertools
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+
+from fxfuser.partition.graph import Kind, Node, Rules, in_program_order
+from fxfuser.partition.memory import MemoryProfile
+from fxfuser.partition.placement import Placement
+
+_MOST_STEPS = 12
+_MOST_DRAGGED = 24
+_MOST_CHECKS = 4
+_NEIGHBOURS = 2
+
+# Shifts work on one buffer between an earlier and a later slot, and says whether it could.
+_Step = Callable[[Node, int, int], bool]
+
+
+def refine(placement: Placement, rules: Rules) -> None:
+    _Refiner(placement, rules).run()
+
+
+class _Refiner:
+    def __init__(self, placement: Placement, rules: Rules) -> None:
+        self.placement, self.rules, self.graph = placement, rules, placement.graph
+        self.memory = MemoryProfile(placement)
+        self.pending = deque(in_program_order(placement.demand.readers))
+        self.queued = set(self.pending)
+
+    def run(self) -> None:
+        self._merge_kernels()
+        while self.pending:
+            buffer = self.pending.popleft()
+            self.queued.remove(buffer)
+            for early, late in itertools.pairwise(self._touching(buffer)):
+                for step in (self._recompute, self._sink, self._hoist):
+                    if {early, late} <= set(self._touching(buffer, (early, late))):
+                        self._try(self._chain(step, buffer, early, late))
+
+    def _touching(self, buffer: Node, among: Iterable[int] | None = None) -> list[int]:
+        """The kernels that move `buffer` through memory."""
+        placement = self.placement
+        slots = [s for s in (placement.readers[buffer] if among is None else among) if placement.loads(buffer, s)]
+        if slots and buffer.kind is Kind.COMPUTE:
+            slots.append(min(placement.slots[buffer]))
+        return sorted(slots)
+
+    def _merge_kernels(self) -> None:
+        members = self.placement.members
+        kernels = sorted(slot for slot in members if slot % 2 == 0)
+        for position, slot in enumerate(kernels):
+            for other in kernels[position + 1 : position + 1 + _NEIGHBOURS]:
+                for source, target in ((slot, other), (other, slot)):
+                    sizes = len(members[source]), len(members[target])
+                    if all(sizes) and sum(sizes) <= self.rules.most_ops:
+                        self._try(self._whole_kernel(source, target))
+
+    def _whole_kernel(self, source: int, target: int) -> Iterator[None]:
+        if self._move(in_program_order(self.placement.members[source]), source, target):
+            yield
+
+    def _try(self, states: Iterator[None]) -> None:
+        """Keeps the cheapest of `states` that is an improvement and is accepted."""
+        placement = self.placement
+        start = placement.cost
+        better = sorted((placement.cost, len(placement.journal)) for _ in states if placement.cost < start)
+        journal = list(placement.journal)
+        for _, length in better[:_MOST_CHECKS]:
+            placement.undo(length)
+            for change in journal[len(placement.journal) : length]:
+                placement.toggle(*change)
+            moved = dict.fromkeys(node for node, _ in placement.journal)
+            if self._is_accepted(moved):
+                self.memory.commit(moved)
+                placement.journal.clear()
+                nearby = {buffer for node in moved for buffer in (node, *node.needs)} - self.queued
+                self.pending += in_program_order(nearby)
+                self.queued |= nearby
+                return
+        placement.undo()
+
+    def _is_accepted(self, moved: dict[Node, None]) -> bool:
+        placement, rules = self.placement, self.rules
+        if any(len(placement.slots[node]) > 1 and not rules.is_cheap(node) for node in moved):
+            return False
+        if not placement.is_ordered(moved) or not self.memory.allows(moved):
+            return False
+        # A kernel changes when its ops do, and also when another starts or stops reading one of them.
+        stores = {min(placement.slots[n]) for node in moved for n in (node, *node.needs) if n.kind is Kind.COMPUTE}
+        slots = stores | {slot for _, slot in placement.journal if slot % 2 == 0}
+        by_size = sorted((s for s in slots if placement.members[s]), key=lambda s: -len(placement.members[s]))
+        return not any(rules.refusal(placement.group(slot)) for slot in by_size)
+
+    def _chain(self, step: _Step, buffer: Node, early: int, late: int) -> Iterator[None]:
+        placement = self.placement
+        exposed, tried = {buffer}, set()
+        for _ in range(_MOST_STEPS):
+            crossing = [b for b in exposed - tried if {early, late} <= set(self._touching(b, (early, late)))]
+            if step == self._recompute:
+                crossing = [b for b in exposed - tried if b.kind is Kind.COMPUTE and placement.loads(b, late)]
+            if not crossing:
+                return
+            # Work that moves later is followed by what feeds it; work that moves earlier, by what it feeds.
+            buffer = in_program_order(crossing)[0 if step == self._hoist else -1]
+            tried.add(buffer)
+            length = len(placement.journal)
+            if step(buffer, early, late):
+                exposed.update(b for node, _ in placement.journal[length:] for b in (node, *node.needs))
+                yield
+
+    def _recompute(self, buffer: Node, early: int, late: int) -> bool:
+        """The later kernel computes the buffer itself."""
+        self.placement.toggle(buffer, late)
+        self._drop_unneeded([buffer])
+        return True
+
+    def _sink(self, buffer: Node, early: int, late: int) -> bool:
+        """The earlier kernel hands all its work on the buffer to the later one."""
+        ops = [buffer] if early in self.placement.slots[buffer] else self.placement.readers[buffer][early]
+        return self._move(in_program_order(ops), early, late)
+
+    def _hoist(self, buffer: Node, early: int, late: int) -> bool:
+        """The later kernel hands all its work on the buffer to the earlier one."""
+        return self._move(in_program_order(self.placement.readers[buffer][late]), late, early)
+
+    def _move(self, ops: list[Node], source: int, target: int) -> bool:
+        """Moves `ops`, and with them whatever would otherwise be out of order."""
+        placement, later = self.placement, target > source
+        neighbours = self.graph.successors if later else self.graph.predecessors
+        moves = {(op, source): target for op in ops}
+        queue = list(moves)
+        for node, old in queue:
+            for neighbour in neighbours[node]:
+                slot, slots = moves[node, old], placement.slots[neighbour]
+                if (neighbour.kind is Kind.COMPUTE) != (slot % 2 == 0):
+                    slot += 1 if later else -1
+                stale = [s for s in slots if s < slot] if later else [s for s in [min(slots)] if s > slot]
+                if stale and (abs(slot - target) > 1 or len(moves) > len(ops) + _MOST_DRAGGED):
+                    return False
+                queue += [(neighbour, s) for s in stale if (neighbour, s) not in moves]
+                moves.update({(neighbour, s): slot for s in stale})
+        for (node, old), new in moves.items():
+            if new not in placement.slots[node]:
+                placement.toggle(node, new)
+            placement.toggle(node, old)
+        self._drop_unneeded([n for node, _ in moves for n in (node, *node.needs)])
+        return True
+
+    def _drop_unneeded(self, nodes: list[Node]) -> None:
+        placement = self.placement
+        while nodes:
+            node = nodes.pop()
+            if node.kind is Kind.COMPUTE:
+                for slot in sorted(placement.slots[node], reverse=True):
+                    if not placement.is_needed(node, slot):
+                        placement.toggle(node, slot)
+                        nodes += node.needs

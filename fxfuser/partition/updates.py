@@ -1,0 +1,64 @@
+"""Narrows the write-back of a partly updated input to the part that changed.
+
+Functionalization turns `x[2:] += 1` into `copy_(x, slice_scatter(x, new, ...))`, which would read
+and write all of `x`. It becomes `copy_(x[2:], new)`.
+"""
+
+from typing import Any
+
+import torch
+from torch import fx
+
+from fxfuser.torch_internals import storage_identity
+
+aten = torch.ops.aten
+
+SCATTERED_VIEWS = {
+    aten.slice_scatter.default: aten.slice.Tensor,
+    aten.select_scatter.default: aten.select.int,
+    aten.diagonal_scatter.default: aten.diagonal.default,
+}
+
+
+def narrow_updates(graph: fx.Graph) -> None:
+    for update in graph.find_nodes(op="call_function", target=aten.copy_.default):
+        whole = update.args[0]
+        while scatter := _scatter_written_back(*update.args[:2]):
+            old, new, *where = scatter.args
+            view = SCATTERED_VIEWS[scatter.target]
+            with graph.inserting_before(update):
+                part = graph.call_function(view, (old, *where), scatter.kwargs)
+            part.meta["val"] = update.meta["val"] = view(old.meta["val"], *where, **scatter.kwargs)
+            update.replace_all_uses_with(whole)
+            update.args = (part, new)
+
+
+def _scatter_written_back(destination: Any, source: Any) -> Any:
+    """The scatter that `source` shows, if all else in it is already at its place in `destination`."""
+    scatter = source
+    while scatter.op == "call_function" and scatter.args and _same_storage(scatter, scatter.args[0]):
+        scatter = scatter.args[0]
+    if scatter.target not in SCATTERED_VIEWS or len(scatter.all_input_nodes) != 2:
+        return None
+    if not _same_storage(scatter.args[0], destination):
+        return None
+    facts = [_geometry(node) for node in (scatter.args[0], scatter, destination, source)]
+    if not all(
+        isinstance(number, int) for shape, offset, count in facts for number in (*sum(shape, ()), offset, count)
+    ):
+        return None
+    (old, old_at, count), (new, new_at, _), (target, target_at, written), (shown, shown_at, _) = facts
+    is_in_place = old == new and target == shown and target_at - old_at == shown_at - new_at and count == written
+    dtypes = {node.meta["val"].dtype for node in (scatter, destination, source)}
+    return scatter if is_in_place and len(dtypes) == 1 else None
+
+
+def _same_storage(a: Any, b: Any) -> bool:
+    values = [node.meta.get("val") if isinstance(node, fx.Node) else None for node in (a, b)]
+    plain = [value for value in values if isinstance(value, torch.Tensor) and value.layout is torch.strided]
+    return len(plain) == 2 and storage_identity(plain[0]) == storage_identity(plain[1])
+
+
+def _geometry(node: fx.Node) -> tuple[list[tuple[int, int]], int, int]:
+    value = node.meta["val"]
+    return list(zip(value.shape, value.stride(), strict=True)), value.storage_offset(), value.numel()

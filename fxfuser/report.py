@@ -1,0 +1,148 @@
+"""What was compiled, as values and as text."""
+
+import itertools
+import os
+import textwrap
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from fxfuser.compiler import CompiledGraph
+from fxfuser.partition.cuts import find_cuts
+from fxfuser.partition.graph import Kind, Node
+from fxfuser.partition.plan import Partition
+
+_OPS_WIDTH = 72
+
+
+@dataclass(frozen=True)
+class KernelReport:
+    name: str
+    source: str
+    bytes_read: int
+    bytes_written: int
+
+
+@dataclass(frozen=True)
+class PartitionReport:
+    kind: str
+    """`"meta"`, `"kernel"` or `"aten"`."""
+    ops: list[str]
+    """The names of its graph nodes. A clone goes by its original's name."""
+    kernel: KernelReport | None = None
+    fallbacks: list[str] = field(default_factory=list)
+    reasons: list[str] = field(default_factory=list)
+    """Why it is not fused with the partitions before it."""
+
+
+@dataclass(frozen=True)
+class GraphReport:
+    compiled: CompiledGraph
+    partitions: list[PartitionReport]
+
+
+class Report:
+    """The graphs of one call, in run order."""
+
+    def __init__(self, graphs: Iterable[CompiledGraph]) -> None:
+        order = list(graphs)
+        described = {graph: _describe(graph) for graph in dict.fromkeys(order)}
+        self._graphs = [described[graph] for graph in order]
+        self.partitions = [partition for graph in self._graphs for partition in graph.partitions]
+        self.kernels = [partition.kernel for partition in self.partitions if partition.kernel]
+        self.fallbacks = [op for partition in self.partitions for op in partition.fallbacks]
+        self.bytes_read = sum(kernel.bytes_read for kernel in self.kernels)
+        self.bytes_written = sum(kernel.bytes_written for kernel in self.kernels)
+
+    def summary(self) -> str:
+        """The totals that `print(report)` ends with."""
+        left = ", ".join(f"{count} x {op}" for op, count in Counter(self.fallbacks).items()) or "nothing"
+        return (
+            f"kernel launches: {len(self.kernels)} ({len({kernel.source for kernel in self.kernels})} distinct),"
+            f" reading {byte_count(self.bytes_read)} and writing {byte_count(self.bytes_written)}\n"
+            f"left to PyTorch: {left}"
+        )
+
+    def __str__(self) -> str:
+        tables = (f"graph {k} ({g.compiled.role})\n{_table(g)}" for k, g in enumerate(self._graphs))
+        return "\n\n".join([*tables, self.summary()]) if self._graphs else "no graph was compiled"
+
+    def __repr__(self) -> str:
+        return str(self)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes one HTML page that needs no other file and no network."""
+        from fxfuser.viewer import render_page
+
+        Path(path).write_text(render_page(self._graphs, self.summary()), encoding="utf-8")
+
+
+def op_name(node: Node) -> str:
+    """`aten.mm.default`; for a target that is no ATen op, its own name."""
+    return str(node.target) if hasattr(node.target, "overloadpacket") else getattr(node.target, "__name__", node.name)
+
+
+def byte_count(count: int) -> str:
+    for power, unit in ((30, "GiB"), (20, "MiB"), (10, "KiB")):
+        if count >> power:
+            return f"{count / (1 << power):.1f} {unit}"
+    return f"{count} B"
+
+
+def _describe(graph: CompiledGraph) -> GraphReport:
+    reports = [_partition(graph, partition) for partition in graph.plan.partitions]
+    for cut in find_cuts(graph.plan, graph.rules):
+        reports[cut.later].reasons.append(f"cut from {cut.earlier}: {cut.reason}")
+    return GraphReport(graph, reports)
+
+
+def _partition(graph: CompiledGraph, partition: Partition) -> PartitionReport:
+    if partition.kind == "meta":
+        return PartitionReport("meta", partition.ops)
+    if partition.kind == "aten":
+        call = partition.nodes[0]
+        return PartitionReport("aten", partition.ops, None, [op_name(call)], [f"not lowered: {call.reason}"])
+    launch, lowered = graph.lowered.launches[partition]
+    failure = graph.executable.launchers[launch].failure
+    if failure or lowered is None:
+        left = [op_name(node) for node in partition.nodes if node.kind is Kind.COMPUTE]
+        return PartitionReport("aten", partition.ops, None, left, [f"its kernel could not be built: {failure}"])
+    kernel = KernelReport(
+        lowered.kernel.name, lowered.kernel.source, sum(lowered.reads.values()), sum(lowered.writes.values())
+    )
+    return PartitionReport("kernel", partition.ops, kernel)
+
+
+def _table(graph: GraphReport) -> str:
+    copies = Counter(op for partition in graph.partitions for op in partition.ops)
+    lines = [f"{'#':>4}  {'kind':<6}  {'read':>10}  {'written':>10}  ops"]
+    indent = " " * (len(lines[0]) - len("ops"))
+    for number, partition in enumerate(graph.partitions):
+        kernel = partition.kernel
+        read, written = map(byte_count, (kernel.bytes_read, kernel.bytes_written)) if kernel else ("", "")
+        ops = textwrap.wrap(", ".join(op + "*" * (copies[op] > 1) for op in partition.ops), _OPS_WIDTH)
+        lines.append(f"{number:>4}  {partition.kind:<6}  {read:>10}  {written:>10}  {ops[0]}")
+        lines += [indent + line for line in (*ops[1:], *(f"- {reason}" for reason in partition.reasons))]
+    if copies and max(copies.values()) > 1:
+        lines.append("      * cloned: in more than one partition")
+    return "\n".join(lines)
+
+
+def dump(graph: CompiledGraph, folder: str) -> None:
+    """Writes a graph's table, kernels and page, under a number that no earlier file in `folder` has."""
+    report = Report([graph])
+    sources = dict.fromkeys(kernel.source for kernel in report.kernels)
+    try:
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        for number in itertools.count():
+            path = Path(folder) / f"graph_{number}.txt"
+            try:
+                with path.open("x", encoding="utf-8") as file:
+                    file.write("\n\n".join([str(report), *sources, graph.executable.source]))
+                break
+            except FileExistsError:
+                continue
+        report.save(path.with_suffix(".html"))
+    except OSError as error:
+        raise OSError(f"fxfuser cannot write to its dump folder {folder!r}: {error}") from error

@@ -1,0 +1,43 @@
+"""The tensors that a program makes for its kernels."""
+
+from collections.abc import Sequence
+
+import torch
+
+from fxfuser.torch_internals import current_stream_handle
+
+_tickets: dict[tuple[torch.device, int, int, int], torch.Tensor] = {}
+
+
+def allocate(
+    sizes: Sequence[int], strides: Sequence[int], offset: int, dtype: torch.dtype, device: torch.device
+) -> torch.Tensor:
+    if offset:
+        span = sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True)) + 1
+        tensor = torch.empty(offset + span, dtype=dtype, device=device).as_strided(sizes, strides, offset)
+    else:
+        tensor = torch.empty_strided(sizes, strides, dtype=dtype, device=device)
+    if device.type == "cpu":
+        # The emulator is for checking: reused memory must not pass for a result that was never written.
+        tensor.fill_(torch.nan if dtype.is_floating_point else 113)
+    return tensor
+
+
+def tickets(count: int, which: int, device: torch.device) -> torch.Tensor:
+    """Zeroed counters. A kernel leaves them zero, so launches on one stream can take turns with them."""
+    if device.type != "cuda" or torch.cuda.is_current_stream_capturing():
+        return torch.zeros(count, dtype=torch.int32, device=device)
+    key = (device, current_stream_handle(device.index), count, which)
+    if key not in _tickets:
+        _tickets[key] = torch.zeros(count, dtype=torch.int32, device=device)
+    return _tickets[key]
+
+
+def with_strides(tensor: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor:
+    """`tensor`, copied if its strides are not those that were traced. A few ATen ops trace wrongly."""
+    actual = tensor.stride()
+    if actual == strides or all(n < 2 or a == b for n, a, b in zip(tensor.shape, actual, strides, strict=True)):
+        return tensor
+    distinct = tensor[tuple(slice(None) if stride else slice(1) for stride in strides)]
+    copy = torch.empty_strided(distinct.shape, strides, dtype=tensor.dtype, device=tensor.device).copy_(distinct)
+    return copy.as_strided(tensor.shape, strides)

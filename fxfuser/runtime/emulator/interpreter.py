@@ -1,0 +1,137 @@
+"""Steps through a kernel's statements for batches of blocks, splitting a batch at each `if`."""
+
+import ast
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
+from typing import Any
+
+import numpy as np
+import torch
+
+from fxfuser.runtime.dtypes import DType
+from fxfuser.runtime.emulator.arithmetic import Array, numpy_type
+from fxfuser.runtime.emulator.machine import Machine, Tile
+from fxfuser.runtime.emulator.memory import Clock, KernelFault, Memory
+from fxfuser.runtime.kernel import Kernel, Parameter
+from fxfuser.runtime.primitives import CONSTANTS, RULES, TileType
+
+_BATCH_THREADS = 1 << 14
+
+_Variables = dict[str, Any]
+_Statement = Callable[[Machine, _Variables], None]
+# For each launch: parameter name -> the distinct bytes read, and written.
+Traffic = list[dict[str, tuple[int, int]]]
+
+_traffic: ContextVar[Traffic | None] = ContextVar("traffic", default=None)
+
+
+@contextlib.contextmanager
+def record_traffic() -> Iterator[Traffic]:
+    """Counts the distinct bytes of global memory that each launch really touches."""
+    launches: Traffic = []
+    token = _traffic.set(launches)
+    try:
+        yield launches
+    finally:
+        _traffic.reset(token)
+
+
+class EmulatedKernel:
+    def __init__(self, kernel: Kernel) -> None:
+        self._kernel = kernel
+        (function,) = ast.parse(kernel.source).body
+        assert isinstance(function, ast.FunctionDef)
+        self._body = self._sequence(function.body)
+
+    def __call__(self, tensors: Sequence[torch.Tensor]) -> None:
+        kernel, traffic = self._kernel, _traffic.get()
+        clock = Clock(kernel.blocks, kernel.threads)
+        memories = [
+            _memory(parameter, tensor, clock) for parameter, tensor in zip(kernel.parameters, tensors, strict=True)
+        ]
+        for memory in memories if traffic is not None else ():
+            memory.touched = {verb: np.zeros(memory.extent, np.bool_) for verb in ("load", "store")}
+        batch = max(1, _BATCH_THREADS // kernel.threads)
+        with np.errstate(all="ignore"):
+            for first in range(0, kernel.blocks, batch):
+                machine = Machine(clock, np.arange(first, min(first + batch, kernel.blocks)))
+                primitives = {name: functools.partial(machine.run, name) for name in RULES}
+                self._body(machine, {**CONSTANTS, **primitives, **{memory.name: memory for memory in memories}})
+        if traffic is not None:
+            traffic.append({memory.name: _touched_bytes(memory) for memory in memories})
+
+    def _sequence(self, nodes: Sequence[ast.stmt]) -> _Statement:
+        statements = [self._statement(node) for node in nodes]
+
+        def run(machine: Machine, variables: _Variables) -> None:
+            for statement in statements:
+                statement(machine, variables)
+
+        return run
+
+    def _statement(self, node: ast.stmt) -> _Statement:
+        if isinstance(node, ast.If):
+            return self._branch(node)
+        if isinstance(node, ast.For):
+            return self._loop(node)
+        code = compile(ast.Module([node], []), self._kernel.name, "exec")
+
+        def run(machine: Machine, variables: _Variables) -> None:
+            try:
+                exec(code, variables)
+            except KernelFault as fault:
+                raise KernelFault(
+                    f"{fault}\n  in {self._kernel.name}, line {node.lineno}: {ast.unparse(node)}"
+                ) from None
+
+        return run
+
+    def _loop(self, node: ast.For) -> _Statement:
+        steps, body = compile(ast.Expression(node.iter), self._kernel.name, "eval"), self._sequence(node.body)
+        counter = ast.unparse(node.target)
+
+        def run(machine: Machine, variables: _Variables) -> None:
+            for step in eval(steps, variables):
+                variables[counter] = step
+                body(machine, variables)
+
+        return run
+
+    def _branch(self, node: ast.If) -> _Statement:
+        """What a branch assigns stays inside it."""
+        test = compile(ast.Expression(node.test), self._kernel.name, "eval")
+        bodies = self._sequence(node.body), self._sequence(node.orelse)
+
+        def run(machine: Machine, variables: _Variables) -> None:
+            condition, blocks = eval(test, variables), machine.blocks
+            if condition.type != TileType(DType.boolean) or (condition.array != condition.array[:, :1]).any():
+                raise KernelFault(f"threads of one block disagree on `if {ast.unparse(node.test)}`: use a mask")
+            taken = np.broadcast_to(condition.array[:, 0, 0, 0], blocks.shape)
+            for body, chosen in zip(bodies, (taken, ~taken), strict=True):
+                if chosen.any():
+                    machine.blocks = blocks[chosen]
+                    body(machine, {name: _narrow(value, chosen) for name, value in variables.items()})
+            machine.blocks = blocks
+
+        return run
+
+
+def _narrow(value: Any, blocks: Array) -> Any:
+    if isinstance(value, Tile) and len(value.array) > 1:
+        return Tile(value.type.dtype, value.array[blocks])
+    return value
+
+
+def _memory(parameter: Parameter, tensor: torch.Tensor, clock: Clock) -> Memory:
+    """The elements from a tensor's first to its last, shared with the tensor."""
+    extent = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)) + 1
+    flat = tensor.detach().as_strided((extent if tensor.numel() else 0,), (1,))
+    data = flat.view(torch.uint8).numpy().view(numpy_type(parameter.type.dtype))
+    return Memory(parameter.name, parameter.type, data, len(data), clock)
+
+
+def _touched_bytes(memory: Memory) -> tuple[int, int]:
+    read, written = (int(marks.sum()) * memory.data.itemsize for marks in memory.touched.values())
+    return read, written

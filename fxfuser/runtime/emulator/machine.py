@@ -1,0 +1,196 @@
+"""The emulator's body of each primitive, over all the threads of a batch of blocks at once."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from fxfuser.runtime.dtypes import DType
+from fxfuser.runtime.emulator.arithmetic import FUNCTIONS, Array, convert, numpy_type
+from fxfuser.runtime.emulator.memory import Access, Clock, Memory
+from fxfuser.runtime.primitives import (
+    COMBINERS,
+    COMPARISONS,
+    ELEMENTWISE,
+    OPERATORS,
+    RULES,
+    Number,
+    PointerType,
+    TileType,
+    common_dtype,
+)
+
+
+class Tile:
+    """`array` has the axes block, thread, chunk and lane; the first two have size 1 where uniform."""
+
+    def __init__(self, dtype: DType, array: Array) -> None:
+        self.array = array
+        self.type = TileType(dtype, *array.shape[2:])
+
+    def __bool__(self) -> bool:
+        raise TypeError("a tile can be tested only by an `if` statement")
+
+
+Operand = Tile | int | float
+
+
+def _describe(argument: Any) -> Any:
+    if isinstance(argument, (Tile, Memory)):
+        return argument.type
+    if isinstance(argument, bool):
+        return Number(DType.boolean)
+    if isinstance(argument, int):
+        return Number(DType.i64 if argument < 2**63 else DType.u64, argument)
+    return Number(DType.f64) if isinstance(argument, float) else argument
+
+
+def _array(operand: Operand, dtype: DType) -> Array:
+    source = _describe(operand).dtype
+    array = operand.array if isinstance(operand, Tile) else np.full((1, 1, 1, 1), operand, numpy_type(source))
+    return convert(array, source, dtype)
+
+
+def _elementwise(name: str, *operands: Operand) -> Tile:
+    dtype = common_dtype(*map(_describe, operands))
+    result = FUNCTIONS[name](*(_array(operand, dtype.wide) for operand in operands))
+    return Tile(DType.boolean, result) if name in COMPARISONS else Tile(dtype, convert(result, dtype.wide, dtype))
+
+
+def _operator(name: str, reflected: bool) -> Callable[..., Tile]:
+    def method(*operands: Operand) -> Tile:
+        ordered = operands[::-1] if reflected else operands
+        RULES[name](*map(_describe, ordered))
+        return _elementwise(name, *ordered)
+
+    return method
+
+
+for _name in OPERATORS:
+    setattr(Tile, f"__{_name.rstrip('_')}__", _operator(_name, reflected=False))
+    setattr(Tile, f"__r{_name.rstrip('_')}__", _operator(_name, reflected=True))
+
+
+class Machine:
+    """Methods take the result's type, then the primitive's arguments. `blocks` are those now running."""
+
+    def __init__(self, clock: Clock, blocks: Array) -> None:
+        self.clock = clock
+        self.blocks = blocks
+        self._batch_size = len(blocks)
+        self._threads = np.arange(clock.threads, dtype=np.int32).reshape(1, -1, 1, 1)
+
+    def run(self, name: str, *arguments: Any) -> Tile | Memory | None:
+        result: Any = RULES[name](*map(_describe, arguments))
+        if name in ELEMENTWISE:
+            return _elementwise(name, *arguments)
+        if name in DType.__members__:
+            return Tile(result.dtype, _array(arguments[0], result.dtype))
+        body = getattr(self, name)(result, *arguments)
+        return Tile(result.dtype, body) if isinstance(result, TileType) else body
+
+    def thread_id(self, result: TileType) -> Array:
+        return self._threads.astype(np.uint32)
+
+    def block_id(self, result: TileType) -> Array:
+        return self.blocks.astype(np.uint32).reshape(-1, 1, 1, 1)
+
+    def lanes(self, result: TileType, count: int) -> Array:
+        return np.arange(count, dtype=np.uint32).reshape(1, 1, result.chunks, result.lanes)
+
+    chunks = lanes
+
+    def spread(self, result: TileType, value: Tile, *shape: int) -> Array:
+        return np.broadcast_to(value.array, (*value.array.shape[:2], result.chunks, result.lanes))
+
+    def where(self, result: TileType, condition: Tile, chosen: Operand, otherwise: Operand) -> Array:
+        return np.where(condition.array, _array(chosen, result.dtype), _array(otherwise, result.dtype))
+
+    def bitcast(self, result: TileType, value: Tile, dtype: str) -> Array:
+        return value.array.view(numpy_type(result.dtype))
+
+    def _select(self, elements: Array, mask: Array) -> tuple[Access, Array]:
+        threads = self.blocks.astype(np.int32).reshape(-1, 1, 1, 1) * self.clock.threads + self._threads
+        elements, threads, live = np.broadcast_arrays(elements, threads, mask)
+        return Access(elements[live], threads[live]), live
+
+    def _access(self, memory: Memory, index: Operand, width: int, mask: Operand) -> tuple[Access, Array]:
+        starts, live = _array(index, DType.i64), _array(mask, DType.boolean)
+        if width > 1:
+            memory.check_alignment(self._select(starts, live.any(axis=3, keepdims=True))[0], width)
+        return self._select(starts + np.arange(width), live)
+
+    def load(self, result: TileType, memory: Memory, index: Operand, width: int = 1, mask: Operand = True) -> Array:
+        access, live = self._access(memory, index, width, mask)
+        values = np.zeros(live.shape, memory.data.dtype)
+        values[live] = memory.read(access)
+        return values
+
+    def store(
+        self, result: None, memory: Memory, index: Operand, value: Operand, width: int = 1, mask: Operand = True
+    ) -> None:
+        access, live = self._access(memory, index, width, mask)
+        memory.write(access, np.broadcast_to(_array(value, memory.type.dtype), live.shape)[live])
+
+    def check_index(self, result: TileType, index: Tile, size: int, mask: Operand = True) -> Array:
+        values, live = np.broadcast_arrays(index.array, _array(mask, DType.boolean))
+        if (live & ((values < 0) | (values >= size))).any():
+            raise IndexError(f"index out of range for a dimension of size {size}")
+        return values
+
+    def shared(self, result: PointerType, dtype: str, count: int) -> Memory:
+        data = np.zeros(self._batch_size * count, numpy_type(result.dtype))
+        return Memory("shared", result, data, count, self.clock)
+
+    def barrier(self, result: None) -> None:
+        self.clock.barrier(self.blocks)
+
+    def block_any(self, result: TileType, condition: Tile) -> Array:
+        self.clock.barrier(self.blocks)
+        return np.any(condition.array, axis=1, keepdims=True)
+
+    def fence(self, result: None) -> None:
+        self.clock.fence(self.blocks)
+
+    def take_ticket(self, result: TileType, memory: Memory, index: Operand, tickets: int, mask: Tile) -> Array:
+        access, live = self._access(memory, index, 1, mask)
+        taken = np.zeros(live.shape, np.uint32)
+        taken[live] = memory.take_ticket(access, tickets)
+        return taken
+
+    def _fold(self, kind: str, value: Tile, axis: int) -> Array:
+        return functools.reduce(functools.partial(_elementwise, COMBINERS[kind]), _split(value, axis)).array
+
+    def fold_chunks(self, result: TileType, kind: str, value: Tile) -> Array:
+        return self._fold(kind, value, axis=2)
+
+    def fold_lanes(self, result: TileType, kind: str, value: Tile) -> Array:
+        return self._fold(kind, value, axis=3)
+
+    def _shuffle(self, value: Tile, sources: Array) -> Tile:
+        return value if value.array.shape[1] == 1 else Tile(value.type.dtype, value.array[:, sources.ravel()])
+
+    def warp_reduce(self, result: TileType, kind: str, value: Tile, threads: int, stride: int = 1) -> Array:
+        for step in range(threads.bit_length() - 1):
+            value = _elementwise(COMBINERS[kind], value, self._shuffle(value, self._threads ^ (stride << step)))
+        return value.array
+
+    def lane_cumsum(self, result: TileType, value: Tile) -> Array:
+        totals = _split(value, axis=3)
+        for lane in range(1, len(totals)):
+            totals[lane] = _elementwise("add", totals[lane - 1], totals[lane])
+        return np.concatenate([total.array for total in totals], axis=3)
+
+    def warp_prefix(self, result: TileType, value: Tile, threads: int) -> Array:
+        def earlier(tile: Tile, distance: int) -> Tile:
+            exists = Tile(DType.boolean, self._threads % threads >= distance)
+            return Tile(result.dtype, self.where(result, exists, self._shuffle(tile, self._threads - distance), 0))
+
+        for step in range(threads.bit_length() - 1):
+            value = _elementwise("add", value, earlier(value, 1 << step))
+        return earlier(value, 1).array
+
+
+def _split(tile: Tile, axis: int) -> list[Tile]:
+    return [Tile(tile.type.dtype, part) for part in np.split(tile.array, tile.array.shape[axis], axis)]

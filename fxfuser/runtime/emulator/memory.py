@@ -1,0 +1,149 @@
+"""Memory that checks its accesses: bounds, alignment, and races between threads.
+
+The emulator runs threads in lock-step, which hides races. So each element remembers who last wrote
+it, who has read it since, and when. Two accesses, one of them a write, must be ordered.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from fxfuser.runtime.emulator.arithmetic import Array
+from fxfuser.runtime.primitives import PointerType
+
+_NOBODY = -1
+
+
+class KernelFault(RuntimeError):
+    """A kernel made an access that would be undefined on a GPU."""
+
+
+class Clock:
+    """What orders the accesses of one launch. Threads are numbered across the grid."""
+
+    def __init__(self, blocks: int, threads: int) -> None:
+        self.threads = threads
+        self.now = 1
+        self._barrier = np.zeros(blocks, np.int64)
+        self._fence = np.zeros(blocks, np.int64)
+        self._fence_before_barrier = np.zeros(blocks, np.int64)
+        self._released = np.zeros(blocks, np.int64)
+        self._ticket_time = np.zeros(blocks, np.int64)
+        self._counter = np.full(blocks, _NOBODY)
+
+    def _tick(self) -> int:
+        self.now += 2
+        return self.now - 1
+
+    def barrier(self, blocks: Array) -> None:
+        self._barrier[blocks] = self._tick()
+        self._fence_before_barrier[blocks] = self._fence[blocks]
+
+    def fence(self, blocks: Array) -> None:
+        self._fence[blocks] = self._tick()
+
+    def ticket(self, block: int, counter: int) -> None:
+        self._released[block] = self._fence_before_barrier[block]
+        self._ticket_time[block] = self._tick()
+        self._counter[block] = counter
+
+    def ordered(self, earlier: Array, when: Array, later: Array) -> Array:
+        """Whether what the threads `earlier` did at `when` is sure to be complete for `later` now."""
+        before, after = earlier // self.threads, later // self.threads
+        safe = (earlier == _NOBODY) | (earlier == later) | ((before == after) & (when < self._barrier[after]))
+        if safe.all():
+            return safe
+        # Between blocks: fence, barrier and ticket in the first; a later ticket and a barrier in the second.
+        ticket = self._ticket_time[after]
+        released = (when < self._released[before]) & (self._counter[before] == self._counter[after])
+        return safe | (released & (self._ticket_time[before] < ticket) & (ticket < self._barrier[after]))
+
+    def describe(self, thread: int) -> str:
+        return "block {}, thread {}".format(*divmod(int(thread), self.threads))
+
+
+@dataclass(frozen=True)
+class Access:
+    """The live elements of one load or store, flattened, each with the thread that touches it."""
+
+    elements: Array
+    threads: Array
+
+
+class Memory:
+    """A tensor's elements; or shared memory, with `extent` elements for each block."""
+
+    def __init__(self, name: str, type: PointerType, data: Array, extent: int, clock: Clock) -> None:
+        self.name, self.type, self.data, self.extent, self.clock = name, type, data, extent, clock
+        self.touched: dict[str, Array] = {}
+        tracked = len(data) if type.writable else 0
+        self._writer, self._first_reader, self._last_reader = np.full((3, tracked), _NOBODY, np.int32)
+        self._written_at, self._read_at = np.zeros((2, tracked), np.int32)
+
+    def _refuse(self, problem: str, faulty: Array, access: Access, detail: str = "") -> None:
+        if faulty.any():
+            first = int(np.argmax(faulty))
+            who = self.clock.describe(access.threads[first])
+            raise KernelFault(f"{problem} {self.name}[{access.elements[first]}] in {who}{detail}")
+
+    def check_alignment(self, starts: Access, width: int) -> None:
+        size = self.type.vector_bytes(width)
+        origin = 0 if self.type.shared else self.data.ctypes.data
+        misaligned = (origin + starts.elements * self.data.itemsize) % size != 0
+        self._refuse(f"misaligned {size}-byte access to", misaligned, starts)
+
+    def _locate(self, verb: str, access: Access) -> Array:
+        outside = (access.elements < 0) | (access.elements >= self.extent)
+        self._refuse(f"out-of-bounds {verb} of", outside, access, f": the extent is {self.extent}")
+        if verb in self.touched:
+            self.touched[verb][access.elements] = True
+        if self.type.shared:
+            return (
+                access.elements + access.threads // self.clock.threads % (len(self.data) // self.extent) * self.extent
+            )
+        return access.elements
+
+    def _check_order(self, verb: str, access: Access, other: Array, when: Array, other_verb: str) -> None:
+        racing = ~self.clock.ordered(other, when, access.threads)
+        if racing.any():
+            rival = self.clock.describe(other[np.argmax(racing)])
+            self._refuse(f"race: {verb} of", racing, access, f" has no barrier after the {other_verb} in {rival}")
+
+    def read(self, access: Access) -> Array:
+        places, threads = self._locate("load", access), access.threads
+        if self.type.writable:
+            writers = self._writer[places]
+            if self.type.shared:
+                self._refuse("load of uninitialised", writers == _NOBODY, access)
+            self._check_order("load", access, writers, self._written_at[places], "store")
+            # The lowest and highest reader stand for all. Readers already ordered before this one are dropped.
+            settled = self._readers_ordered(places, threads)
+            self._first_reader[places[settled]] = self._last_reader[places[settled]] = threads[settled]
+            np.minimum.at(self._first_reader, places, threads)
+            np.maximum.at(self._last_reader, places, threads)
+            self._read_at[places] = self.clock.now
+        return self.data[places]
+
+    def _readers_ordered(self, places: Array, threads: Array) -> Array:
+        when = self._read_at[places]
+        first, last = self._first_reader[places], self._last_reader[places]
+        return self.clock.ordered(first, when, threads) & self.clock.ordered(last, when, threads)
+
+    def write(self, access: Access, values: Array) -> None:
+        places = self._locate("store", access)
+        self._check_order("store", access, self._writer[places], self._written_at[places], "store")
+        for readers in (self._first_reader, self._last_reader):
+            self._check_order("store", access, readers[places], self._read_at[places], "load")
+        self._writer[places], self._written_at[places] = access.threads, self.clock.now
+        # Where two threads store one element in this very access, only one is now on record.
+        self._check_order("store", access, self._writer[places], self._written_at[places], "store")
+        self.data[places] = values
+
+    def take_ticket(self, access: Access, tickets: int) -> Array:
+        places = self._locate("atomic", access)
+        taken = np.empty(len(places), np.uint32)
+        for position, (place, thread) in enumerate(zip(places, access.threads, strict=True)):
+            taken[position] = self.data[place]
+            self.data[place] = 0 if taken[position] >= tickets - 1 else taken[position] + 1
+            self.clock.ticket(thread // self.clock.threads, self.data.ctypes.data + 4 * int(place))
+        return taken

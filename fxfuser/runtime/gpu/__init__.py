@@ -1,0 +1,1 @@
+"""Compiles kernels with numba-cuda and launches them through the CUDA driver."""

@@ -1,0 +1,108 @@
+"""The GPU bodies of the elementwise primitives, one element at a time."""
+
+import math
+
+from llvmlite import ir
+
+from fxfuser.runtime.dtypes import DType
+from fxfuser.runtime.gpu.registers import BIT, Assembler
+
+_PREDICATES = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}
+_LIBDEVICE_NAMES = {"absolute": "fabs", "power": "pow"}
+
+
+def float_op(assembler: Assembler, name: str, dtype: DType, *operands: ir.Value) -> ir.Value:
+    builder, first = assembler.builder, operands[0]
+    single = dtype is DType.f32
+
+    def ptx(opcode: str, *arguments: ir.Value) -> ir.Value:
+        places = ", ".join(f"${position}" for position in range(len(arguments) + 1))
+        return assembler.ptx(f"{opcode}.{dtype} {places};", [first.type], *arguments)[0]
+
+    if name in _PREDICATES:
+        return (builder.fcmp_unordered if name == "ne" else builder.fcmp_ordered)(_PREDICATES[name], *operands)
+    if name in ("add", "sub", "mul", "fma"):
+        # The explicit rounding mode stops NVVM and ptxas from contracting a * b + c.
+        return ptx(f"{name}.rn", *operands)
+    if name == "neg":
+        return builder.fsub(first.type(-0.0), first)
+    if name in ("maximum", "minimum"):
+        if single:
+            return ptx(f"{name[:3]}.NaN", *operands)
+        return builder.select(builder.fcmp_unordered("uno", *operands), first.type(math.nan), ptx(name[:3], *operands))
+    if name == "fast_div" and single:
+        return ptx("div.full", *operands)
+    if name in ("truediv", "fast_div"):
+        return builder.fdiv(*operands)
+    if name == "fast_exp" and single:
+        return ptx("ex2.approx", ptx("mul.rn", first, first.type(math.log2(math.e))))
+    function = _LIBDEVICE_NAMES.get(name, name.removeprefix("fast_"))
+    return assembler.call(f"__nv_{function}{'f' if single else ''}", first.type, *operands)
+
+
+def integer_op(assembler: Assembler, name: str, dtype: DType, *operands: ir.Value) -> ir.Value:
+    builder, signed = assembler.builder, dtype.kind == "int"
+    compare = builder.icmp_signed if signed else builder.icmp_unsigned
+    a, b = operands[0], operands[-1]
+    if name in _PREDICATES:
+        return compare(_PREDICATES[name], a, b)
+    if name in ("add", "sub", "mul", "and_", "or_", "xor", "neg"):
+        return getattr(builder, name)(*operands)
+    if name == "invert":
+        return builder.xor(a, BIT(1)) if dtype is DType.boolean else builder.not_(a)
+    if name == "absolute":
+        return builder.select(compare("<", a, a.type(0)), builder.neg(a), a)
+    if name in ("maximum", "minimum"):
+        return builder.select(compare(">" if name == "maximum" else "<", a, b), a, b)
+    if name in ("lshift", "rshift"):
+        return _shift(builder, name, signed, a, b)
+    if name == "power":
+        return _power(builder, signed, a, b)
+    return _divide(builder, name in ("mod", "fmod"), signed, a, b)
+
+
+def _shift(builder: ir.IRBuilder, name: str, signed: bool, value: ir.Value, by: ir.Value) -> ir.Value:
+    """A negative shift, or one by the width or more, moves every bit out."""
+    last = value.type(value.type.width - 1)
+    too_far = builder.icmp_unsigned(">", by, last)
+    by = builder.select(too_far, last, by)
+    if name == "rshift" and signed:
+        return builder.ashr(value, by)
+    return builder.select(too_far, value.type(0), (builder.shl if name == "lshift" else builder.lshr)(value, by))
+
+
+def _divide(builder: ir.IRBuilder, remainder: bool, signed: bool, a: ir.Value, b: ir.Value) -> ir.Value:
+    """LLVM leaves `x / 0` and `MIN / -1` undefined. Here the first gives all ones and the second wraps."""
+    all_ones, one = a.type(-1), a.type(1)
+    by_zero = builder.icmp_unsigned("==", b, b.type(0))
+    divisor = builder.select(by_zero, one, b)
+    if not signed:
+        return builder.select(by_zero, all_ones, (builder.urem if remainder else builder.udiv)(a, divisor))
+    negates = builder.icmp_signed("==", b, all_ones)
+    divisor = builder.select(negates, one, divisor)
+    result = (
+        builder.srem(a, divisor) if remainder else builder.select(negates, builder.neg(a), builder.sdiv(a, divisor))
+    )
+    return builder.select(by_zero, all_ones, result)
+
+
+def _power(builder: ir.IRBuilder, signed: bool, base: ir.Value, exponent: ir.Value) -> ir.Value:
+    """Squares and multiplies. A negative power is zero unless the base is 1 or -1."""
+    zero, one = base.type(0), base.type(1)
+    entry, loop = builder.block, builder.append_basic_block("power")
+    builder.branch(loop)
+    builder.position_at_end(loop)
+    result, square, bits = (builder.phi(base.type) for _ in range(3))
+    product = builder.select(builder.trunc(bits, BIT), builder.mul(result, square), result)
+    remaining = builder.lshr(bits, one)
+    steps = ((result, one, product), (square, base, builder.mul(square, square)), (bits, exponent, remaining))
+    for variable, first, following in steps:
+        variable.add_incoming(first, entry)
+        variable.add_incoming(following, loop)
+    done = builder.append_basic_block("power.done")
+    builder.cbranch(builder.icmp_unsigned("!=", remaining, zero), loop, done)
+    builder.position_at_end(done)
+    if not signed:
+        return product
+    is_unit = builder.or_(*(builder.icmp_signed("==", base, unit) for unit in (one, base.type(-1))))
+    return builder.select(builder.or_(is_unit, builder.icmp_signed(">=", exponent, zero)), product, zero)

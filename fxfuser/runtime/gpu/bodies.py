@@ -1,0 +1,266 @@
+"""The GPU body of each primitive, as LLVM IR and inline PTX."""
+
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from llvmlite import ir
+
+from fxfuser.runtime.dtypes import DType
+from fxfuser.runtime.gpu.arithmetic import float_op, integer_op
+from fxfuser.runtime.gpu.registers import BIT, I32, I64, Assembler, Registers, llvm_type
+from fxfuser.runtime.primitives import (
+    COMBINERS,
+    COMPARISONS,
+    ELEMENTWISE,
+    VECTOR_BYTES,
+    WARP,
+    PointerType,
+    TileType,
+    broadcast,
+    common_dtype,
+)
+
+_SHARED_SPACE, _GLOBAL_SPACE = 3, 1
+_SHUFFLE_UP, _SHUFFLE_XOR = 1, 3
+_WORDS = {1: "u8", 2: "u16", 4: "b32", 8: "v2.b32", 16: "v4.b32"}
+
+
+@dataclass(frozen=True)
+class Address:
+    type: PointerType
+    value: ir.Value
+
+
+@dataclass(frozen=True)
+class Scalar(Registers):
+    """A Python number, in the type that Numba gave it."""
+
+    literal: int = 0
+
+
+@dataclass(frozen=True)
+class _Access:
+    """One instruction's worth of a tile: `count` elements from `position`, if `enabled`."""
+
+    position: int
+    count: int
+    address: ir.Value
+    enabled: ir.Value | None
+
+
+class Bodies(Assembler):
+    """Methods take the result's type, then the primitive's arguments."""
+
+    def emit(self, name: str, result: Any, arguments: Sequence[Any]) -> Registers | Address | None:
+        if name in ELEMENTWISE:
+            return self._elementwise(name, *arguments)
+        if name in DType.__members__:
+            return self.convert(arguments[0], DType[name])
+        return getattr(self, name)(result, *arguments)
+
+    def _elementwise(self, name: str, *operands: Registers) -> Registers:
+        dtype = common_dtype(*(operand.type for operand in operands if not isinstance(operand, Scalar)))
+        shape = broadcast(DType.boolean if name in COMPARISONS else dtype.wide, *(o.type for o in operands))
+        columns = [self.convert(operand, dtype.wide).broadcast(shape) for operand in operands]
+        scalar_op = float_op if dtype.is_float else integer_op
+        wide = Registers(shape, [scalar_op(self, name, dtype.wide, *row) for row in zip(*columns, strict=True)])
+        return wide if name in COMPARISONS else self.convert(wide, dtype)
+
+    def thread_id(self, result: TileType) -> Registers:
+        return Registers(result, [self.call("llvm.nvvm.read.ptx.sreg.tid.x", I32)])
+
+    def block_id(self, result: TileType) -> Registers:
+        return Registers(result, [self.call("llvm.nvvm.read.ptx.sreg.ctaid.x", I32)])
+
+    def lanes(self, result: TileType, count: Scalar) -> Registers:
+        return Registers(result, [I32(position) for position in range(count.literal)])
+
+    chunks = lanes
+
+    def spread(self, result: TileType, value: Registers, *shape: Scalar) -> Registers:
+        return Registers(result, value.broadcast(result))
+
+    def where(self, result: TileType, condition: Registers, *choices: Registers) -> Registers:
+        columns = [tile.broadcast(result) for tile in (condition, *(self.convert(c, result.dtype) for c in choices))]
+        return Registers(result, [self.builder.select(*row) for row in zip(*columns, strict=True)])
+
+    def bitcast(self, result: TileType, value: Registers, dtype: str) -> Registers:
+        return value.map(result.dtype, lambda bits: self.builder.bitcast(bits, llvm_type(result.dtype)))
+
+    def _accesses(
+        self, pointer: Address, shape: TileType, index: Registers, width: Scalar | None, mask: Registers | None
+    ) -> Iterator[_Access]:
+        builder, itemsize = self.builder, pointer.type.dtype.itemsize
+        lanes = width.literal if width else 1
+        count = pointer.type.vector_bytes(lanes) // itemsize
+        offsets = self.convert(index, DType.i64)
+        for chunk, lane in itertools.product(range(shape.chunks), range(0, shape.lanes, count)):
+            start = builder.add(pointer.value, builder.mul(offsets.at(chunk, lane), I64(itemsize)))
+            address = builder.add(start, I64(lane % lanes * itemsize))
+            position = chunk * shape.lanes + lane
+            if mask is None or mask.type.lanes == 1 or count == 1:
+                yield _Access(position, count, address, mask.at(chunk, lane) if mask else None)
+                continue
+            # A vector that the mask cuts through moves lane by lane.
+            live = [mask.at(chunk, lane + step) for step in range(count)]
+            whole = functools.reduce(builder.and_, live)
+            yield _Access(position, count, address, whole)
+            cut = builder.xor(whole, BIT(1))
+            for step in range(count):
+                yield _Access(
+                    position + step, 1, builder.add(address, I64(step * itemsize)), builder.and_(live[step], cut)
+                )
+
+    def _predicated(
+        self, instruction: str, results: int, enabled: ir.Value | None, *arguments: ir.Value
+    ) -> list[ir.Value]:
+        """Runs a memory instruction if `enabled`; its 32-bit results are zero otherwise."""
+        if enabled is not None:
+            zeroes = "".join(f"mov.b32 ${position}, 0; " for position in range(results))
+            test = f".reg .pred live; setp.ne.b32 live, ${results + len(arguments)}, 0;"
+            instruction = f"{{ {test} {zeroes}@live {instruction} }}"
+            arguments = (*arguments, self.builder.zext(enabled, I32))
+        return self.ptx(instruction, [I32] * results, *arguments, touches_memory=True)
+
+    def load(
+        self,
+        result: TileType,
+        pointer: Address,
+        index: Registers,
+        width: Scalar | None = None,
+        mask: Registers | None = None,
+    ) -> Registers:
+        # What another block may have written must bypass L1; read-only data takes the faster path.
+        space = "shared" if pointer.type.shared else "global.cg" if pointer.type.writable else "global.nc"
+        values: dict[int, ir.Value] = {}
+        for access in self._accesses(pointer, result, index, width, mask):
+            size = access.count * result.dtype.itemsize
+            words = max(1, size // 4)
+            instruction = f"ld.{space}.{_WORDS[size]} {_operands(0, words)}, [${words}];"
+            loaded = self._predicated(instruction, words, access.enabled, access.address)
+            for position, value in enumerate(self.unpack(loaded, result.dtype, access.count), access.position):
+                earlier = values.get(position)
+                values[position] = value if earlier is None else self.builder.select(access.enabled, value, earlier)
+        return Registers(result, list(values.values()))
+
+    def store(
+        self,
+        result: None,
+        pointer: Address,
+        index: Registers,
+        value: Registers,
+        width: Scalar | None = None,
+        mask: Registers | None = None,
+    ) -> None:
+        dtype = pointer.type.dtype
+        shape = broadcast(dtype, index.type, TileType(dtype, 1, width.literal if width else 1), (mask or index).type)
+        values = self.convert(value, dtype).broadcast(shape)
+        space = "shared" if pointer.type.shared else "global"
+        for access in self._accesses(pointer, shape, index, width, mask):
+            words = self.pack(values[access.position : access.position + access.count], dtype)
+            instruction = f"st.{space}.{_WORDS[access.count * dtype.itemsize]} [$0], {_operands(1, len(words))};"
+            self._predicated(instruction, 0, access.enabled, access.address, *words)
+
+    def check_index(self, result: TileType, index: Registers, size: Scalar, mask: Registers | None = None) -> Registers:
+        builder, values = self.builder, index.broadcast(result)
+        limit = self.convert(size, DType.i64).values[0]
+        outside = [builder.icmp_unsigned(">=", value, limit) for value in values]
+        if mask is not None:
+            outside = [builder.and_(*pair) for pair in zip(outside, mask.broadcast(result), strict=True)]
+        with builder.if_then(functools.reduce(builder.or_, outside), likely=False):
+            message, origin = self._string("index out of range"), self._string("fxfuser")
+            self.call("__assertfail", ir.VoidType(), message, origin, I32(0), origin, I64(1))
+        return Registers(result, values)
+
+    def _variable(self, contents: ir.Constant, space: int) -> ir.GlobalVariable:
+        module = self.builder.module
+        variable = ir.GlobalVariable(module, contents.type, module.get_unique_name("fxfuser_data"), addrspace=space)
+        variable.linkage, variable.align, variable.initializer = "internal", VECTOR_BYTES, contents
+        return variable
+
+    def _string(self, text: str) -> ir.Value:
+        data, byte = bytearray(text.encode() + b"\0"), ir.IntType(8)
+        variable = self._variable(ir.ArrayType(byte, len(data))(data), _GLOBAL_SPACE)
+        first = self.builder.bitcast(variable, byte.as_pointer(_GLOBAL_SPACE))
+        return self.builder.addrspacecast(first, byte.as_pointer())
+
+    def shared(self, result: PointerType, dtype: str, count: Scalar) -> Address:
+        contents = ir.ArrayType(ir.IntType(8), count.literal * result.dtype.itemsize)(ir.Undefined)
+        return Address(result, self.builder.ptrtoint(self._variable(contents, _SHARED_SPACE), I64))
+
+    def barrier(self, result: None) -> None:
+        self.call("llvm.nvvm.barrier0", ir.VoidType())
+
+    def block_any(self, result: TileType, condition: Registers) -> Registers:
+        votes = self.call("llvm.nvvm.barrier0.or", I32, self.builder.zext(condition.values[0], I32))
+        return Registers(result, [self.builder.icmp_unsigned("!=", votes, I32(0))])
+
+    def fence(self, result: None) -> None:
+        self.ptx("fence.acq_rel.gpu;", [], touches_memory=True)
+
+    def take_ticket(
+        self, result: TileType, pointer: Address, index: Registers, tickets: Scalar, mask: Registers
+    ) -> Registers:
+        (access,) = self._accesses(pointer, result, index, None, mask)
+        last = self.builder.sub(self.convert(tickets, DType.u32).values[0], I32(1))
+        return Registers(
+            result, self._predicated("atom.global.inc.u32 $0, [$1], $2;", 1, access.enabled, access.address, last)
+        )
+
+    def _combine(self, kind: str, tiles: Sequence[Registers]) -> Registers:
+        return functools.reduce(functools.partial(self._elementwise, COMBINERS[kind]), tiles)
+
+    def fold_chunks(self, result: TileType, kind: str, value: Registers) -> Registers:
+        starts = range(0, len(value.values), result.lanes)
+        return self._combine(kind, [Registers(result, value.values[start : start + result.lanes]) for start in starts])
+
+    def fold_lanes(self, result: TileType, kind: str, value: Registers) -> Registers:
+        return self._combine(kind, _each_lane(value))
+
+    def _shuffle(self, mode: int, tile: Registers, distance: int) -> Registers:
+        dtype, returned = tile.type.dtype, ir.LiteralStructType([I32, BIT])
+        edge = I32(0 if mode == _SHUFFLE_UP else WARP - 1)
+        calls = [
+            self.call("llvm.nvvm.shfl.sync.i32", returned, I32(-1), I32(mode), word, I32(distance), edge)
+            for word in self.pack(tile.values, dtype)
+        ]
+        words = [self.builder.extract_value(call, 0) for call in calls]
+        return Registers(tile.type, self.unpack(words, dtype, len(tile.values)))
+
+    def warp_reduce(
+        self, result: TileType, kind: str, value: Registers, threads: Scalar, stride: Scalar | None = None
+    ) -> Registers:
+        for step in range(threads.literal.bit_length() - 1):
+            value = self._combine(
+                kind, [value, self._shuffle(_SHUFFLE_XOR, value, (stride.literal if stride else 1) << step)]
+            )
+        return value
+
+    def lane_cumsum(self, result: TileType, value: Registers) -> Registers:
+        totals = list(itertools.accumulate(_each_lane(value), functools.partial(self._elementwise, "add")))
+        return Registers(result, [total.values[chunk] for chunk in range(result.chunks) for total in totals])
+
+    def warp_prefix(self, result: TileType, value: Registers, threads: Scalar) -> Registers:
+        place = self.builder.and_(self.thread_id(TileType(DType.u32)).values[0], I32(threads.literal - 1))
+        zero = Registers(TileType(result.dtype), [llvm_type(result.dtype)(0)])
+
+        def earlier(tile: Registers, distance: int) -> Registers:
+            exists = Registers(TileType(DType.boolean), [self.builder.icmp_unsigned(">=", place, I32(distance))])
+            return self.where(result, exists, self._shuffle(_SHUFFLE_UP, tile, distance), zero)
+
+        for step in range(threads.literal.bit_length() - 1):
+            value = self._elementwise("add", value, earlier(value, 1 << step))
+        return earlier(value, 1)
+
+
+def _operands(first: int, count: int) -> str:
+    names = ", ".join(f"${position}" for position in range(first, first + count))
+    return names if count == 1 else f"{{{names}}}"
+
+
+def _each_lane(tile: Registers) -> list[Registers]:
+    column = TileType(tile.type.dtype, tile.type.chunks, 1)
+    return [Registers(column, tile.values[lane :: tile.type.lanes]) for lane in range(tile.type.lanes)]

@@ -1,0 +1,92 @@
+"""Links PTX to a cubin, loads it, and launches it on torch's current stream."""
+
+import ctypes
+import functools
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from cuda.bindings import driver, nvjitlink
+
+from fxfuser.runtime.gpu.numba_binding import compile_ptx
+from fxfuser.runtime.kernel import Kernel, KernelBuildError
+from fxfuser.torch_internals import current_stream_handle
+
+OLDEST_CAPABILITY = (8, 0)
+
+
+def _checked(status: Any, *results: Any) -> Any:
+    if status:
+        raise RuntimeError(f"CUDA driver error: {driver.cuGetErrorString(status)[1].decode()} ({status.name})")
+    return results[0] if results else None
+
+
+@functools.cache
+def compile_cubin(kernel: Kernel, capability: tuple[int, int]) -> bytes:
+    """A cubin loads on any driver of its CUDA major version; PTX needs one as new as NVVM."""
+    if capability < OLDEST_CAPABILITY:
+        raise KernelBuildError(f"fxfuser needs compute capability 8.0 or later, and this GPU has {capability}")
+    ptx = compile_ptx(kernel, capability).encode()
+    linker = nvjitlink.create(1, [f"-arch=sm_{capability[0]}{capability[1]}"])
+    try:
+        nvjitlink.add_data(linker, nvjitlink.InputType.PTX, ptx, len(ptx), kernel.name)
+        nvjitlink.complete(linker)
+        cubin = bytearray(nvjitlink.get_linked_cubin_size(linker))
+        nvjitlink.get_linked_cubin(linker, cubin)
+    except nvjitlink.nvJitLinkError as error:
+        log = bytearray(nvjitlink.get_error_log_size(linker))
+        nvjitlink.get_error_log(linker, log)
+        raise KernelBuildError(f"{error}: {log.decode(errors='replace').strip(chr(0))}") from error
+    finally:
+        nvjitlink.destroy(linker)
+    return bytes(cubin)
+
+
+@functools.cache
+def _primary_context(device_index: int) -> Any:
+    torch.cuda.init()
+    return _checked(*driver.cuDevicePrimaryCtxRetain(_checked(*driver.cuDeviceGet(device_index))))
+
+
+class _InContext:
+    """Makes a device's context current in this thread, and then restores the one before."""
+
+    def __init__(self, device_index: int) -> None:
+        self.context = _primary_context(device_index)
+
+    def __enter__(self) -> None:
+        _checked(*driver.cuCtxPushCurrent(self.context))
+
+    def __exit__(self, *error: object) -> None:
+        _checked(*driver.cuCtxPopCurrent())
+
+
+class _Arguments(threading.local):
+    """The driver reads arguments with the GIL released, so each thread packs its own."""
+
+    def __init__(self, count: int) -> None:
+        self.values = (ctypes.c_uint64 * count)()
+        self.pointers = (ctypes.c_void_p * count)(*(ctypes.addressof(self.values) + 8 * k for k in range(count)))
+        self.address = ctypes.addressof(self.pointers)
+
+
+class LoadedKernel:
+    def __init__(self, kernel: Kernel, device_index: int) -> None:
+        cubin = compile_cubin(kernel, torch.cuda.get_device_capability(device_index))
+        self._context = _InContext(device_index)
+        with self._context:
+            module = _checked(*driver.cuModuleLoadData(cubin))
+            function = _checked(*driver.cuModuleGetFunction(module, kernel.name.encode()))
+        self._launch = functools.partial(driver.cuLaunchKernel, function, kernel.blocks, 1, 1, kernel.threads, 1, 1, 0)
+        self._arguments = _Arguments(len(kernel.parameters))
+        self._device_index = device_index
+
+    def __call__(self, tensors: Sequence[torch.Tensor]) -> None:
+        arguments = self._arguments
+        arguments.values[:] = [tensor.data_ptr() for tensor in tensors]
+        stream = current_stream_handle(self._device_index)
+        if self._launch(stream, arguments.address, 0)[0]:
+            # Nothing was launched. The usual cause: this thread has another device's context, or none.
+            with self._context:
+                _checked(*self._launch(stream, arguments.address, 0))

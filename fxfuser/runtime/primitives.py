@@ -1,0 +1,282 @@
+"""The kernel language: every primitive, with the types that it takes and returns.
+
+A kernel value is a *tile*: for each thread, `chunks` groups of `lanes` elements. The lanes of a
+chunk sit side by side in memory, so that one access moves them. Tiles broadcast as NumPy arrays do.
+A Python number takes the type of the tile that it meets.
+
+Each primitive has a body in `gpu/bodies.py` and one in `emulator/machine.py`. Both are typed by
+the rules here, so the emulator refuses what Numba would.
+"""
+
+import functools
+import math
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from fxfuser.runtime.dtypes import DType
+
+WARP = 32
+VECTOR_BYTES = 16
+
+
+@dataclass(frozen=True)
+class TileType:
+    dtype: DType
+    chunks: int = 1
+    lanes: int = 1
+
+    def __str__(self) -> str:
+        return f"{self.dtype}[{self.chunks}x{self.lanes}]"
+
+
+@dataclass(frozen=True)
+class PointerType:
+    """`aligned` promises a 16-byte boundary. Without it, a vector moves one element at a time."""
+
+    dtype: DType
+    writable: bool = False
+    aligned: bool = True
+    shared: bool = False
+
+    def vector_bytes(self, width: int) -> int:
+        """The size of the single accesses that move `width` adjacent elements."""
+        return min(VECTOR_BYTES, self.dtype.itemsize * (width if self.aligned else 1))
+
+
+@dataclass(frozen=True)
+class Number:
+    """A Python number. `value` is known for an integer written in the source."""
+
+    dtype: DType
+    value: int | None = None
+
+
+Operand = TileType | Number
+Rule = Callable[..., TileType | PointerType | None]
+
+RULES: dict[str, Rule] = {}
+CONSTANTS = {"inf": math.inf, "nan": math.nan}
+OPERATORS: dict[str, Callable[..., Any]] = {
+    name: getattr(operator, name)
+    for name in (
+        *("add", "sub", "mul", "truediv", "floordiv", "mod", "neg"),
+        *("and_", "or_", "xor", "invert", "lshift", "rshift"),
+        *("lt", "le", "gt", "ge", "eq", "ne"),
+    )
+}
+COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
+COMBINERS = {"sum": "add", "prod": "mul", "max": "maximum", "min": "minimum"}
+MATH = (
+    *("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sqrt", "rsqrt", "erf", "erfc"),
+    *("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
+    *("floor", "ceil", "trunc", "rint"),
+)
+
+_FLOATS = ("float",)
+_INTEGERS = ("int", "uint")
+_NUMBERS = _FLOATS + _INTEGERS
+_BITS = (*_INTEGERS, "bool")
+_ANY = (*_NUMBERS, "bool")
+
+# Arity and accepted kinds. On 16-bit floats each computes in f32 and rounds once, as eager does.
+ELEMENTWISE: dict[str, tuple[int, tuple[str, ...]]] = {
+    **dict.fromkeys(("add", "sub", "mul"), (2, _NUMBERS)),
+    **dict.fromkeys(("neg", "absolute"), (1, _NUMBERS)),
+    **dict.fromkeys(("floordiv", "mod"), (2, ("uint",))),
+    **dict.fromkeys(("and_", "or_", "xor"), (2, _BITS)),
+    **dict.fromkeys(("lshift", "rshift", "div_trunc"), (2, _INTEGERS)),
+    **dict.fromkeys((*COMPARISONS, "maximum", "minimum"), (2, _ANY)),
+    **dict.fromkeys(("truediv", "fast_div", "atan2", "copysign"), (2, _FLOATS)),
+    **dict.fromkeys(("fmod", "power"), (2, _NUMBERS)),
+    **dict.fromkeys((*MATH, "fast_exp"), (1, _FLOATS)),
+    "invert": (1, _BITS),
+    "fma": (3, _FLOATS),
+}
+
+
+def _require(condition: object, problem: str) -> None:
+    if not condition:
+        raise TypeError(problem)
+
+
+def _literal(number: object) -> int:
+    if not isinstance(number, Number) or number.value is None:
+        raise TypeError(f"expected an integer literal, got {number}")
+    return number.value
+
+
+def broadcast(dtype: DType, *operands: Operand) -> TileType:
+    tiles = [operand for operand in operands if isinstance(operand, TileType)]
+    result = TileType(dtype, max((t.chunks for t in tiles), default=1), max((t.lanes for t in tiles), default=1))
+    fits = all(t.chunks in (1, result.chunks) and t.lanes in (1, result.lanes) for t in tiles)
+    _require(fits, f"tiles do not broadcast: {', '.join(map(str, tiles)) if not fits else ''}")
+    return result
+
+
+def common_dtype(*operands: Operand) -> DType:
+    """Tiles never promote: all must have one type, which the Python numbers among them take."""
+    dtypes = {operand.dtype for operand in operands if isinstance(operand, TileType)}
+    _require(len(dtypes) == 1, f"expected tiles of one type, got {sorted(map(str, dtypes))}")
+    (dtype,) = dtypes
+    _require(dtype.is_float or not any(o.dtype.is_float for o in operands), f"a float does not fit {dtype}")
+    return dtype
+
+
+def _elementwise(name: str, *operands: Operand) -> TileType:
+    arity, kinds = ELEMENTWISE[name]
+    _require(len(operands) == arity, f"{name} takes {arity} operands")
+    dtype = common_dtype(*operands)
+    _require(dtype.kind in kinds, f"{name} is not defined for {dtype}")
+    return broadcast(DType.boolean if name in COMPARISONS else dtype, *operands)
+
+
+RULES.update({name: functools.partial(_elementwise, name) for name in ELEMENTWISE})
+RULES.update({dtype.name: functools.partial(broadcast, dtype) for dtype in DType})
+
+
+def _primitive(rule: Rule) -> Rule:
+    RULES[rule.__name__] = rule
+    return rule
+
+
+def _access(pointer: PointerType, index: Operand, width: Number | None, mask: Operand | None) -> TileType:
+    _require(isinstance(pointer, PointerType), f"expected a pointer, got {pointer}")
+    _require(index.dtype.is_integer, f"an index must be an integer, got {index}")
+    _require(mask is None or mask.dtype is DType.boolean, f"a mask must be boolean, got {mask}")
+    lanes = 1 if width is None else _literal(width)
+    _require(lanes & (lanes - 1) == 0, f"a width must be a power of two, got {lanes}")
+    _require(lanes == 1 or broadcast(index.dtype, index).lanes == 1, "a vector access takes one index a chunk")
+    return broadcast(pointer.dtype, index, TileType(pointer.dtype, 1, lanes), mask or index)
+
+
+@_primitive
+def thread_id() -> TileType:
+    return TileType(DType.u32)
+
+
+@_primitive
+def block_id() -> TileType:
+    return TileType(DType.u32)
+
+
+@_primitive
+def lanes(count: Number) -> TileType:
+    """0, 1, ... along the lanes."""
+    return TileType(DType.u32, 1, _literal(count))
+
+
+@_primitive
+def chunks(count: Number) -> TileType:
+    """0, 1, ... along the chunks."""
+    return TileType(DType.u32, _literal(count), 1)
+
+
+@_primitive
+def spread(value: TileType, chunks: Number, lanes: Number) -> TileType:
+    """`value`, broadcast to a shape."""
+    return broadcast(value.dtype, value, TileType(value.dtype, _literal(chunks), _literal(lanes)))
+
+
+@_primitive
+def where(condition: TileType, chosen: Operand, otherwise: Operand) -> TileType:
+    _require(condition.dtype is DType.boolean, f"a condition must be boolean, got {condition}")
+    return broadcast(common_dtype(chosen, otherwise), condition, chosen, otherwise)
+
+
+@_primitive
+def bitcast(value: TileType, dtype: str) -> TileType:
+    _require(DType[dtype].bits == value.dtype.bits, f"{value.dtype} and {dtype} differ in width")
+    _require(DType.boolean not in (DType[dtype], value.dtype), "booleans have no bit pattern")
+    return replace(value, dtype=DType[dtype])
+
+
+@_primitive
+def load(pointer: PointerType, index: Operand, width: Number | None = None, mask: Operand | None = None) -> TileType:
+    """`width` adjacent elements from each index. A masked-off lane touches nothing and reads zero."""
+    return _access(pointer, index, width, mask)
+
+
+@_primitive
+def store(
+    pointer: PointerType, index: Operand, value: TileType, width: Number | None = None, mask: Operand | None = None
+) -> None:
+    access = _access(pointer, index, width, mask)
+    _require(pointer.writable, "the pointer is read-only")
+    _require(common_dtype(access, value) and broadcast(access.dtype, access, value) == access, f"cannot store {value}")
+
+
+@_primitive
+def check_index(index: TileType, size: Number, mask: Operand | None = None) -> TileType:
+    """`index`, after failing the launch if a live lane lies outside `[0, size)`."""
+    _require(index.dtype is DType.i64, f"expected i64, got {index}")
+    return broadcast(index.dtype, index, mask or index)
+
+
+@_primitive
+def shared(dtype: str, count: Number) -> PointerType:
+    """Uninitialised memory that the threads of a block share."""
+    _literal(count)
+    return PointerType(DType[dtype], writable=True, shared=True)
+
+
+@_primitive
+def barrier() -> None:
+    """Waits for the block, and orders its threads' accesses."""
+
+
+@_primitive
+def block_any(condition: TileType) -> TileType:
+    """A barrier that tells each thread whether `condition` holds in any."""
+    _require(condition == TileType(DType.boolean), f"expected one boolean, got {condition}")
+    return condition
+
+
+@_primitive
+def fence() -> None:
+    """Makes this thread's writes visible to the whole device."""
+
+
+@_primitive
+def take_ticket(pointer: PointerType, index: Operand, tickets: Number, mask: TileType) -> TileType:
+    """Atomically counts 0, 1, ..., `tickets - 1`, and then leaves the counter at zero again."""
+    _require(pointer.writable and _access(pointer, index, None, mask) == TileType(DType.u32), "expected one counter")
+    return TileType(DType.u32)
+
+
+def _combinable(kind: str, value: TileType) -> TileType:
+    _require(kind in COMBINERS, f"unknown reduction {kind!r}")
+    return _elementwise(COMBINERS[kind], value, value)
+
+
+@_primitive
+def fold_chunks(kind: str, value: TileType) -> TileType:
+    """Combines a thread's chunks, first to last."""
+    return replace(_combinable(kind, value), chunks=1)
+
+
+@_primitive
+def fold_lanes(kind: str, value: TileType) -> TileType:
+    """Combines each chunk's lanes, first to last."""
+    return replace(_combinable(kind, value), lanes=1)
+
+
+@_primitive
+def warp_reduce(kind: str, value: TileType, threads: Number, stride: Number | None = None) -> TileType:
+    """Combines `threads` threads of a warp, `stride` apart, by shuffles. Each gets the result."""
+    span = _literal(threads) * (_literal(stride) if stride else 1)
+    _require(WARP % span == 0, f"{span} threads do not divide a warp")
+    return _combinable(kind, value)
+
+
+@_primitive
+def lane_cumsum(value: TileType) -> TileType:
+    """Running totals along each chunk's lanes."""
+    return _combinable("sum", value)
+
+
+@_primitive
+def warp_prefix(value: TileType, threads: Number) -> TileType:
+    """The sum of `value` over the earlier threads, in each group of `threads` within a warp."""
+    return warp_reduce("sum", value, threads)  # type: ignore[return-value]

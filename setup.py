@@ -1,0 +1,24 @@
+from pathlib import Path
+
+from setuptools import find_packages, setup
+
+setup(
+    name="fxfuser",
+    version="0.1.0",
+    description="A torch.compile backend that fuses FX graphs into readable numba-cuda kernels",
+    long_description=(Path(__file__).parent / "README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    python_requires=">=3.11",
+    packages=find_packages(include=["fxfuser", "fxfuser.*"]),
+    package_data={"fxfuser": ["py.typed"], "fxfuser.viewer": ["*.html", "*.css", "*.js", "vendor/*"]},
+    install_requires=["torch>=2.11,<2.14", "numba-cuda>=0.30.4,<0.31", "networkx>=3.0", "numpy>=2.0"],
+    extras_require={
+        # NVVM and nvJitLink, for the CUDA version that torch was built with.
+        "cu12": ["numba-cuda[cu12]"],
+        "cu13": ["numba-cuda[cu13]"],
+        "demo": ["transformers>=5.17,<6"],
+        "test": ["pytest", "pytest-xdist", "expecttest", "hypothesis", "transformers>=5.17,<6", "playwright"],
+        "lint": ["ruff>=0.17,<0.18", "mypy>=2.5,<2.6"],
+    },
+    entry_points={"torch_dynamo_backends": ["fxfuser = fxfuser.backend:fxfuser"]},
+)
