@@ -47,8 +47,8 @@ def lower_kernel(group: Group) -> LoweredKernel:
             writer.declare(buffer, writer.name(f"{prefix}{number}"), dtype_of(buffer), writable=buffer in written)
     _write_sections(writer, schedules)
 
-    ops = dict.fromkeys(op.target.overloadpacket.__name__.strip("_") for op in group.ops)
-    telling = [name for name in ops if name not in ("to_copy", "clone")] or list(ops)
+    ops = {op.target.overloadpacket.__name__.strip("_"): bool(op.operands) for op in group.ops}
+    telling = [name for name in ops if ops[name] and name not in ("to_copy", "clone")] or list(ops)
     name = "_".join([max(schedules, key=lambda s: s.section.elements).name, *telling[:_NAMED_OPS]])
     blocks, threads = sum(s.blocks for s in schedules), schedules[0].threads
     header = [

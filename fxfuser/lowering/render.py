@@ -114,19 +114,13 @@ class Renderer:
         return self.known[text.code]
 
     def hint(self, value: Value) -> str:
+        """A name for `value`: its op's, or else one that tells where it comes from."""
         if isinstance(value, ir.Load):
-            return (
-                self.writer.pointer(value.buffer).replace("in", "x", 1)
-                if "out" not in self.writer.pointer(value.buffer)
-                else "old"
-            )
-        if isinstance(value, ir.Cast):
-            source = self.known.get(value.operands[0])
-            return (
-                f"{source.code}_{value.dtype}"
-                if source and source.code.isidentifier()
-                else self._hints.get(value, "cast")
-            )
+            pointer = self.writer.pointer(value.buffer)
+            return pointer.replace("out", "old").replace("in", "x")
+        if isinstance(value, ir.Cast) and self._hints.get(value, "_to_copy") in ("_to_copy", "clone"):
+            source = self.known[value.operands[0]].code
+            return f"{source if source.isidentifier() else self.hint(value.operands[0])}_{value.dtype}"
         generic = {ir.CheckedIndex: "index", ir.InRange: "inside", ir.Position: "position"}.get(type(value), "value")
         return self._hints.get(value) or getattr(value, "primitive", generic)
 
@@ -141,7 +135,8 @@ class Renderer:
     def variable(self, value: Value) -> str:
         """`value`, held in a variable of the current scope."""
         if not isinstance(value, ir.Constant):
-            self.known[value] = self._named(self.hint(value), self.value(value))
+            text = self.value(value)
+            self.known[value] = self._named(self.hint(value), text)
         return self.value(value).code
 
     def value(self, root: Value) -> Text:

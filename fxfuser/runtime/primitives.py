@@ -88,9 +88,9 @@ ELEMENTWISE: dict[str, tuple[int, tuple[str, ...]]] = {
     **dict.fromkeys(("and_", "or_", "xor"), (2, _BITS)),
     **dict.fromkeys(("lshift", "rshift", "div_trunc"), (2, _INTEGERS)),
     **dict.fromkeys((*COMPARISONS, "maximum", "minimum"), (2, _ANY)),
-    **dict.fromkeys(("truediv", "fast_div", "atan2", "copysign"), (2, _FLOATS)),
+    **dict.fromkeys(("truediv", "atan2", "copysign"), (2, _FLOATS)),
     **dict.fromkeys(("fmod", "power"), (2, _NUMBERS)),
-    **dict.fromkeys((*MATH, "fast_exp"), (1, _FLOATS)),
+    **dict.fromkeys((*MATH, "fast_sigmoid"), (1, _FLOATS)),
     "invert": (1, _BITS),
     "fma": (3, _FLOATS),
 }

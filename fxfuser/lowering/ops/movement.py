@@ -14,7 +14,7 @@ from fxfuser.lowering.ir import Scalar, Unsupported, Value, in_range, where
 from fxfuser.lowering.ops.table import MODERATE, aten, fitting, op
 from fxfuser.partition.graph import Node
 from fxfuser.partition.layout import Layout
-from fxfuser.partition.sizes import Size, static
+from fxfuser.partition.sizes import Size, quotient, static
 from fxfuser.partition.updates import SCATTERED_VIEWS
 from fxfuser.runtime.dtypes import DType
 
@@ -82,7 +82,10 @@ def _join(element: Element, dim: int, pieces: Sequence[tuple[Node, Size]], stack
     for piece, length in pieces:
         inside = in_range(at[dim], start, start + length)
         if inside is not ir.FALSE:
-            within = at[:dim] + at[dim + 1 :] if stacked else _replaced(at, dim, at[dim] - start)
+            # Among equal pieces a remainder is as good as a difference, and it keeps the index simple.
+            is_even = None not in (quotient(start, length), quotient(element.layout.sizes[dim], length))
+            along = at[dim] % length if is_even else at[dim] - start
+            within = at[:dim] + at[dim + 1 :] if stacked else _replaced(at, dim, along)
             choices.append((inside, element.read_at(piece, within, inside).to(element.dtype)))
         start += length
     value = choices.pop()[1] if choices else ir.constant(0, element.dtype)

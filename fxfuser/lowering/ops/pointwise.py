@@ -298,21 +298,17 @@ def lerp(element: Element, start: Node, end: Node, weight: Operand) -> Value:
     return where(is_small, apply("fma", w, b - a, a), apply("fma", a - b, 1 - w, b))
 
 
-def _logistic(element: Element, numerator: Value | float, negated: Value) -> Value:
-    """`numerator / (1 + exp(negated))`. A 16-bit result hides the error of the fast instructions."""
-    exp, divide = ("fast_exp", "fast_div") if element.dtype.is_half else ("exp", "truediv")
-    return apply(divide, numerator, 1 + apply(exp, negated))
-
-
+# A 16-bit result hides the error of `fast_sigmoid`, which takes a quarter of the instructions.
 @op(aten.sigmoid.default, cost=MODERATE)
 def sigmoid(element: Element, x: Node) -> Value:
-    return _logistic(element, 1.0, -_math(element, x))
+    value = _math(element, x)
+    return apply("fast_sigmoid", value) if element.dtype.is_half else 1 / (1 + apply("exp", -value))
 
 
 @op(aten.silu.default, cost=MODERATE)
 def silu(element: Element, x: Node) -> Value:
     value = _math(element, x)
-    return _logistic(element, value, -value)
+    return value * apply("fast_sigmoid", value) if element.dtype.is_half else value / (1 + apply("exp", -value))
 
 
 @op(aten.gelu.default, cost=HEAVY)
@@ -322,8 +318,8 @@ def gelu(element: Element, x: Node, approximate: str = "none") -> Value:
         return value * 0.5 * (1 + apply("erf", value * math.sqrt(0.5)))
     beta, kappa = math.sqrt(2 / math.pi), 0.044715
     if element.dtype.is_half:
-        # (1 + tanh(u)) / 2 is the logistic function of 2u, which takes a third of the instructions.
-        return _logistic(element, value, value * apply("fma", value * value, -2 * beta * kappa, -2 * beta))
+        # (1 + tanh(u)) / 2 is sigmoid(2u).
+        return value * apply("fast_sigmoid", value * apply("fma", value * value, 2 * beta * kappa, 2 * beta))
     return 0.5 * value * (1 + apply("tanh", beta * apply("fma", value * value * value, kappa, value)))
 
 

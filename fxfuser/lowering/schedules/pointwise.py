@@ -44,8 +44,9 @@ class Pointwise:
         if section.elements == 1:
             # The loop variable has dropped out of every index, and with it the mask.
             for store in section.stores:
-                renderer.value(store.value)
-            writer.line("barrier()") if any(store.op.updates_in_place for store in section.stores) else None
+                renderer.variable(store.value)
+            if any(store.op.updates_in_place for store in section.stores):
+                writer.line("barrier()")
             for store in section.stores:
                 renderer.store(store, only=f"{renderer.loops[section.outer].name} == 0")
         else:

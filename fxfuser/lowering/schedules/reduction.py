@@ -28,6 +28,7 @@ from fxfuser.lowering.sections import Section
 from fxfuser.lowering.vectors import Lanes, accesses, choose_lanes, contiguous_traffic
 from fxfuser.lowering.writer import Writer
 from fxfuser.partition.sizes import static
+from fxfuser.runtime.primitives import WARP
 
 _MOST_ROW_THREADS = 512
 _SHORT_ROW_BLOCK = 128
@@ -109,6 +110,8 @@ def _row_tiling(section: Section, threads: int | None, has_scan: bool) -> Tiling
     spread = max(8, min(DEFAULT_THREADS, next_power_of_two(RESIDENT_THREADS // 4 // rows)))
     per_row = max(per_row, min(spread, next_power_of_two(vectors[longest])))
     per_row = min(per_row, threads or _MOST_ROW_THREADS)
+    if rows == 1:
+        per_row = threads = threads or max(per_row, WARP)
     sweeps = {}
     for column, count in vectors.items():
         needed, most = ceil_div(count, per_row), most_chunks(lanes[column])

@@ -107,7 +107,7 @@ class _Sweeper:
             self.slot = slot if slot == thread else writer.assign("slot", slot)
             self.member = writer.assign("member", member)
         first = linear((self.tile if tiling.tiles > 1 else "", tiling.rows_per_block), (self.slot, 1))
-        self.row = writer.assign("row", first) if first else ""
+        self.row = writer.assign("row", first or f"{writer.index_dtype}(0)") if tiling.rows > 1 else ""
         self.renderer.loops[section.outer] = Loop(self.row, tiling.rows % tiling.rows_per_block != 0)
         self._leader: str | None = None
 
@@ -135,8 +135,8 @@ class _Sweeper:
 
     def _leading(self) -> str | None:
         """The one thread of each row that writes its results."""
-        if self._leader is None and (self.tiling.column_threads > 1 or self.tiling.rows == 1):
-            self._leader = self.writer.assign("leader", f"{self.member if self.tiling.rows > 1 else self.thread} == 0")
+        if self._leader is None and self.tiling.column_threads > 1:
+            self._leader = self.writer.assign("leader", f"{self.member} == 0")
         return self._leader
 
     def _columns(self, column: Var, start: str) -> Loop:

@@ -5,7 +5,7 @@ import math
 from llvmlite import ir
 
 from fxfuser.runtime.dtypes import DType
-from fxfuser.runtime.gpu.registers import BIT, Assembler
+from fxfuser.runtime.gpu.registers import BIT, I32, Assembler
 
 _PREDICATES = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}
 _LIBDEVICE_NAMES = {"absolute": "fabs", "power": "pow"}
@@ -30,14 +30,30 @@ def float_op(assembler: Assembler, name: str, dtype: DType, *operands: ir.Value)
         if single:
             return ptx(f"{name[:3]}.NaN", *operands)
         return builder.select(builder.fcmp_unordered("uno", *operands), first.type(math.nan), ptx(name[:3], *operands))
-    if name == "fast_div" and single:
-        return ptx("div.full", *operands)
-    if name in ("truediv", "fast_div"):
+    if name == "truediv":
         return builder.fdiv(*operands)
-    if name == "fast_exp" and single:
-        return ptx("ex2.approx", ptx("mul.rn", first, first.type(math.log2(math.e))))
-    function = _LIBDEVICE_NAMES.get(name, name.removeprefix("fast_"))
+    if name == "fast_sigmoid":
+        if not single:
+            exp = float_op(assembler, "exp", dtype, float_op(assembler, "neg", dtype, first))
+            return builder.fdiv(first.type(1), ptx("add.rn", exp, first.type(1)))
+        # The approximate instructions flush tiny results to zero. Working in quarters keeps clear of that.
+        quarter = first.type(0.25)
+        exp = ptx("ex2.approx.ftz", ptx("fma.rn", first, first.type(-math.log2(math.e)), first.type(-2)))
+        return ptx("mul.rn", ptx("rcp.approx.ftz", ptx("add.rn", exp, quarter)), quarter)
+    function = _LIBDEVICE_NAMES.get(name, name)
     return assembler.call(f"__nv_{function}{'f' if single else ''}", first.type, *operands)
+
+
+def paired_op(assembler: Assembler, name: str, dtype: DType, a: list[ir.Value], b: list[ir.Value]) -> list[ir.Value]:
+    """Adds, subtracts or multiplies 16-bit floats two at a time, with the bits that going through f32 gives."""
+    one, sign = 0x3C00 if dtype is DType.f16 else 0x3F80, 0x8000
+    words = []
+    for x, y in zip(assembler.pack(a, dtype), assembler.pack(b, dtype), strict=True):
+        # Before sm_90, bf16 has no paired instruction but fma.
+        third = I32({"add": one, "sub": sign | one, "mul": sign}[name] * 0x10001)
+        operands = (x, y, third) if name == "mul" else (y, third, x)
+        words += assembler.ptx(f"fma.rn.{dtype}x2 $0, $1, $2, $3;", [I32], *operands)
+    return assembler.unpack(words, dtype, len(a))
 
 
 def integer_op(assembler: Assembler, name: str, dtype: DType, *operands: ir.Value) -> ir.Value:

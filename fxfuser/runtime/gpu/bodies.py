@@ -3,13 +3,13 @@
 import functools
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from llvmlite import ir
 
 from fxfuser.runtime.dtypes import DType
-from fxfuser.runtime.gpu.arithmetic import float_op, integer_op
+from fxfuser.runtime.gpu.arithmetic import float_op, integer_op, paired_op
 from fxfuser.runtime.gpu.registers import BIT, I32, I64, Assembler, Registers, llvm_type
 from fxfuser.runtime.primitives import (
     COMBINERS,
@@ -64,6 +64,9 @@ class Bodies(Assembler):
     def _elementwise(self, name: str, *operands: Registers) -> Registers:
         dtype = common_dtype(*(operand.type for operand in operands if not isinstance(operand, Scalar)))
         shape = broadcast(DType.boolean if name in COMPARISONS else dtype.wide, *(o.type for o in operands))
+        if dtype.is_half and name in ("add", "sub", "mul") and not any(isinstance(o, Scalar) for o in operands):
+            halves = paired_op(self, name, dtype, *(operand.broadcast(shape) for operand in operands))
+            return Registers(replace(shape, dtype=dtype), halves)
         columns = [self.convert(operand, dtype.wide).broadcast(shape) for operand in operands]
         scalar_op = float_op if dtype.is_float else integer_op
         wide = Registers(shape, [scalar_op(self, name, dtype.wide, *row) for row in zip(*columns, strict=True)])

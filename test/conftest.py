@@ -1,0 +1,25 @@
+import pytest
+import torch
+
+
+@pytest.fixture(autouse=True)
+def fresh_and_strict(monkeypatch):
+    """A kernel that cannot be built fails its test, and no test sees another's compiled code."""
+    monkeypatch.setenv("FXFUSER_STRICT", "1")
+    for name in ("FXFUSER_SKIP_UNUSED", "FXFUSER_DUMP"):
+        monkeypatch.delenv(name, raising=False)
+    torch.compiler.reset()
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    """The emulator, and the GPU where there is one."""
+    return request.param
+
+
+def pytest_collection_modifyitems(items):
+    if not torch.cuda.is_available():
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))

@@ -1,0 +1,55 @@
+"""Kernels of every schedule go through the real NVVM and assembler, which need no GPU."""
+
+import re
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from fxfuser.runtime.gpu.driver import compile_cubin
+from fxfuser.runtime.gpu.numba_binding import compile_ptx
+
+from support import kernels_of
+
+MATRIX, VECTOR = (4096, 1024), (1024,)
+PROGRAMS = {
+    "pointwise": (lambda x, b: F.gelu(x * 0.1 + b, approximate="tanh") + x.tanh() / 3, [MATRIX, VECTOR]),
+    "pointwise with a ragged end": (lambda x: x.exp() + 1e-3, [(100_003,)]),
+    "pointwise lookup and cat": (
+        lambda i, t: torch.cat([F.embedding(i, t), t[:64]], 1),
+        [((64,), torch.int64), MATRIX],
+    ),
+    "row": (lambda x, w, b: F.layer_norm(x, VECTOR, w, b), [MATRIX, VECTOR, VECTOR]),
+    "row in a loop": (lambda x: x.softmax(1), [(512, 100_000)]),
+    "row scan": (lambda x: x.cumsum(1), [(64, 8192)]),
+    "column": (lambda x: (x * x).mean(0), [MATRIX]),
+    "full": (lambda x: (x - 0.5).square().mean(), [MATRIX]),
+    "column beside other work": (lambda x, y: (x.sum(0), y.sigmoid()), [MATRIX, (300,)]),
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_ptx_has_vector_accesses_and_no_float64(name, dtype):
+    fn, shapes = PROGRAMS[name]
+    (lowered,) = kernels_of(fn, *shapes, dtype=dtype)
+    ptx = compile_ptx(lowered.kernel, (9, 0))
+    assert lowered.kernel.name.startswith(name.split()[0])
+    assert f".entry {lowered.kernel.name}(" in ptx
+    assert "ld.global.nc.v4.b32" in ptx
+    assert "st.global.v4.b32" in ptx or name == "full"
+    assert ".f64" not in ptx
+    assert not re.search(r"\b(div|rem)\.[su]64", ptx)
+    assert ".local" not in ptx
+    assert compile_cubin(lowered.kernel, (9, 0)).startswith(b"\x7fELF")
+
+
+def test_the_float64_check_can_fail():
+    (lowered,) = kernels_of(lambda x: (x.double() * 0.1).float(), MATRIX)
+    assert ".f64" in compile_ptx(lowered.kernel, (9, 0))
+
+
+def test_an_operand_that_cannot_be_aligned_is_read_element_by_element():
+    (lowered,) = kernels_of(lambda x, y: x[:, 1:] + y, (4096, 1025), MATRIX)
+    ptx = compile_ptx(lowered.kernel, (9, 0))
+    assert ptx.count("ld.global.nc.b32") == 4 * ptx.count("ld.global.nc.v4.b32") > 0

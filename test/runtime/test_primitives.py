@@ -1,0 +1,178 @@
+"""The GPU body and the emulator body of each primitive give the same results."""
+
+import ast
+import functools
+
+import pytest
+import torch
+
+from fxfuser.runtime.dtypes import DType
+from fxfuser.runtime.emulator import EmulatedKernel
+from fxfuser.runtime.gpu.driver import LoadedKernel, compile_cubin
+from fxfuser.runtime.primitives import COMBINERS, COMPARISONS, ELEMENTWISE, MATH, OPERATORS, RULES
+
+from support import edge_values, handwritten, replica
+
+SIGNS = {
+    **{"add": "+", "sub": "-", "mul": "*", "truediv": "/", "floordiv": "//", "mod": "%", "neg": "-", "invert": "~"},
+    **{"and_": "&", "or_": "|", "xor": "^", "lshift": "<<", "rshift": ">>"},
+    **{"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="},
+}
+# CUDA documents errors of up to 5 units in the last place for its math functions, and NumPy up to 4.
+# `fast_sigmoid` also loses what rounding its exponent loses. All other primitives must agree exactly.
+ULPS = {**dict.fromkeys({*MATH, "atan2", "power"} - {"sqrt", "floor", "ceil", "trunc", "rint"}, 9), "fast_sigmoid": 64}
+ULPS["fma"] = 1  # The emulator rounds twice.
+
+
+def values(dtype, count):
+    """Every pair of edge values, as two tensors, and then random ones."""
+    plain = DType[f"i{dtype.bits}"] if dtype.kind == "uint" else dtype
+    edges = edge_values(plain.torch)
+    pairs = edges.repeat_interleave(len(edges)), edges.repeat(len(edges))
+    noise = torch.randn(2, count, dtype=torch.float64) * (3 if dtype.is_float else 40)
+    noise = noise > 0 if dtype is DType.boolean else noise.to(plain.torch)
+    return [torch.cat([pair, rest])[:count].view(dtype.torch) for pair, rest in zip(pairs, noise, strict=True)]
+
+
+def blank(dtype, count):
+    return torch.zeros(count * dtype.itemsize, dtype=torch.uint8).view(dtype.torch)
+
+
+def elementwise(dtype):
+    a, b = values(dtype, 2048)
+    lines = ["i = block * 256 + thread * 2", "a = load(first, i, 2)", "b = load(second, i, 2)"]
+    results = {}
+    for name, (arity, kinds) in ELEMENTWISE.items():
+        if dtype.kind in kinds:
+            result = DType.boolean if name in COMPARISONS else dtype
+            if name in SIGNS:
+                results[name] = (f"a {SIGNS[name]} b" if arity == 2 else f"{SIGNS[name]}a", result)
+            else:
+                results[name] = (f"{name}({', '.join('aba'[:arity])})", result)
+    results.update({f"to_{target}": (f"{target}(a)", target) for target in DType})
+    results["where"] = ("where(a < b, a, b)", dtype)
+    if dtype is not DType.boolean:
+        results["literals"] = ("(3 - a) * 0.1" if dtype.is_float else "(3 - a) * -7", dtype)
+        results["bitcast"] = (f'bitcast(a, "{dtype.unsigned}")', dtype.unsigned)
+    lines += [f"store(out_{name}, i, {expression}, 2)" for name, (expression, _) in results.items()]
+    outputs = {f"out_{name}": blank(result, 2048) for name, (_, result) in results.items()}
+    return handwritten("\n".join(lines), threads=128, blocks=8, first=a, second=b, **outputs)
+
+
+def accesses(dtype):
+    lines, outputs = [], {}
+    for width in (1, 2, 4, 8, 16):
+        outputs |= {f"out_{kind}_{width}": blank(dtype, 1025)[kind == "loose" :] for kind in ("chunk", "lane", "loose")}
+        lines += [
+            f"i{width} = (chunks(2) * 32 + thread) * {width}",
+            f"store(out_chunk_{width}, i{width}, load(data, i{width}, {width}, thread % 3 != 0), {width}, thread != 7)",
+            f"lane{width} = i{width} + lanes({width})",
+            f"cut{width} = load(data, i{width}, {width}, lane{width} % 37 > 2)",
+            f"store(out_lane_{width}, i{width}, cut{width}, {width}, lane{width} % 41 != 5)",
+            f"store(out_loose_{width}, i{width}, load(loose, i{width}, {width}), {width})",
+        ]
+    lines += [
+        f'table = shared("{dtype}", 256)',
+        "store(table, thread * 8, load(data, 1000 - thread * 3 - lanes(8) * 2), 8)",
+        "barrier()",
+        "store(out_shared, thread * 8, load(table, (31 - thread) * 8, 8), 8)",
+        "store(out_spread, thread * 4 + chunks(2) * 128, spread(load(data, thread), 2, 4), 4)",
+    ]
+    data, other = values(dtype, 1025)
+    outputs |= {"out_shared": blank(dtype, 256), "out_spread": blank(dtype, 256)}
+    return handwritten("\n".join(lines), data=other, loose=data[1:], **outputs)
+
+
+def collectives(dtype):
+    lines, outputs = ["i = block * 512 + chunks(2) * 256 + thread * 4", "x = load(data, i, 4)"], {}
+    results = {}
+    for kind in COMBINERS if dtype is not DType.boolean else ("max", "min"):
+        results |= {f"{kind}_chunks": f'fold_chunks("{kind}", x)', f"{kind}_lanes": f'fold_lanes("{kind}", x)'}
+        results |= {f"{kind}_warp": f'warp_reduce("{kind}", x, 32)', f"{kind}_apart": f'warp_reduce("{kind}", x, 4, 4)'}
+    if dtype is not DType.boolean:
+        results |= {"cumsum": "lane_cumsum(x)", "prefix": "warp_prefix(x, 32)", "short_prefix": "warp_prefix(x, 8)"}
+    for name, expression in results.items():
+        lines.append(f"store(out_{name}, i, {expression}, 4)")
+        outputs[f"out_{name}"] = blank(dtype, 4096)
+    return handwritten("\n".join(lines), threads=64, blocks=8, data=values(dtype, 4096)[0], **outputs)
+
+
+def last_block():
+    body = """
+        row = check_index(load(rows, block * 64 + thread), 64, thread < 60)
+        store(out_shares, block * 64 + thread, row * 3 + i64(block))
+        fence()
+        barrier()
+        ticket = take_ticket(out_tickets, 1, 300, thread == 0)
+        if block_any(ticket == 299):
+            fence()
+            total = i64(0)
+            for share in range(0, 300, 1):
+                total = total + load(out_shares, thread + share * 64)
+            store(out_total, thread, total)
+    """
+    rows = torch.randint(64, (300, 64))
+    rows[:, 60:] = -5
+    outputs = {"out_shares": blank(DType.i64, 300 * 64), "out_total": blank(DType.i64, 64)}
+    return handwritten(body, threads=64, blocks=300, rows=rows, out_tickets=blank(DType.u32, 2), **outputs)
+
+
+CASES = {
+    f"{make.__name__}-{dtype}": functools.partial(make, dtype)
+    for make in (elementwise, accesses, collectives)
+    for dtype in DType
+}
+CASES["last_block"] = last_block
+
+
+def disagreement(name, emulated, real):
+    if emulated.is_floating_point():
+        limits = torch.finfo(emulated.dtype)
+        ulps = min(ULPS.get(name, 0), 1 if emulated.itemsize == 2 else 1000)
+        a, b = emulated.double(), real.double()
+        close = (a - b).abs() <= ulps * limits.eps * a.abs().clamp(min=limits.tiny) if ulps else False
+        same = ((a == b) & (a.signbit() == b.signbit())) | (a.isnan() & b.isnan()) | (close & (a != b) & a.isfinite())
+    else:
+        same = (emulated.view(torch.uint8) == real.view(torch.uint8)).view(len(real), -1).all(1)
+    wrong = (~same).nonzero().flatten().tolist()
+    return wrong and f"{name} at {wrong[:4]}: {[(emulated[k].item(), real[k].item()) for k in wrong[:4]]}"
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", CASES)
+def test_the_two_bodies_agree(case):
+    kernel, emulated = CASES[case]()
+    real = [
+        t.new_empty(0, device="cuda").set_(t.untyped_storage().cuda(), t.storage_offset(), t.shape) for t in emulated
+    ]
+    EmulatedKernel(kernel)(emulated)
+    LoadedKernel(kernel, 0)(real)
+    pairs = zip(kernel.parameters, emulated, real, strict=True)
+    problems = [disagreement(p.name.removeprefix("out_"), a.flatten(), b.cpu().flatten()) for p, a, b in pairs]
+    assert not any(problems), "\n".join(filter(None, problems))
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_each_case_runs_in_the_emulator(case):
+    kernel, buffers = CASES[case]()
+    before = [replica(buffer) for buffer in buffers]
+    EmulatedKernel(kernel)(buffers)
+    changed = [not torch.equal(a.view(torch.uint8), b.view(torch.uint8)) for a, b in zip(before, buffers, strict=True)]
+    assert sum(changed) > len(changed) / 4
+    assert all(
+        parameter.type.writable for parameter, differs in zip(kernel.parameters, changed, strict=True) if differs
+    )
+
+
+@pytest.mark.parametrize(
+    "case", [name for name in CASES if name.endswith(("-bf16", "-f64", "-i8", "-boolean", "block"))]
+)
+def test_the_gpu_bodies_assemble_for_the_oldest_supported_gpu(case):
+    assert compile_cubin(CASES[case]()[0], (8, 0)).startswith(b"\x7fELF")
+
+
+def test_the_cases_use_every_primitive():
+    trees = [ast.parse(make()[0].source) for make in CASES.values()]
+    called = {node.func.id for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Call)}
+    assert set(SIGNS) == set(OPERATORS) <= set(ELEMENTWISE)
+    assert set(RULES) - set(OPERATORS) <= called

@@ -1,0 +1,144 @@
+"""Helpers that the tests share."""
+
+import textwrap
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._pytree import tree_leaves
+
+from fxfuser.backend import compile_module
+from fxfuser.compiler import kernel_rules
+from fxfuser.lowering.decompositions import DECOMPOSITIONS
+from fxfuser.lowering.kernel import lower_kernel
+from fxfuser.options import read_options
+from fxfuser.partition import partition
+from fxfuser.report import Report
+from fxfuser.runtime.dtypes import FROM_TORCH
+from fxfuser.runtime.emulator import record_traffic
+from fxfuser.runtime.kernel import Kernel, Parameter
+from fxfuser.runtime.primitives import PointerType
+
+FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
+INTEGERS = [torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64]
+DTYPES = [torch.bool, *INTEGERS, *FLOATS]
+
+
+def tensors(tree):
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+
+
+def replica(value):
+    """A copy of a tensor with its strides, offset and surrounding storage."""
+    if not isinstance(value, torch.Tensor):
+        return value
+    copy = value.new_empty(0).set_(value.untyped_storage().clone(), value.storage_offset(), value.shape, value.stride())
+    return copy.requires_grad_(value.requires_grad)
+
+
+def layout(tensor):
+    """The strides and offset that address anything."""
+    steps = [stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if size > 1]
+    return (steps, tensor.storage_offset()) if tensor.numel() else None
+
+
+def aliasing(group):
+    """For each tensor, the position of the first that shares its storage."""
+    keys = [t.untyped_storage().data_ptr() if t.numel() else -1 - k for k, t in enumerate(group)]
+    return [keys.index(key) for key in keys]
+
+
+def whole_storage(tensor):
+    return tensor.detach().new_empty(0).set_(tensor.untyped_storage())
+
+
+def run_compiled(fn, *args, dynamic=False, **kwargs):
+    """The results of `fn` through the backend, and a report of the graphs that ran."""
+    ran = []
+
+    def logged(graph):
+        def run(arguments):
+            ran.append(graph)
+            return graph.executable.run(arguments)
+
+        return run
+
+    def backend(module, inputs):
+        return compile_module(module, inputs, read_options(), logged)
+
+    torch.compiler.reset()
+    results = torch.compile(fn, backend=backend, fullgraph=True, dynamic=dynamic)(*args, **kwargs)
+    return results, Report(ran)
+
+
+def check(fn, *args, kernels=None, fallbacks=(), **tolerance):
+    """Holds `fn` to eager's values, layouts, aliasing and updates, with all but `fallbacks` in our kernels."""
+    ours, eagers = ([replica(arg) for arg in args] for _ in range(2))
+    expected = fn(*eagers)
+    with record_traffic() as launches:
+        actual, report = run_compiled(fn, *ours)
+    torch.testing.assert_close(actual, expected, equal_nan=True, **tolerance)
+    storages = ([whole_storage(t) for t in tensors(given)] for given in (ours, eagers))
+    torch.testing.assert_close(*storages, equal_nan=True, **tolerance)
+    assert [layout(t) for t in tensors(actual)] == [layout(t) for t in tensors(expected)]
+    assert aliasing(tensors([ours, actual])) == aliasing(tensors([eagers, expected]))
+    assert fallbacks is None or sorted(set(report.fallbacks)) == sorted(fallbacks)
+    if kernels is not None:
+        assert len(report.kernels) == kernels, str(report)
+    if not any(t.is_cuda for t in tensors([args, actual])):
+        assert_traffic(report, launches)
+    return report
+
+
+def assert_traffic(report, launches):
+    """The emulator ran each reported kernel, and touched the reported bytes. Lookups report an upper bound."""
+    assert len(launches) == len(report.kernels)
+    for kernel, launch in zip(report.kernels, launches, strict=True):
+        buffers = [counts for name, counts in launch.items() if name.startswith(("in", "out"))]
+        read, written = (sum(counts) for counts in zip(*buffers, strict=True))
+        assert written == kernel.bytes_written, kernel.source
+        assert read <= kernel.bytes_read if "check_index" in kernel.source else read == kernel.bytes_read, kernel.source
+
+
+def trace(fn, *shapes, dtype=torch.float32):
+    """The ATen graph of `fn`, on fake tensors: any size costs nothing."""
+    with FakeTensorMode():
+        args = [
+            torch.empty(s[0], dtype=s[1]) if s and isinstance(s[0], tuple) else torch.empty(s, dtype=dtype)
+            for s in shapes
+        ]
+    return make_fx(lambda *args: tensors(fn(*args)), DECOMPOSITIONS, tracing_mode="fake")(*args)
+
+
+def plan_of(fn, *shapes, **options):
+    module = trace(fn, *shapes, **options)
+    return partition(module, kernel_rules(module))
+
+
+def kernels_of(fn, *shapes, **options):
+    return [lower_kernel(p.group) for p in plan_of(fn, *shapes, **options).partitions if p.group]
+
+
+def edge_values(dtype):
+    """Zeros of both signs, extremes, values near a rounding step, and a few plain ones."""
+    if dtype is torch.bool:
+        return torch.tensor([False, True])
+    if not dtype.is_floating_point:
+        limits = torch.iinfo(dtype)
+        values = [0, 1, 2, 3, 7, 8, 31, 32, 63, 64, 100, -1, -2, -7, -100, limits.min, limits.max, limits.max - 1]
+        return torch.tensor([v for v in values if v >= limits.min], dtype=dtype)
+    limits = torch.finfo(dtype)
+    magnitudes = [0, limits.tiny / 4, limits.tiny, 1e-3, 0.3, 0.5, 1, 1 + limits.eps, 1.5, 2, 2.5, 3, 7.75, 30, 88, 300]
+    magnitudes += [3e4, limits.max, torch.inf]
+    return torch.tensor([sign * float(v) for v in magnitudes for sign in (1, -1)] + [torch.nan], dtype=dtype)
+
+
+def handwritten(body, threads=32, blocks=1, **buffers):
+    """A kernel from its statements, and its arguments. Those named `out...` are writable."""
+    lines = textwrap.indent(textwrap.dedent(body).strip("\n"), "    ")
+    source = f"def by_hand({', '.join(buffers)}):\n    thread = thread_id()\n    block = block_id()\n{lines}\n"
+    parameters = tuple(
+        Parameter(name, PointerType(FROM_TORCH[t.dtype], writable=name.startswith("out"), aligned="loose" not in name))
+        for name, t in buffers.items()
+    )
+    return Kernel("by_hand", source, parameters, blocks, threads), list(buffers.values())
