@@ -82,7 +82,7 @@ def check(fn, *args, kernels=None, fallbacks=(), **tolerance):
     torch.testing.assert_close(*storages, equal_nan=True, **tolerance)
     assert [layout(t) for t in tensors(actual)] == [layout(t) for t in tensors(expected)]
     assert aliasing(tensors([ours, actual])) == aliasing(tensors([eagers, expected]))
-    assert fallbacks is None or sorted(set(report.fallbacks)) == sorted(fallbacks)
+    assert fallbacks is None or sorted(set(report.fallbacks)) == sorted(fallbacks), str(report)
     if kernels is not None:
         assert len(report.kernels) == kernels, str(report)
     if not any(t.is_cuda for t in tensors([args, actual])):

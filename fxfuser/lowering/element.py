@@ -66,6 +66,8 @@ class Element:
         if not isinstance(operand, Node):
             return ir.constant(operand, dtype)
         sizes, strides, start = operand.layout
+        if dims is None and (sizes, strides) == self.layout[:2]:
+            return self.source.read(operand, self.offset + (start - self.layout.offset), self.guard).to(dtype)
         rank = len(self.layout.sizes)
         aligned: list[Size] = [0] * rank
         for dim, size, stride in zip(dims or range(rank - len(sizes), rank), sizes, strides, strict=True):
@@ -145,8 +147,10 @@ class Element:
         guard = tuple(condition for condition in self.guard if not any(map(is_column, condition.variables)))
         rows = product(operand.layout.sizes[dim] for dim in kept)
         is_valid = len(guard) == len(self.guard) or (at_most(0, row.low) and at_most(row.high + 1, rows))
-        if any(map(is_column, row.variables)) or not is_valid:
-            raise Unsupported(f"{self.op.name} is a reduction, and is read across its rows")
+        if any(map(is_column, row.variables)):
+            raise ir.ReadAcrossRows(f"{self.op.name} is a reduction, and is read across its rows")
+        if not is_valid:
+            raise Unsupported(f"{self.op.name} is a reduction, and is read under a condition on the column")
         return guard
 
 

@@ -36,18 +36,29 @@ class Inliner:
         """Each op and buffer at each offset that was asked for, operands first."""
         self.row_lengths: dict[Node, Size] = {}
         self._lookups: dict[Value, Lookup] = {}
-        self._depth = 0
+        self._path: list[_Request] = []
 
     def evaluate(self, op: Node, offset: Index) -> Value:
-        pending: list[_Request] = [(op, offset, ())]
+        pending: list[tuple[_Request, list[_Request]]] = [((op, offset, ()), [])]
         while pending:
-            self._depth = 0
+            request, callers = pending[-1]
+            self._path = []
             try:
-                value = self._element(*pending[-1])
+                value = self._element(*request)
                 pending.pop()
             except _TooDeep as deeper:
-                pending.append(deeper.args)
+                pending.append((deeper.args, callers + self._path))
+            except ir.ReadAcrossRows as refusal:
+                refusal.conflict = self._conflict(callers + self._path)
+                raise
         return value
+
+    def _conflict(self, path: list[_Request]) -> frozenset[Node]:
+        """The ops from the refused reduction back to the one whose loop it is in, if that loop always gets there."""
+        outer = max((k for k, (op, _, _) in enumerate(path[:-1]) if op in self.row_lengths), default=None)
+        if outer is None or any(guard for _, _, guard in path[outer + 1 :]):
+            return frozenset()
+        return frozenset(op for op, _, _ in path[outer:])
 
     def _element(self, base: Node, offset: Index, guard: Guard) -> Value:
         request = (base, offset, guard)
@@ -55,13 +66,13 @@ class Inliner:
             return value
         if base not in self._ops:
             value = ir.Load(base, offset, guard, dtype_of(base))
-        elif self._depth == _MOST_DEPTH:
+        elif len(self._path) == _MOST_DEPTH:
             raise _TooDeep(*request)
         else:
-            self._depth += 1
+            self._path.append(request)
             element = Element(self, base, offset, guard)
             value = OPS[base.target].lower(element, *base.args, **base.kwargs).to(element.dtype)
-            self._depth -= 1
+            self._path.pop()
         if len(self.values) >= MOST_EVALUATIONS:
             raise Unsupported("the kernel would be too large to compile quickly")
         self.values[request] = value

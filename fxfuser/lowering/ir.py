@@ -1,5 +1,6 @@
 """The kernel IR: pure scalar values of loop variables. Equal values are one object."""
 
+import functools
 import math
 import struct
 import threading
@@ -173,14 +174,18 @@ class Store(NamedTuple):
     variables: frozenset[Var]
 
 
+@functools.lru_cache(maxsize=1024)
+def _rounded(double: bytes, dtype: DType) -> bytes:
+    with np.errstate(over="ignore"):
+        return convert(convert(np.frombuffer(double, np.float64), DType.f64, dtype), dtype, DType.f64).tobytes()
+
+
 def constant(value: Scalar, dtype: DType) -> Constant:
     """`value` as `dtype` holds it: rounded, or wrapped around."""
     if dtype is DType.boolean:
         return Constant(int(bool(value)), dtype)
     if dtype.is_float:
-        with np.errstate(over="ignore"):
-            rounded = convert(convert(np.array([float(value)]), DType.f64, dtype), dtype, DType.f64)[0]
-        return Constant(struct.pack("d", math.nan if math.isnan(value) else rounded), dtype)
+        return Constant(_rounded(struct.pack("d", math.nan if math.isnan(value) else value), dtype), dtype)
     if isinstance(value, float):
         with np.errstate(invalid="ignore"):
             value = int(convert(np.array([value]), DType.f64, dtype)[0])
@@ -214,6 +219,12 @@ def where(condition: Value, chosen: Value | Scalar, otherwise: Value | Scalar) -
     if isinstance(condition, Constant):
         return values[not condition.value]
     return Apply("where", (condition, *values), values[0].dtype)
+
+
+def reciprocal(value: Value) -> Value:
+    if isinstance(value, Constant):
+        return constant(1 / value.value if value.value else math.copysign(math.inf, value.value), value.dtype)
+    return 1 / value
 
 
 def bitcast(value: Value, dtype: DType) -> Value:
@@ -268,3 +279,10 @@ def postorder(roots: Iterable[Value], skip: Container[Value] = ()) -> list[Value
 
 class Unsupported(Exception):
     """An op cannot be lowered, or a group cannot be one kernel. The message says why."""
+
+    conflict: frozenset[Node] = frozenset()
+    """Ops that can never share a kernel, where the cause is that definite."""
+
+
+class ReadAcrossRows(Unsupported):
+    """A reduction's row would change from one column to the next."""

@@ -9,7 +9,7 @@ from fxfuser.lowering.ir import Guard, Unsupported, Value
 from fxfuser.lowering.ops import OPS
 from fxfuser.lowering.ops.table import TRIVIAL
 from fxfuser.lowering.schedules import MOST_OPS, schedule
-from fxfuser.partition.graph import Group, Node
+from fxfuser.partition.graph import Group, Node, Refusal
 from fxfuser.partition.layout import Layout, TensorType
 from fxfuser.partition.sizes import Size
 from fxfuser.runtime.dtypes import FROM_TORCH
@@ -44,7 +44,6 @@ class KernelRules:
     def __init__(self, device_type: str) -> None:
         self._device_type = device_type
         self._whole_reads: dict[Node, list[tuple[Node, Layout]]] = {}
-        self._refusals: dict[Group, str | None] = {}
 
     def shape_only_arguments(self, target: Any) -> tuple[int, ...]:
         return OPS[target].shape_only if target in OPS else ()
@@ -89,11 +88,9 @@ class KernelRules:
     def is_cheap(self, op: Node) -> bool:
         return OPS[op.target].cost == TRIVIAL and not op.updates_in_place
 
-    def refusal(self, group: Group) -> str | None:
-        if group not in self._refusals:
-            try:
-                schedule(group)
-                self._refusals[group] = None
-            except Unsupported as reason:
-                self._refusals[group] = str(reason)
-        return self._refusals[group]
+    def refusal(self, group: Group) -> Refusal | None:
+        try:
+            schedule(group)
+        except Unsupported as reason:
+            return Refusal(str(reason), reason.conflict)
+        return None

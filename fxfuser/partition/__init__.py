@@ -5,6 +5,7 @@ from torch import fx
 from fxfuser.partition.aliasing import read_graph
 from fxfuser.partition.demand import Demand
 from fxfuser.partition.graph import Rules
+from fxfuser.partition.judge import Judge
 from fxfuser.partition.levels import earliest_slots
 from fxfuser.partition.placement import Placement
 from fxfuser.partition.plan import Plan, assemble
@@ -17,6 +18,7 @@ def partition(module: fx.GraphModule, rules: Rules, skip_unused: bool = True, fr
     narrow_updates(module.graph)
     graph = read_graph(module, rules, frees_arguments)
     demand = Demand(graph, rules, skip_unused)
-    placement = Placement(graph, demand, earliest_slots(graph, demand, rules))
-    refine(placement, rules)
+    judge = Judge(rules)
+    placement = Placement(graph, demand, earliest_slots(graph, demand, judge))
+    refine(placement, judge)
     return assemble(placement)

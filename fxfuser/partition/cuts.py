@@ -37,7 +37,8 @@ def find_cuts(plan: Plan, rules: Rules) -> list[Cut]:
             (p for op in ops for p in plan.graph.predecessors[op] if p in ops and p.updates_in_place), None
         ):
             return f"{update.name} must update its tensor before that is read again"
-        return rules.refusal(demand.group(ops)) or "one kernel would keep more memory alive"
+        refusal = rules.refusal(demand.group(ops))
+        return refusal.reason if refusal else "one kernel would keep more memory alive"
 
     return [Cut(earlier, later, reason(earlier, later)) for earlier, later in sorted(pairs)]
 

@@ -1,5 +1,6 @@
 """Which part of each result is used, and so what a group of ops reads and writes."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 
@@ -24,6 +25,9 @@ class Demand:
         self._whole = graph.read_as_storage | {
             node for node in graph.nodes if node.kind is Kind.COMPUTE and not rules.is_divisible(node)
         }
+
+        self.bytes_read = functools.cache(self._bytes_read)
+        self.bytes_written = functools.cache(self._bytes_written)
 
         def export(tensors: Iterable[Node]) -> None:
             for tensor in tensors:
@@ -55,10 +59,10 @@ class Demand:
         regions = disjoint_union(footprints)
         return (op.footprint,) if regions is None or len(regions) > _MOST_REGIONS else regions
 
-    def bytes_written(self, op: Node, footprints: Footprints) -> int:
+    def _bytes_written(self, op: Node, footprints: Footprints) -> int:
         return sum(static(region.numel) for region in self.regions(op, footprints)) * op.tensor.dtype.itemsize
 
-    def bytes_read(self, base: Node, footprints: Footprints) -> int:
+    def _bytes_read(self, base: Node, footprints: Footprints) -> int:
         regions = (base.footprint,) if base.footprint in footprints else disjoint_union(footprints)
         elements = sum(static(region.numel) for region in (footprints if regions is None else regions))
         return min(elements, static(base.footprint.numel)) * base.tensor.dtype.itemsize

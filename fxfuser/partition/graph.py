@@ -4,7 +4,7 @@ import enum
 import functools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from fxfuser.partition.layout import Layout, TensorType
 
@@ -133,6 +133,12 @@ class Group:
     stores: tuple[tuple[Node, tuple[Layout, ...]], ...]
 
 
+class Refusal(NamedTuple):
+    reason: str
+    conflict: frozenset[Node] = frozenset()
+    """If not empty, ops that no kernel can hold together, whatever else it holds or stores."""
+
+
 class Rules(Protocol):
     """All that the partitioner knows about kernels."""
 
@@ -151,7 +157,7 @@ class Rules(Protocol):
     def is_cheap(self, op: Node) -> bool:
         """Whether several kernels may each compute `op`."""
 
-    def refusal(self, group: Group) -> str | None:
+    def refusal(self, group: Group) -> Refusal | None:
         """Why `group` cannot be one efficient kernel."""
 
     @property

@@ -12,7 +12,8 @@ from collections.abc import Iterable, Sequence
 import networkx as nx
 
 from fxfuser.partition.demand import Demand
-from fxfuser.partition.graph import Graph, Kind, Node, Rules, in_program_order
+from fxfuser.partition.graph import Graph, Kind, Node, in_program_order
+from fxfuser.partition.judge import Judge
 
 # What results made ahead of program order may hold, in bytes. It lets small work share launches.
 MEMORY_SLACK = 16 << 20
@@ -20,13 +21,13 @@ _FIRST_TRY = 16
 _MOST_REFUSALS = 8
 
 
-def earliest_slots(graph: Graph, demand: Demand, rules: Rules) -> dict[Node, int]:
-    return _Sweep(graph, demand, rules).run()
+def earliest_slots(graph: Graph, demand: Demand, judge: Judge) -> dict[Node, int]:
+    return _Sweep(graph, demand, judge).run()
 
 
 class _Sweep:
-    def __init__(self, graph: Graph, demand: Demand, rules: Rules) -> None:
-        self.graph, self.demand, self.rules = graph, demand, rules
+    def __init__(self, graph: Graph, demand: Demand, judge: Judge) -> None:
+        self.graph, self.demand, self.judge = graph, demand, judge
         self.slots: dict[Node, int] = {}
         self.waiting = {node: len(before) for node, before in graph.predecessors.items()}
         self.ready_ops: list[tuple[int, Node]] = []
@@ -120,23 +121,25 @@ class _Sweep:
 
     def _candidates(self) -> tuple[list[Node], list[Node]]:
         """The next ops in program order that wait for no call, and those among them that wait for nothing."""
-        candidates: list[Node] = []
+        candidates: dict[Node, None] = {}
         were_ready: list[Node] = []
         unblocked: list[tuple[int, Node]] = []
         seen: Counter[Node] = Counter()
-        while len(candidates) < self.rules.most_ops and (unblocked or self.ready_ops):
+        while len(candidates) < self.judge.rules.most_ops and (unblocked or self.ready_ops):
             heap = min((h for h in (unblocked, self.ready_ops) if h), key=lambda h: h[0][0])
             op = heapq.heappop(heap)[1]
             if op in self.slots:
                 continue
-            candidates.append(op)
             were_ready += [op] * (heap is self.ready_ops)
+            if self.judge.is_hopeless([op], candidates):
+                continue
+            candidates[op] = None
             # What follows an update reads it from memory, in a later kernel.
             for successor in () if op.updates_in_place else self.graph.successors[op]:
                 seen[successor] += 1
                 if successor.kind is Kind.COMPUTE and seen[successor] == self.waiting[successor]:
                     heapq.heappush(unblocked, (successor.position, successor))
-        return candidates, were_ready
+        return list(candidates), were_ready
 
     def _affordable(self, early: list[Node], already: Counter[Node]) -> list[dict[Node, int]]:
         """Of each connected chain of ops that would run early, as much as the memory slack allows."""
@@ -167,15 +170,27 @@ class _Sweep:
         return dict.fromkeys(accepted)
 
     def _longest_prefix(self, accepted: list[Node], candidates: list[Node]) -> int:
+        """Tries ever longer prefixes, and bisects once one is refused."""
         good, bad = 0 if accepted else min(1, len(candidates)), len(candidates) + 1
+        is_bisecting = False
         while bad - good > 1:
-            growing = bad > len(candidates)
-            count = min(len(candidates), max(_FIRST_TRY, 4 * good)) if growing else (good + bad) // 2
-            if self.rules.refusal(self.demand.group(accepted + candidates[:count])):
-                bad = count
-            else:
+            count = (good + bad) // 2 if is_bisecting else min(bad - 1, max(_FIRST_TRY, 8 * good))
+            if (hopeful := self._hopeful(accepted, candidates[:count])) < count:
+                bad, is_bisecting = hopeful + 1, False
+            elif self.judge.accepts(self.demand.group(accepted + candidates[:count])):
                 good = count
+            else:
+                bad, is_bisecting = count, self._hopeful(accepted, candidates[:count]) == count
         return good
+
+    def _hopeful(self, accepted: list[Node], candidates: list[Node]) -> int:
+        """How many candidates can join before they complete a known conflict."""
+        members = set(accepted)
+        for count, op in enumerate(candidates):
+            if self.judge.is_hopeless([op], members):
+                return count
+            members.add(op)
+        return len(candidates)
 
     def _independent_of(self, refused: Node, candidates: Iterable[Node]) -> list[Node]:
         dropped, kept = {refused}, []

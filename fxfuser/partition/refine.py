@@ -9,7 +9,8 @@ import itertools
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 
-from fxfuser.partition.graph import Kind, Node, Rules, in_program_order
+from fxfuser.partition.graph import Kind, Node, in_program_order
+from fxfuser.partition.judge import Judge
 from fxfuser.partition.memory import MemoryProfile
 from fxfuser.partition.placement import Placement
 
@@ -22,13 +23,13 @@ _NEIGHBOURS = 2
 _Step = Callable[[Node, int, int], bool]
 
 
-def refine(placement: Placement, rules: Rules) -> None:
-    _Refiner(placement, rules).run()
+def refine(placement: Placement, judge: Judge) -> None:
+    _Refiner(placement, judge).run()
 
 
 class _Refiner:
-    def __init__(self, placement: Placement, rules: Rules) -> None:
-        self.placement, self.rules, self.graph = placement, rules, placement.graph
+    def __init__(self, placement: Placement, judge: Judge) -> None:
+        self.placement, self.judge, self.rules, self.graph = placement, judge, judge.rules, placement.graph
         self.memory = MemoryProfile(placement)
         self.pending = deque(in_program_order(placement.demand.readers))
         self.queued = set(self.pending)
@@ -95,7 +96,7 @@ class _Refiner:
         stores = {min(placement.slots[n]) for node in moved for n in (node, *node.needs) if n.kind is Kind.COMPUTE}
         slots = stores | {slot for _, slot in placement.journal if slot % 2 == 0}
         by_size = sorted((s for s in slots if placement.members[s]), key=lambda s: -len(placement.members[s]))
-        return not any(rules.refusal(placement.group(slot)) for slot in by_size)
+        return all(self.judge.accepts(placement.group(slot)) for slot in by_size)
 
     def _chain(self, step: _Step, buffer: Node, early: int, late: int) -> Iterator[None]:
         placement = self.placement
@@ -116,7 +117,11 @@ class _Refiner:
 
     def _recompute(self, buffer: Node, early: int, late: int) -> bool:
         """The later kernel computes the buffer itself."""
-        self.placement.toggle(buffer, late)
+        placement = self.placement
+        stays = any(slot != late for slot in placement.readers[buffer]) or placement.demand.exported[buffer]
+        if (stays and not self.rules.is_cheap(buffer)) or self._is_futile([buffer], late):
+            return False
+        placement.toggle(buffer, late)
         self._drop_unneeded([buffer])
         return True
 
@@ -145,12 +150,18 @@ class _Refiner:
                     return False
                 queue += [(neighbour, s) for s in stale if (neighbour, s) not in moves]
                 moves.update({(neighbour, s): slot for s in stale})
+        if self._is_futile([node for node, _ in moves if node.kind is Kind.COMPUTE], target):
+            return False
         for (node, old), new in moves.items():
             if new not in placement.slots[node]:
                 placement.toggle(node, new)
             placement.toggle(node, old)
         self._drop_unneeded([n for node, _ in moves for n in (node, *node.needs)])
         return True
+
+    def _is_futile(self, joining: list[Node], slot: int) -> bool:
+        members = self.placement.members[slot]
+        return len({*joining, *members}) > self.rules.most_ops or self.judge.is_hopeless(joining, members)
 
     def _drop_unneeded(self, nodes: list[Node]) -> None:
         placement = self.placement

@@ -56,7 +56,7 @@ for _name, _primitive in {"left": "lshift", "right": "rshift"}.items():
     _overloads = (_shift.Tensor, _shift.Tensor_Scalar, _shift.Scalar_Tensor, _operator.Tensor, _operator.Scalar)
     _formula(*_overloads)(functools.partial(apply, _primitive))
 
-_formula(aten.abs.default)(functools.partial(apply, "absolute"))
+_formula(aten.abs.default)(lambda x: x if x.dtype is DType.boolean else apply("absolute", x))
 _formula(aten.bitwise_not.default)(functools.partial(apply, "invert"))
 _formula(aten.copysign.Tensor, aten.copysign.Scalar)(functools.partial(apply, "copysign"))
 _formula(aten.fmod.Tensor, aten.fmod.Scalar, cost=HEAVY)(functools.partial(apply, "fmod"))
@@ -127,10 +127,8 @@ def mul(element: Element, a: Operand, b: Operand) -> Value:
 
 
 def _divide(x: Value, divisor: Operand, y: Value) -> Value:
-    if isinstance(divisor, Node) or not isinstance(y, ir.Constant):
-        return x / y
-    # Eager multiplies by the reciprocal of a Python number.
-    return x * (1 / y.value if y.value else math.copysign(math.inf, y.value))
+    """Eager multiplies by the reciprocal of a Python number."""
+    return x / y if isinstance(divisor, Node) else x * ir.reciprocal(y)
 
 
 def _needs_floor(remainder: Value, divisor: Value) -> Value:

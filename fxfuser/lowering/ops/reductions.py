@@ -54,7 +54,8 @@ op(aten.all.default, aten.all.dim, aten.all.dims, cost=MODERATE)(functools.parti
 @op(aten.mean.default, aten.mean.dim, cost=MODERATE)
 def mean(element: Element, x: Node, dim: Dims = None, keepdim: bool = False, dtype: Any = None) -> Value:
     total = _reduce("sum", element, x, dim)
-    return total / ir.position(Index.of(product(x.layout.sizes[d] for d in _dims(x, dim)))).to(total.dtype)
+    count = ir.position(Index.of(product(x.layout.sizes[d] for d in _dims(x, dim))))
+    return total * ir.reciprocal(count.to(total.dtype))
 
 
 @op(aten.cumsum.default, cost=MODERATE, is_scan=True)

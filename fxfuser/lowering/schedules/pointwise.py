@@ -9,7 +9,7 @@ from fxfuser.lowering.vectors import Lanes, accesses, choose_lanes
 from fxfuser.lowering.writer import Writer, linear
 from fxfuser.partition.sizes import static
 
-_BYTES_IN_FLIGHT = 32
+_BYTES_IN_FLIGHT = 16
 _MOST_ELEMENTS = 16
 
 

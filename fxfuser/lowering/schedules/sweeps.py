@@ -157,14 +157,15 @@ class _Sweeper:
         roots = [*(reduction.body for reduction in reductions), *(store.value for store in stores)]
         pending = ir.postorder(roots, renderer.known)
         scans = [value for value in pending if isinstance(value, ir.Scan)]
+        # What is the same all along a row comes first. That also keeps a division's branch clear of live vectors.
+        for value in (*roots, *(o for value in pending if column in value.variables for o in value.operands)):
+            if column not in value.variables:
+                renderer.variable(value)
         if tiling.trips(column) == 1:
             if column not in renderer.loops:
                 renderer.loops[column] = self._columns(column, "")
             totals = self._trip(column, reductions, stores, dict.fromkeys(scans, ""))
         else:
-            for value in (*roots, *(o for value in pending if column in value.variables for o in value.operands)):
-                if column not in value.variables:
-                    renderer.variable(value)
             totals = [writer.assign("partial", self._start(reduction, lanes.width)) for reduction in reductions]
             carries = {scan: writer.assign("carry", typed_literal(identity("sum", scan.dtype))) for scan in scans}
             start = writer.name("start")

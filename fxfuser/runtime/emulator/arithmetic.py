@@ -67,8 +67,14 @@ def _extreme(choose: Callable[[Array, Array], Array], prefers_negative: bool) ->
 
 
 def _fma(a: Array, b: Array, c: Array) -> Array:
-    wider = np.float64 if a.itemsize == 4 else np.longdouble
-    return (a.astype(wider) * b + c).astype(a.dtype)
+    if a.itemsize == 4:
+        return (a.astype(np.float64) * b + c).astype(a.dtype)
+    # Halves of 26 bits multiply exactly, which recovers what rounding the product lost.
+    a_high, b_high = ((x.view(np.int64) + (1 << 26) & -(1 << 27)).view(np.float64) for x in (a, b))
+    a_low, b_low, rounded = a - a_high, b - b_high, a * b
+    lost = a_high * b_high - rounded + a_high * b_low + a_low * b_high + a_low * b_low
+    is_usable = np.isfinite(lost) & (lost != 0) & (np.abs(rounded) > 1e-290)
+    return np.where(is_usable, rounded.astype(np.longdouble) + c + lost, a.astype(np.longdouble) * b + c).astype(a.dtype)
 
 
 def _all_ones_for_zero(divisor: Array, result: Array) -> Array:
