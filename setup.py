@@ -17,7 +17,7 @@ setup(
         "cu12": ["numba-cuda[cu12]"],
         "cu13": ["numba-cuda[cu13]"],
         "demo": ["transformers>=5.17,<6"],
-        "test": ["pytest", "pytest-xdist", "expecttest", "hypothesis", "transformers>=5.17,<6", "playwright"],
+        "test": ["pytest", "pytest-xdist", "expecttest", "hypothesis", "transformers>=5.17,<6", "playwright", "setuptools>=70.1"],
         "lint": ["ruff>=0.17,<0.18", "mypy>=2.5,<2.6"],
     },
     entry_points={"torch_dynamo_backends": ["fxfuser = fxfuser.backend:fxfuser"]},

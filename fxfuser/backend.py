@@ -9,6 +9,7 @@ from functorch.compile import aot_module_simplified, min_cut_rematerialization_p
 from torch import fx
 
 from fxfuser.compiler import CompiledGraph, compile_graph
+from fxfuser.dump import dump
 from fxfuser.lowering.decompositions import DECOMPOSITIONS
 from fxfuser.options import Options, read_options
 from fxfuser.torch_internals import boxed, hidden_from_dynamo, register_backend
@@ -36,8 +37,6 @@ def compile_module(
     def compile_aten(role: str, aten_module: fx.GraphModule, example_inputs: Sequence[Any]) -> Runner:
         graph = compile_graph(aten_module, options, role)
         if options.dump:
-            from fxfuser.report import dump
-
             dump(graph, options.dump)
         # Autograd calls a backward graph from outside the frame that Dynamo was told to leave alone.
         return boxed(hidden_from_dynamo(runner(graph)) if role == "backward" else runner(graph))

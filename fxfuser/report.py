@@ -1,6 +1,5 @@
 """What was compiled, as values and as text."""
 
-import itertools
 import os
 import textwrap
 from collections import Counter
@@ -47,7 +46,7 @@ class Report:
 
     def __init__(self, graphs: Iterable[CompiledGraph]) -> None:
         order = list(graphs)
-        described = {graph: _describe(graph) for graph in dict.fromkeys(order)}
+        described = {graph: describe(graph) for graph in dict.fromkeys(order)}
         self._graphs = [described[graph] for graph in order]
         self.partitions = [partition for graph in self._graphs for partition in graph.partitions]
         self.kernels = [partition.kernel for partition in self.partitions if partition.kernel]
@@ -90,7 +89,7 @@ def byte_count(count: int) -> str:
     return f"{count} B"
 
 
-def _describe(graph: CompiledGraph) -> GraphReport:
+def describe(graph: CompiledGraph) -> GraphReport:
     reports = [_partition(graph, partition) for partition in graph.plan.partitions]
     for cut in find_cuts(graph.plan, graph.rules):
         reports[cut.later].reasons.append(f"cut from {cut.earlier}: {cut.reason}")
@@ -127,22 +126,3 @@ def _table(graph: GraphReport) -> str:
     if copies and max(copies.values()) > 1:
         lines.append("      * cloned: in more than one partition")
     return "\n".join(lines)
-
-
-def dump(graph: CompiledGraph, folder: str) -> None:
-    """Writes a graph's table, kernels and page, under a number that no earlier file in `folder` has."""
-    report = Report([graph])
-    sources = dict.fromkeys(kernel.source for kernel in report.kernels)
-    try:
-        Path(folder).mkdir(parents=True, exist_ok=True)
-        for number in itertools.count():
-            path = Path(folder) / f"graph_{number}.txt"
-            try:
-                with path.open("x", encoding="utf-8") as file:
-                    file.write("\n\n".join([str(report), *sources, graph.executable.source]))
-                break
-            except FileExistsError:
-                continue
-        report.save(path.with_suffix(".html"))
-    except OSError as error:
-        raise OSError(f"fxfuser cannot write to its dump folder {folder!r}: {error}") from error

@@ -25,7 +25,7 @@ class FallbackWarning(UserWarning):
 
 @functools.cache
 def _warn_once(category: type[Warning], message: str) -> None:
-    warnings.warn(message, category, stacklevel=1)
+    warnings.warn_explicit(message, category, "fxfuser", 0)  # No line of the user's is at fault.
 
 
 @functools.cache

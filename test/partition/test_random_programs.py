@@ -4,6 +4,7 @@
 """
 
 import os
+import re
 
 import pytest
 import torch
@@ -14,14 +15,14 @@ from hypothesis import strategies as st
 from support import check, replica
 
 PROGRAMS = int(os.environ.get("FXFUSER_TEST_PROGRAMS", "120"))
-SIZES = st.sampled_from([1, 2, 3, 5, 7, 8, 12, 16, 33])
+SIZES = st.sampled_from([5, 8, 3, 7, 2, 12, 1, 16, 33])
 MOST_ELEMENTS = 20_000
 
 
 @st.composite
 def inputs(draw):
     """Whole numbers, so that sums are exact in any order; permuted, with gaps, offsets and zero strides."""
-    sizes = draw(st.lists(SIZES, min_size=0, max_size=3))
+    sizes = [draw(SIZES) for _ in range(draw(st.sampled_from([2, 3, 1, 2, 3, 0])))]
     strides, span = [0] * len(sizes), 1
     for dim in draw(st.permutations(range(len(sizes)))):
         if draw(st.integers(0, 9)):
@@ -92,9 +93,9 @@ def programs(draw):
     lines = [f"def program({', '.join(values)}):"]
     # Functionalization cannot write back through a view that repeats elements, even to a part that does not.
     frozen = {name for name, value in values.items() if overlaps_itself(value)}
-    for _ in range(draw(st.integers(1, 12))):
+    for _ in range(draw(st.sampled_from([8, 12, 4, 16]))):
         first, second = (draw(st.sampled_from([*reversed(values), *list(values)[-2:] * 2])) for _ in range(2))
-        step = draw(st.sampled_from([view, view, pointwise, pointwise, reduction, update]))
+        step = draw(st.sampled_from([pointwise, view, reduction, view, pointwise, update]))
         template = step(draw, values[first])
         if step is update and first in frozen:
             continue
@@ -111,7 +112,8 @@ def programs(draw):
                 values[name] = result
                 lines.append(f"    {name} = {text}")
             break
-    returned = draw(st.lists(st.sampled_from(list(values)), max_size=3, unique=True))
+    returned = draw(st.lists(st.sampled_from(list(values)), max_size=2, unique=True))
+    returned += [name for name in list(values)[len(args) : -1] if len(re.findall(rf"\b{name}\b", "\n".join(lines))) == 1]
     return "\n".join([*lines, f"    return {', '.join([*returned, list(values)[-1]])},"]), args
 
 

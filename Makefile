@@ -1,0 +1,31 @@
+# Each target sets up what it needs in .venv. TORCH picks another build, such as torch==2.11.0.
+PYTHON ?= python3
+TORCH ?= torch==2.13.0
+BIN := .venv/bin
+
+.PHONY: demo test lint bench
+
+demo: .venv/.demo
+	$(BIN)/python examples/gpt2.py
+
+test: .venv/.test
+	$(BIN)/python -m pytest -n auto --maxprocesses 8 $(ARGS)
+
+lint: .venv/.lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: .venv/.demo
+	$(BIN)/python -m benchmarks.kernels
+
+.venv/.torch:
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet '$(TORCH)'
+	touch $@
+
+# NVVM must be of torch's CUDA version. Beside a CPU build any will do.
+.venv/.demo .venv/.test .venv/.lint: .venv/.%: setup.py .venv/.torch
+	cuda=$$($(BIN)/python -W ignore -c 'import torch; print((torch.version.cuda or "13").split(".")[0])') && \
+	$(BIN)/python -m pip install --quiet --editable ".[cu$$cuda,$*]"
+	touch $@

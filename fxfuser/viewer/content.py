@@ -1,0 +1,79 @@
+"""What the page shows of one graph, as JSON values."""
+
+import re
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from fxfuser.partition.graph import Kind, Node
+from fxfuser.partition.plan import Partition
+from fxfuser.report import GraphReport, PartitionReport, byte_count, op_name
+from fxfuser.viewer.folding import find_folds
+
+_FRAME = re.compile(r'File "(?P<file>.*)", line (?P<line>\d+), in .*(?:\n +(?!File ")(?P<code>.*))?')
+_TORCH_FOLDER = str(Path(torch.__file__).parent)
+
+
+def describe_graph(graph: GraphReport) -> dict[str, Any]:
+    plan = graph.compiled.plan
+    copies = Counter(node for partition in plan.partitions for node in partition.nodes)
+    # Others take a value from the partition that leaves it in memory, never from a clone inside a kernel.
+    home: dict[Node, int] = {}
+    for number, partition in enumerate(plan.partitions):
+        home.update(dict.fromkeys((op for op, _ in partition.group.stores) if partition.group else partition.nodes, number))
+
+    def place(node: Node, reader: int | None = None) -> list[Any]:
+        is_local = reader is not None and node in plan.partitions[reader].nodes
+        return [reader if is_local else home.get(node), node.name]
+
+    def describe_node(node: Node, number: int) -> dict[str, Any]:
+        return {
+            "name": node.name,
+            "op": op_name(node),
+            "type": _type(node),
+            "clone": copies[node] > 1,
+            "inputs": [place(source, number) for source in node.inputs],
+        }
+
+    partitions = [
+        {"nodes": [describe_node(node, number) for node in partition.nodes], **_details(graph, partition, report)}
+        for number, (partition, report) in enumerate(zip(plan.partitions, graph.partitions, strict=True))
+    ]
+    shapes = [(p.kind, *((op_name(node), _type(node)) for node in p.nodes)) for p in plan.partitions]
+    return {
+        "role": graph.compiled.role,
+        "inputs": {node.name: _type(node) for node in plan.graph.nodes if node.kind is Kind.INPUT},
+        "outputs": [place(node) for node in plan.graph.returned],
+        "partitions": partitions,
+        "folds": find_folds(shapes, [len(partition.nodes) for partition in plan.partitions]),
+    }
+
+
+def _type(node: Node) -> str:
+    return str(node.type or "")
+
+
+def _details(graph: GraphReport, partition: Partition, report: PartitionReport) -> dict[str, Any]:
+    lines = dict.fromkeys(filter(None, map(_user_line, partition.nodes)))
+    details: dict[str, Any] = {"kind": report.kind, "reasons": report.reasons, "lines": list(lines)}
+    lowered = graph.compiled.lowered.launches[partition][1] if report.kernel else None
+    if report.kernel and lowered:
+        buffers = zip(lowered.kernel.parameters, lowered.arguments, strict=True)
+        rows = [
+            (parameter.name, buffer.name, _type(buffer), lowered.reads.get(buffer, 0), lowered.writes.get(buffer, 0))
+            for parameter, buffer in buffers
+            if isinstance(buffer, Node)
+        ]
+        rows.append(("total", "", "", report.kernel.bytes_read, report.kernel.bytes_written))
+        traffic = [[*row[:3], *(byte_count(count) if count else "" for count in row[3:])] for row in rows]
+        details.update(name=report.kernel.name, source=report.kernel.source, traffic=traffic)
+    return details
+
+
+def _user_line(node: Node) -> tuple[str, int, str] | None:
+    """The innermost frame outside torch itself that made `node`."""
+    frames = list(_FRAME.finditer(node.origin))
+    frame = next((f for f in reversed(frames) if not f["file"].startswith(_TORCH_FOLDER + "/")), frames[-1] if frames else None)
+    return (frame["file"], int(frame["line"]), frame["code"] or "") if frame else None
