@@ -1,6 +1,6 @@
 """Times the partitioner beside AOTAutograd's trace of the same graph, at two sizes. It needs no GPU.
 
-    python -m benchmarks.partitioner
+python -m benchmarks.partitioner
 """
 
 import argparse
@@ -80,7 +80,8 @@ def main():
         seconds(program, 100)
         small = statistics.median(seconds(program, nodes // 10)[-1] for _ in range(5))
         count, kernels, tracing, large = seconds(program, nodes)
-        print(f"| {program.__name__} | {count} | {kernels} | {tracing:.1f} | {large:.2f} | {small:.3f} | {large / small:.1f} |")
+        times = f"{tracing:.1f} | {large:.2f} | {small:.3f} | {large / small:.1f}"
+        print(f"| {program.__name__} | {count} | {kernels} | {times} |", flush=True)
 
 
 if __name__ == "__main__":

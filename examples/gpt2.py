@@ -38,7 +38,8 @@ def main():
 
     logits, expected = torch.compile(model, backend="fxfuser")(ids).logits, model(ids).logits
     torch.testing.assert_close(logits, expected, rtol=1e-4, atol=1e-4)
-    print(f"\nThe logits match eager's: they reach {expected.abs().max():.3g}, and differ by at most {(logits - expected).abs().max():.1e}.")
+    largest, error = expected.abs().max(), (logits - expected).abs().max()
+    print(f"\nThe logits match eager's: they reach {largest:.3g}, and differ by at most {error:.1e}.")
     if tokenizer:
         print(f"{PROMPT}...{tokenizer.decode(logits[0, -1].argmax())}")
 

@@ -12,7 +12,9 @@ from fxfuser.compiler import CompiledGraph, compile_graph
 from fxfuser.dump import dump
 from fxfuser.lowering.decompositions import DECOMPOSITIONS
 from fxfuser.options import Options, read_options
+from fxfuser.runtime.launcher import FallbackWarning, warn_once
 from fxfuser.torch_internals import boxed, hidden_from_dynamo, register_backend
+from fxfuser.tracing_faults import keep_copies, would_lose_an_update
 
 NAME = "fxfuser"
 
@@ -32,6 +34,11 @@ def compile_module(
     module: fx.GraphModule, example_inputs: Sequence[Any], options: Options, runner: Callable[[CompiledGraph], Runner]
 ) -> Callable[..., Any]:
     """Splits a graph from Dynamo into ATen graphs, compiles each, and has `runner` say how it is called."""
+
+    if would_lose_an_update(module):
+        warn_once(FallbackWarning, "fxfuser leaves a graph to PyTorch: it updates a 0-d float64 CPU tensor in place")
+        return module.forward
+    keep_copies(module)
 
     @hidden_from_dynamo
     def compile_aten(role: str, aten_module: fx.GraphModule, example_inputs: Sequence[Any]) -> Runner:

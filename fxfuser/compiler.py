@@ -6,11 +6,12 @@ import torch
 from torch import fx
 
 from fxfuser.lowering.program import LoweredPlan, lower_plan
-from fxfuser.lowering.rules import KernelRules
+from fxfuser.lowering.rules import SYMBOLIC_SIZES, KernelRules
 from fxfuser.options import Options
 from fxfuser.partition import partition
 from fxfuser.partition.plan import Plan
 from fxfuser.runtime.executable import Executable
+from fxfuser.runtime.launcher import FallbackWarning, warn_once
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,5 +33,8 @@ def kernel_rules(module: fx.GraphModule) -> KernelRules:
 def compile_graph(module: fx.GraphModule, options: Options, role: str = "inference") -> CompiledGraph:
     rules = kernel_rules(module)
     plan = partition(module, rules, options.skip_unused, frees_arguments=role == "backward")
+    if any(node.reason == SYMBOLIC_SIZES for node in plan.graph.nodes):
+        advice = "pass dynamic=False to torch.compile to get kernels for each shape"
+        warn_once(FallbackWarning, f"fxfuser leaves ops on symbolic sizes to PyTorch; {advice}")
     lowered = lower_plan(plan)
     return CompiledGraph(role, plan, rules, lowered, Executable(lowered.program, options.strict))

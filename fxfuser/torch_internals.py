@@ -29,7 +29,7 @@ def boxed(function: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
 
 def backward_compiled_with_forward() -> contextlib.AbstractContextManager[Any]:
     """By default AOTAutograd compiles a backward graph only when it first runs."""
-    return aot_config.patch(force_non_lazy_backward_lowering=True)  # type: ignore[attr-defined]
+    return aot_config.patch(force_non_lazy_backward_lowering=True)
 
 
 def current_stream_handle(device_index: int) -> int:

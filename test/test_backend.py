@@ -86,18 +86,44 @@ def test_symbolic_sizes_run_in_pytorch_beside_kernels(device):
         return F.layer_norm(x * (w + 1).exp(), (8,)).view(x.shape[0] * 2, -1)[1:].softmax(0)
 
     compiled, w = torch.compile(fn, backend="fxfuser"), torch.randn(8, device=device)
-    for rows in (3, 5, 11):
-        x = torch.randn(rows, 8, device=device)
-        torch.testing.assert_close(compiled(x, w), fn(x, w))
+    launcher.warn_once.cache_clear()
+    with pytest.warns(fxfuser.FallbackWarning, match="symbolic sizes.*dynamic=False"):
+        for rows in (3, 5, 11):
+            x = torch.randn(rows, 8, device=device)
+            torch.testing.assert_close(compiled(x, w), fn(x, w))
     torch._dynamo.mark_dynamic(x, 0)
     _, report = run_compiled(fn, x, w, dynamic=None)
     assert len(report.kernels) == 1 and "aten.native_layer_norm.default" in report.fallbacks
 
 
+@pytest.mark.filterwarnings("ignore::fxfuser.FallbackWarning")
 def test_sizes_that_depend_on_data(device):
     with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True, capture_scalar_outputs=True):
-        report = check(lambda x: x[x * 2 > 0].sum() + x * x.max().item(), torch.randn(20, device=device), fallbacks=None)
+        report = check(
+            lambda x: x[x * 2 > 0].sum() + x * x.max().item(), torch.randn(20, device=device), fallbacks=None
+        )
     assert report.kernels
+
+
+def test_a_reshape_of_an_updated_argument_copies_where_eager_does(device):
+    def fn(x):
+        x[0] = 5
+        x.neg_()
+        return x.contiguous(), x.reshape(-1), x[0].reshape(-1), torch.flatten(x.t())
+
+    check(fn, torch.randn(4, 6, device=device)[:, :3])
+
+
+def test_an_update_of_a_float64_scalar_is_not_lost():
+    def fn(count):
+        count.sub_(3)
+        return count * 2
+
+    launcher.warn_once.cache_clear()
+    count = torch.tensor(1.0, dtype=torch.float64)
+    with pytest.warns(fxfuser.FallbackWarning, match="0-d float64 CPU tensor"):
+        assert torch.compile(fn, backend="fxfuser")(count) == -4
+    assert count == -2
 
 
 def test_training(device):
@@ -159,7 +185,7 @@ def broken_build(monkeypatch):
         raise RuntimeError("the toolchain is missing")
 
     monkeypatch.setattr(launcher, "_build", build)
-    launcher._warn_once.cache_clear()
+    launcher.warn_once.cache_clear()
 
 
 def involved(x, counts):
@@ -175,7 +201,9 @@ def test_a_kernel_that_cannot_be_built_runs_in_pytorch_with_one_warning(device, 
         monkeypatch.setattr("fxfuser.lowering.program.lower_kernel", lambda group: launcher._build(None, None))
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", fxfuser.FallbackWarning)
-        report = check(involved, torch.randn(6, 5, device=device), torch.arange(4, device=device), kernels=0, fallbacks=None)
+        report = check(
+            involved, torch.randn(6, 5, device=device), torch.arange(4, device=device), kernels=0, fallbacks=None
+        )
     (warning,) = [w for w in caught if w.category is fxfuser.FallbackWarning]
     assert "the toolchain is missing" in str(warning.message)
     assert {"aten.relu.default", "aten.cumsum.default"} <= set(report.fallbacks)
@@ -211,7 +239,7 @@ def test_a_bad_environment_variable_is_named(monkeypatch):
 
 
 def test_the_emulator_warns_once():
-    launcher._warn_once.cache_clear()
+    launcher.warn_once.cache_clear()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for size in (31, 32):
@@ -273,7 +301,12 @@ def test_new_threads_can_launch():
 
 @pytest.mark.gpu
 def test_cpu_tensors_beside_a_gpu_are_left_to_pytorch():
-    report = check(lambda x, step: (x.exp() / (step + 1), step * 2), torch.randn(9, device="cuda"), torch.tensor(3.0), fallbacks=None)
+    report = check(
+        lambda x, step: (x.exp() / (step + 1), step * 2),
+        torch.randn(9, device="cuda"),
+        torch.tensor(3.0),
+        fallbacks=None,
+    )
     assert [kernel.name for kernel in report.kernels] == ["pointwise_exp"]
 
 

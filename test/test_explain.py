@@ -34,7 +34,9 @@ def test_the_attributes():
 
 
 def test_the_table():
-    assert_expected_inline(str(fxfuser.explain(two_kernels, *ARGS)), """\
+    assert_expected_inline(
+        str(fxfuser.explain(two_kernels, *ARGS)),
+        """\
 graph 0 (inference)
    #  kind          read     written  ops
    0  kernel        96 B       192 B  sin, view*, cos
@@ -46,7 +48,8 @@ graph 0 (inference)
       * cloned: in more than one partition
 
 kernel launches: 2 (2 distinct), reading 4.8 KiB and writing 4.9 KiB
-left to PyTorch: 1 x aten.mm.default""")
+left to PyTorch: 1 x aten.mm.default""",
+    )
 
 
 def test_a_kernel_as_users_read_it():
@@ -55,11 +58,13 @@ def test_a_kernel_as_users_read_it():
         return weight * (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + 1e-6)).to(x.dtype)
 
     args = torch.ones(4096, 512, dtype=torch.bfloat16), torch.ones(512, dtype=torch.bfloat16)
-    assert_expected_inline(fxfuser.explain(rmsnorm, *args).kernels[0].source, """\
+    assert_expected_inline(
+        fxfuser.explain(rmsnorm, *args).kernels[0].source,
+        """\
 def row_pow_mean_add_rsqrt(in0, in1, out0):
     # 512 blocks of 128 threads
-    # in0: bfloat16[512]
-    # in1: bfloat16[4096, 512]
+    # in0: bfloat16[4096, 512]
+    # in1: bfloat16[512]
     # out0: bfloat16[4096, 512]
     thread = thread_id()
     block = block_id()
@@ -69,14 +74,15 @@ def row_pow_mean_add_rsqrt(in0, in1, out0):
     row = block * 8 + slot
     col = chunks(4) * 128 + member * 8
     offset = row * 512 + col
-    x1 = load(in1, offset, 8)
-    x1_f32 = f32(x1)
-    pow = x1_f32 * x1_f32
+    x0 = load(in0, offset, 8)
+    x0_f32 = f32(x0)
+    pow = x0_f32 * x0_f32
     row_sum = warp_reduce("sum", fold_lanes("sum", fold_chunks("sum", pow)), 16)
     rsqrt_1 = rsqrt(row_sum * 0.001953125 + 1e-06)
-    x0 = load(in0, col, 8)
-    store(out0, offset, x0 * bf16(x1_f32 * rsqrt_1), 8)
-""")
+    x1 = load(in1, col, 8)
+    store(out0, offset, x1 * bf16(x0_f32 * rsqrt_1), 8)
+""",
+    )
 
 
 def test_it_compiles_afresh_however_often_it_is_called():
@@ -111,7 +117,7 @@ def broken_up(x):
 
 
 def test_it_covers_every_graph_and_their_backwards_in_run_order():
-    names = ["pointwise_sin", "full_exp_sum", "pointwise_exp_mul", "pointwise_cos_mul"]
+    names = ["pointwise_sin", "full_exp_sum", "pointwise_mul", "pointwise_cos_mul"]
     x = torch.ones(9, requires_grad=True)
     assert [kernel.name for kernel in fxfuser.explain(broken_up, x).kernels] == names
     # Where the call runs a backward graph itself, that graph still counts once.
@@ -144,7 +150,9 @@ def test_the_dump_folder_gets_every_graph_and_keeps_what_it_has(tmp_path, monkey
     torch.compile(broken_up, backend="fxfuser")(torch.ones(9, requires_grad=True)).backward()
     first = (folder / "graph_0.txt").read_text()
     torch.compile(two_kernels, backend="fxfuser")(*ARGS)
-    assert sorted(path.name for path in folder.iterdir()) == [f"graph_{k}.{kind}" for k in range(5) for kind in ("html", "txt")]
+    assert sorted(path.name for path in folder.iterdir()) == [
+        f"graph_{k}.{kind}" for k in range(5) for kind in ("html", "txt")
+    ]
     assert (folder / "graph_0.txt").read_text() == first
     assert all(part in first for part in ("graph 0 (forward)", "def pointwise_sin(", "def run(arguments)"))
 

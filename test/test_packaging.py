@@ -26,7 +26,9 @@ def test_a_wheel_runs_the_readme_example(tmp_path):
     assert example.index('backend="fxfuser"') < example.index("import fxfuser")
     (tmp_path / "example.py").write_text(f"{example}\nprint(fxfuser.__file__)\n")
     environment = {**os.environ, "PYTHONPATH": str(site)}
-    result = subprocess.run([sys.executable, "example.py"], cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=300)
+    result = subprocess.run(
+        [sys.executable, "example.py"], cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=300
+    )
     assert result.returncode == 0, result.stderr
     assert "kernel launches: 1" in result.stdout and str(site) in result.stdout
     assert "dagre" in (tmp_path / "plan.html").read_text()

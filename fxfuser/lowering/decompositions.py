@@ -53,8 +53,10 @@ def layer_norm(
     result = centred * rstd
     if weight is not None and bias is not None:
         result = torch.addcmul(bias, result, weight)
-    elif parameters:
-        result = result * weight if bias is None else result + bias
+    elif weight is not None:
+        result = result * weight
+    elif bias is not None:
+        result = result + bias
     statistics = wide.dtype if x.is_cuda else x.dtype
     return result.to(x.dtype).contiguous(), mean.to(statistics).contiguous(), rstd.to(statistics).contiguous()
 

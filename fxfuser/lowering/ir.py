@@ -6,7 +6,8 @@ import struct
 import threading
 import weakref
 from collections.abc import Callable, Container, Iterable
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -164,7 +165,8 @@ class Scan(Value):
         self.variables |= {column}
 
 
-class Store(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Store:
     """`op` is the node whose value this is; `variables` are the loops that it runs in."""
 
     op: Node

@@ -41,7 +41,8 @@ def lower_kernel(group: Group) -> LoweredKernel:
     sections = [s.section for s in schedules]
     writer = Writer(_index_dtype(sections))
     written = dict.fromkeys(store.buffer for section in sections for store in section.stores)
-    read = dict.fromkeys(load.buffer for section in sections for load in section.loads if load.buffer not in written)
+    loaded = {load.buffer for section in sections for load in section.loads} - written.keys()
+    read = dict.fromkeys(need for op in group.ops for need in op.needs if need in loaded)
     for prefix, buffers in (("in", read), ("out", written)):
         for number, buffer in enumerate(buffers):
             writer.declare(buffer, writer.name(f"{prefix}{number}"), dtype_of(buffer), writable=buffer in written)

@@ -91,7 +91,9 @@ class _Lowering:
         args = tuple(dict.fromkeys([*taken, *(Ref(node.name) for node in (*outside, *fresh))]))
         loose = [node for node in (*outside, *fresh) if node.kind is not Kind.COMPUTE or node.tensor.storage_offset]
         fallback = _in_pytorch(group, args, fresh)
-        launch = Launch(lowered and lowered.kernel, device, args, frozenset(_references(loose)), fallback, failure)
+        launch = Launch(
+            lowered.kernel if lowered else None, device, args, frozenset(_references(loose)), fallback, failure
+        )
         self.steps.append(launch)
         self.launches[partition] = launch, lowered
 

@@ -14,6 +14,8 @@ from fxfuser.partition.layout import Layout, TensorType
 from fxfuser.partition.sizes import Size
 from fxfuser.runtime.dtypes import FROM_TORCH
 
+SYMBOLIC_SIZES = "its sizes are symbolic"
+
 
 class _Reads:
     """Stands in for the inliner, and notes what one op reads."""
@@ -56,10 +58,10 @@ class KernelRules:
             return "it is not in the op table"
         tensors = [node, *node.inputs, *node.needs]
         if any(tensor.type is None for tensor in tensors):
-            return "it has a symbolic or a special argument"
+            return "it takes a symbolic number, or a tensor that is not plain and strided"
         types: list[TensorType] = [tensor.tensor for tensor in tensors]
         if not all(type.layout.is_static and isinstance(node.tensor.storage_offset, int) for type in types):
-            return "its sizes are symbolic"
+            return SYMBOLIC_SIZES
         if unknown := [type.dtype for type in types if type.dtype not in FROM_TORCH]:
             return f"kernels have no {unknown[0]}"
         if node.tensor.device.type != self._device_type or any(type.device != node.tensor.device for type in types):

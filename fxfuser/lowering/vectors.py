@@ -3,6 +3,7 @@
 import functools
 from collections import Counter
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from fxfuser.lowering import ir
@@ -67,7 +68,8 @@ class Lanes:
         return self.is_vector(index, min(self.width, VECTOR_BYTES // itemsize))
 
 
-class Access(NamedTuple):
+@dataclass(frozen=True)
+class Access:
     index: Index
     itemsize: int
     traffic: int

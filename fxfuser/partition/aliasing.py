@@ -1,5 +1,6 @@
 """Reads an ATen FX graph into a `Graph`, telling views from compute by storage and strides."""
 
+import itertools
 import operator
 from collections import defaultdict
 from collections.abc import Iterator
@@ -51,7 +52,7 @@ def _ordering(
 ) -> dict[Node, tuple[Node, ...]]:
     follows: dict[Node, list[Node]] = defaultdict(list)
     calls = [effect for effect in effects if effect.kind is not Kind.COMPUTE]
-    for earlier, later in zip(calls, calls[1:], strict=False):
+    for earlier, later in itertools.pairwise(calls):
         follows[later].append(earlier)
     readers: dict[Node, list[Node]] = {storage: [] for written in writes.values() for storage in written}
     writer: dict[Node, Node] = {}
@@ -108,7 +109,7 @@ def _written(fx_node: fx.Node) -> list[fx.Node]:
     written: list[fx.Node] = []
     if isinstance(fx_node.target, OpOverload) and (names := mutated_arguments(fx_node.target)):
         given = {**dict(zip(argument_names(fx_node.target), fx_node.args, strict=False)), **fx_node.kwargs}
-        fx.node.map_arg([given.get(name) for name in names], written.append)  # type: ignore[arg-type]
+        fx.node.map_arg([given.get(name) for name in names], written.append)
     return written
 
 
@@ -126,7 +127,7 @@ class _Reader:
         self._restrided = _storages(*(n.args[0] for n in module.graph.nodes if _packet(n) in _STORAGE_READERS))
 
     def translate(self, argument: Any) -> Any:
-        return fx.node.map_arg(argument, self.nodes.__getitem__)
+        return fx.node.map_arg(argument, self.nodes.__getitem__)  # type: ignore[arg-type]
 
     def read(self, fx_node: fx.Node) -> None:
         value = fx_node.meta.get("val")

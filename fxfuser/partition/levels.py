@@ -32,7 +32,7 @@ class _Sweep:
         self.waiting = {node: len(before) for node, before in graph.predecessors.items()}
         self.ready_ops: list[tuple[int, Node]] = []
         self.ready_calls: list[tuple[int, Node]] = []
-        self.unplaced = [node for node in reversed(self.waiting)]
+        self.unplaced = list(reversed(self.waiting))
         self.unplaced_calls = [node for node in self.unplaced if node.kind is Kind.ATEN]
         self.uses = Counter(storage for node in self.waiting for storage in _storages(node))
         self.uses.update(output.storage for output in graph.returned)

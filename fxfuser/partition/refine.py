@@ -100,7 +100,8 @@ class _Refiner:
 
     def _chain(self, step: _Step, buffer: Node, early: int, late: int) -> Iterator[None]:
         placement = self.placement
-        exposed, tried = {buffer}, set()
+        exposed = {buffer}
+        tried: set[Node] = set()
         for _ in range(_MOST_STEPS):
             crossing = [b for b in exposed - tried if {early, late} <= set(self._touching(b, (early, late)))]
             if step == self._recompute:

@@ -60,7 +60,7 @@ def monomial(coefficient: int, symbols: Iterable[str]) -> Size:
 
 
 def product(sizes: Iterable[Size]) -> Size:
-    return math.prod(sizes)  # type: ignore[arg-type]
+    return math.prod(sizes)
 
 
 def static(size: Size) -> int:

@@ -20,11 +20,11 @@ class EmulatorWarning(UserWarning):
 
 
 class FallbackWarning(UserWarning):
-    """A kernel could not be built, and its ops run in PyTorch."""
+    """Ops that should have been in a kernel run in PyTorch."""
 
 
 @functools.cache
-def _warn_once(category: type[Warning], message: str) -> None:
+def warn_once(category: type[Warning], message: str) -> None:
     warnings.warn_explicit(message, category, "fxfuser", 0)  # No line of the user's is at fault.
 
 
@@ -35,7 +35,7 @@ def _build(kernel: Kernel, device: torch.device) -> Runner:
         from fxfuser.runtime.gpu.driver import LoadedKernel
 
         return LoadedKernel(kernel, device.index)
-    _warn_once(EmulatorWarning, "fxfuser runs CPU tensors in its emulator, which is for checking and not for speed")
+    warn_once(EmulatorWarning, "fxfuser runs CPU tensors in its emulator, which is for checking and not for speed")
     return EmulatedKernel(kernel)
 
 
@@ -69,7 +69,7 @@ class Launcher:
             problem = f"fxfuser could not build {kernel.name if kernel else 'a kernel'}"
             if self._strict:
                 raise KernelBuildError(f"{problem}: {self.failure}") from error
-            _warn_once(FallbackWarning, f"fxfuser could not build a kernel, so its ops run in PyTorch. {self.failure}")
+            warn_once(FallbackWarning, f"fxfuser could not build a kernel, so its ops run in PyTorch. {self.failure}")
             return self._make_fallback()
         return run if count == len(self._launch.args) else lambda tensors: run(tensors[:count])
 

@@ -22,7 +22,9 @@ def describe_graph(graph: GraphReport) -> dict[str, Any]:
     # Others take a value from the partition that leaves it in memory, never from a clone inside a kernel.
     home: dict[Node, int] = {}
     for number, partition in enumerate(plan.partitions):
-        home.update(dict.fromkeys((op for op, _ in partition.group.stores) if partition.group else partition.nodes, number))
+        home.update(
+            dict.fromkeys((op for op, _ in partition.group.stores) if partition.group else partition.nodes, number)
+        )
 
     def place(node: Node, reader: int | None = None) -> list[Any]:
         is_local = reader is not None and node in plan.partitions[reader].nodes
@@ -75,5 +77,7 @@ def _details(graph: GraphReport, partition: Partition, report: PartitionReport) 
 def _user_line(node: Node) -> tuple[str, int, str] | None:
     """The innermost frame outside torch itself that made `node`."""
     frames = list(_FRAME.finditer(node.origin))
-    frame = next((f for f in reversed(frames) if not f["file"].startswith(_TORCH_FOLDER + "/")), frames[-1] if frames else None)
+    frame = next(
+        (f for f in reversed(frames) if not f["file"].startswith(_TORCH_FOLDER + "/")), frames[-1] if frames else None
+    )
     return (frame["file"], int(frame["line"]), frame["code"] or "") if frame else None

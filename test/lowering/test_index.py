@@ -3,11 +3,18 @@
 # ruff: noqa: B023  (each lambda is called in the iteration that made it)
 
 import numpy as np
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.fx.experimental.proxy_tensor import make_fx
 
+from fxfuser.lowering import ir
 from fxfuser.lowering.index import Digit, Index, Var, address, coordinates, dense, image, translate
+from fxfuser.lowering.inline import Inliner
+from fxfuser.lowering.ops import OPS
+from fxfuser.lowering.rules import KernelRules
 from fxfuser.partition import sizes
+from fxfuser.partition.aliasing import read_graph
 from fxfuser.partition.layout import Layout
 
 N, M = sizes.monomial(1, "n"), sizes.monomial(1, "m")
@@ -69,6 +76,20 @@ def test_a_round_trip_through_coordinates_cancels():
     for shape in [(6, 10, 4), (N, 10, M)]:
         layout, i = dense(shape), Index.of(Var("i", sizes.product(shape)))
         assert address(coordinates(i, layout), layout) == i
+
+
+def test_the_op_table_lowers_symbolic_sizes():
+    def fn(x, bias):
+        return ((x.t() + bias).exp().sum(1),)
+
+    module = make_fx(fn, tracing_mode="symbolic")(torch.randn(5, 7), torch.randn(5))
+    graph = read_graph(module, KernelRules("cpu"))
+    x, bias = graph.arguments
+    (rows, columns), (total,) = x.layout.sizes, graph.returned
+    row, col = Index.of(Var("row", columns)), Index.of(Var("col", rows))
+    value = Inliner([node for node in graph.nodes if node.target in OPS]).evaluate(total, row)
+    loads = {load.buffer: load.index for load in ir.postorder([value]) if isinstance(load, ir.Load)}
+    assert isinstance(value, ir.Reduce) and loads == {x: col * columns + row, bias: col}
 
 
 def test_a_broadcast_along_rows_needs_no_division():

@@ -8,12 +8,16 @@ import torch.nn.functional as F
 
 from support import DTYPES, FLOATS, INTEGERS, check, edge_values, run_compiled, tensors
 
-UNARY = {
-    name: getattr(torch, name)
-    for name in """abs neg sign sgn reciprocal sqrt rsqrt exp exp2 expm1 log log2 log10 log1p erf erfc sin cos tan asin
-    acos atan sinh cosh tanh asinh acosh atanh floor ceil trunc round sigmoid relu isnan isinf isfinite signbit
-    logical_not bitwise_not nan_to_num clone square zeros_like ones_like""".split()
-}
+
+def named(names):
+    return {name: getattr(torch, name) for name in names.split()}
+
+
+UNARY = named("""
+    abs neg sign sgn reciprocal sqrt rsqrt exp exp2 expm1 log log2 log10 log1p erf erfc sin cos tan asin acos atan
+    sinh cosh tanh asinh acosh atanh floor ceil trunc round sigmoid relu isnan isinf isfinite signbit logical_not
+    bitwise_not nan_to_num clone square zeros_like ones_like
+""")
 UNARY |= {"silu": F.silu, "leaky_relu": F.leaky_relu, "relu6": F.relu6}
 UNARY |= {f"pow {n}": lambda x, n=n: x**n for n in (0, 1, 2, 3, 5, -1, -2, 0.5, -0.5, 1.7)}
 UNARY |= {
@@ -33,11 +37,10 @@ UNARY |= {
     "full_like": lambda x: torch.full_like(x, 1),
     "mask scalar": lambda x: (x & 6, 1 | x, x ^ 1, (x + 0) << 2, (x + 0) >> 1),
 }
-BINARY = {
-    name: getattr(torch, name)
-    for name in """add sub mul div maximum minimum fmax fmin atan2 copysign eq ne lt le gt ge logical_and logical_or
-    logical_xor bitwise_and bitwise_or bitwise_xor bitwise_left_shift bitwise_right_shift pow""".split()
-}
+BINARY = named("""
+    add sub mul div maximum minimum fmax fmin atan2 copysign eq ne lt le gt ge logical_and logical_or logical_xor
+    bitwise_and bitwise_or bitwise_xor bitwise_left_shift bitwise_right_shift pow
+""")
 BINARY |= {
     "where": lambda a, b: torch.where(a > b, a, b),
     "clamp tensor": lambda a, b: (a.clamp(min=b), a.clamp(max=b)),
@@ -236,9 +239,9 @@ def test_reductions(device, dtype):
             x.cumsum(1),
             x.cumsum(-1),
         ]
-        return (
-            results + [x.mean(), x.mean(2), x.var(2), x.std((0, 1), correction=0)] if x.is_floating_point() else results
-        )
+        if x.is_floating_point():
+            results += [x.mean(), x.mean(2), x.var(2), x.std((0, 1), correction=0)]
+        return results
 
     # Small whole numbers make every order of summation exact.
     check(reductions, torch.randint(0 if dtype is torch.uint8 else -2, 3, (3, 7, 24), device=device).to(dtype))
@@ -248,6 +251,12 @@ def test_nan_and_infinity_pass_through_reductions(device):
     x = torch.randn(4, 70, device=device)
     x[0, 69], x[1], x[2, 5] = torch.nan, -torch.inf, torch.inf
     check(lambda x: (x.amax(1), x.amin(1), x.sum(1), x.amax(0), x.softmax(1), x.log_softmax(1)), x)
+
+
+@pytest.mark.parametrize("width", [41, 768])
+def test_the_norm_of_equal_values_is_zero(device, width):
+    x = torch.tensor([[1.0], [-7.0], [0.375]], device=device).repeat(1, width)
+    check(lambda x: F.layer_norm(x, (width,), eps=1e-12), x, kernels=1)
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)

@@ -4,6 +4,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from fxfuser.runtime.dtypes import DType
+
 from support import check, kernels_of, run_compiled
 
 
@@ -125,15 +127,15 @@ def test_cumsum(device, rows, width):
 
 
 def test_reductions_of_broadcast_values(device):
-    check(
-        lambda x: (x.expand(6, 40).sum(1), x.t().expand(40, 6).sum(0), torch.ones(9, 50).to(x).sum(1)),
-        whole_numbers(6, 1, device=device),
-        fallbacks=None,
-    )
-    check(lambda x: x.expand(6, 40).sum(1), whole_numbers(6, 1, device=device), kernels=1)
+    def fn(x):
+        return x.expand(6, 40).sum(1), x.t().expand(40, 6).sum(0), x.new_ones(9, 50).sum(1)
+
+    check(fn, whole_numbers(6, 1, device=device), kernels=1)
 
 
-def test_sections_of_every_schedule_share_a_launch(device):
+@pytest.mark.parametrize("index_dtype", [DType.u32, DType.u64], ids=str)
+def test_sections_of_every_schedule_share_a_launch(device, index_dtype, monkeypatch):
+    monkeypatch.setattr("fxfuser.lowering.kernel._index_dtype", lambda sections: index_dtype)
     args = [whole_numbers(*shape, device=device) for shape in [(300,), (20, 600), (3000, 40), (70_000,), (4, 50)]]
     report = check(lambda a, b, c, d, e: (a + 1, b.sum(1), c.sum(0), d.sum(), e.cumsum(1)), *args)
     assert_schedule(report, "", "# pointwise", "# row", "# column", "# full")

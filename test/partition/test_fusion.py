@@ -3,7 +3,6 @@
 import pytest
 import torch
 import torch.nn.functional as F
-
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import fxfuser
@@ -93,7 +92,9 @@ def test_only_what_a_call_takes_is_stored_for_it(device):
     def fn(x, w):
         return x.softmax(1)[:2] @ w
 
-    report = check(fn, torch.randn(8, 64, device=device), torch.randn(64, 3, device=device), fallbacks=["aten.mm.default"])
+    report = check(
+        fn, torch.randn(8, 64, device=device), torch.randn(64, 3, device=device), fallbacks=["aten.mm.default"]
+    )
     assert (report.bytes_read, report.bytes_written) == (2 * 64 * 4, 2 * 64 * 4)
 
 
@@ -140,7 +141,8 @@ def test_as_strided_on_an_argument_follows_its_offset(device):
 
     compiled, pool = torch.compile(fn, backend="fxfuser", dynamic=False), torch.randn(100, device=device)
     check(fn, pool[:20], kernels=1)
-    torch.testing.assert_close(compiled(pool[:20]), fn(pool[:20]))
+    for start in (0, 3, 40):
+        torch.testing.assert_close(compiled(pool[start : start + 20]), fn(pool[start : start + 20]))
 
 
 def cuts(fn, *shapes):
@@ -218,7 +220,9 @@ def test_a_chain_ten_thousand_ops_deep_compiles(device):
         return x
 
     # Dynamo would take minutes to trace this; the graph is the same.
-    compiled = compile_graph(make_fx(lambda x: [chain(x)], tracing_mode="fake")(x := torch.arange(64, device=device)), Options(strict=True))
+    compiled = compile_graph(
+        make_fx(lambda x: [chain(x)], tracing_mode="fake")(x := torch.arange(64, device=device)), Options(strict=True)
+    )
     assert len(compiled.plan.graph.nodes) > 10_000
     assert compiled.plan.cost.kernels == -(-10_000 // compiled.rules.most_ops)
     assert torch.equal(compiled.executable.run([x])[0], chain(x))

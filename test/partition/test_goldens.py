@@ -19,7 +19,10 @@ def test_input_slice_beside_broadcast_wheres(device):
 
     args = inputs(device, (16, 16), (16, 16, 32), (16, 16))
     check(fn, *args, kernels=1)
-    assert_plan(fn, args, """\
+    assert_plan(
+        fn,
+        args,
+        """\
 inference graph
   in0: float32[16, 16]
   in1: float32[16, 16]
@@ -37,7 +40,8 @@ kernel (reads 34816 B, writes 32768 B)
   t9 = where(t5, t8, t7): float32[16, 16, 32], stored
 meta
   t10 = slice(in2): float32[16, 16, 16] strides [512, 32, 1] offset 16
-return t10, t9""")
+return t10, t9""",
+    )
 
 
 def test_permute_between_pointwise_is_not_a_cut(device):
@@ -46,14 +50,18 @@ def test_permute_between_pointwise_is_not_a_cut(device):
 
     args = inputs(device, (6, 10))
     check(fn, *args, kernels=1)
-    assert_plan(fn, args, """\
+    assert_plan(
+        fn,
+        args,
+        """\
 inference graph
   in0: float32[6, 10]
 kernel (reads 240 B, writes 240 B)
   t0 = sin(in0): float32[6, 10]
   t1 = t(t0): float32[10, 6] strides [1, 10]
   t2 = cos(t1): float32[10, 6] strides [1, 10], stored
-return t2""")
+return t2""",
+    )
 
 
 def test_chain_of_views_with_a_fork(device):
@@ -64,7 +72,10 @@ def test_chain_of_views_with_a_fork(device):
 
     args = inputs(device, (6, 10))
     check(fn, *args, kernels=1)
-    assert_plan(fn, args, """\
+    assert_plan(
+        fn,
+        args,
+        """\
 inference graph
   in0: float32[6, 10]
 kernel (reads 240 B, writes 480 B)
@@ -75,7 +86,8 @@ meta
   t1 = view(t0): float32[10, 6], cloned
   t3 = t(t0): float32[10, 6] strides [1, 10]
   t4 = t(t1): float32[6, 10] strides [1, 6]
-return t3, t4, t2""")
+return t3, t4, t2""",
+    )
 
 
 def test_only_the_returned_slice_is_computed(device):
@@ -84,14 +96,18 @@ def test_only_the_returned_slice_is_computed(device):
 
     args = inputs(device, (8, 64))
     check(fn, *args, kernels=1)
-    assert_plan(fn, args, """\
+    assert_plan(
+        fn,
+        args,
+        """\
 inference graph
   in0: float32[8, 64]
 kernel (reads 512 B, writes 512 B)
   t0 = exp(in0): float32[8, 64], stored in part
 meta
   t1 = slice(t0): float32[8, 16] strides [64, 1] offset 16
-return t1""")
+return t1""",
+    )
 
 
 def test_shared_view_is_cloned_at_the_fork(device):
@@ -102,7 +118,10 @@ def test_shared_view_is_cloned_at_the_fork(device):
 
     args = inputs(device, (6, 10))
     check(fn, *args, kernels=1)
-    assert_plan(fn, args, """\
+    assert_plan(
+        fn,
+        args,
+        """\
 inference graph
   in0: float32[6, 10]
 kernel (reads 240 B, writes 480 B)
@@ -112,7 +131,8 @@ kernel (reads 240 B, writes 480 B)
 meta
   t1 = view(t0): float32[10, 6], cloned
   t3 = t(t1): float32[6, 10] strides [1, 6]
-return t0, t3, t2""")
+return t0, t3, t2""",
+    )
 
 
 def test_input_views_leave_the_kernel_up_to_the_first_fork(device):
@@ -122,7 +142,10 @@ def test_input_views_leave_the_kernel_up_to_the_first_fork(device):
 
     args = inputs(device, (8, 6))
     check(fn, *args, kernels=1)
-    assert_plan(fn, args, """\
+    assert_plan(
+        fn,
+        args,
+        """\
 inference graph
   in0: float32[8, 6]
 meta
@@ -133,7 +156,8 @@ kernel (reads 128 B, writes 64 B)
   t3 = split(t1): float32[4, 4] strides [1, 6] offset 26
   t4 = relu(t2): float32[4, 4] strides [1, 4]
   t5 = mul(t4, t3): float32[4, 4] strides [1, 4], stored
-return t5""")
+return t5""",
+    )
 
 
 def test_a_cheap_producer_is_computed_again_beyond_a_call(device):
@@ -143,7 +167,10 @@ def test_a_cheap_producer_is_computed_again_beyond_a_call(device):
 
     args = inputs(device, (32, 64), (64,))
     check(fn, *args, kernels=2, fallbacks=["aten.sort.default"])
-    assert_plan(fn, args, """\
+    assert_plan(
+        fn,
+        args,
+        """\
 inference graph
   in0: float32[32, 64]
   in1: float32[64]
@@ -160,4 +187,5 @@ kernel (reads 4608 B, writes 16384 B)
   t1 = _to_copy(t0): float64[32, 64], cloned
   t6 = mul(t5, t1): float64[32, 64]
   t7 = add(t6, in1): float64[32, 64], stored
-return t7""")
+return t7""",
+    )

@@ -60,7 +60,7 @@ class Search:
 
     def __init__(self, graph, rules):
         self.rules, self.demand = rules, Demand(graph, rules)
-        self.nodes = [n for n in reversed(graph.nodes) if n.kind is not Kind.VIEW and n.type or n.kind is Kind.ATEN]
+        self.nodes = [n for n in reversed(graph.nodes) if (n.kind is not Kind.VIEW and n.type) or n.kind is Kind.ATEN]
         self.users = defaultdict(list)
         for node in self.nodes:
             for need in node.needs:
@@ -119,7 +119,9 @@ def io_of(plan, rules):
     for group in (p.group for p in plan.partitions if p.group):
         assert rules.refusal(group) is None
         for buffer in {base for op in group.ops for base in demand.reads[op]} - set(group.ops):
-            total += demand.bytes_read(buffer, demand.used_by(buffer, (op for op in group.ops if buffer in demand.reads[op])))
+            total += demand.bytes_read(
+                buffer, demand.used_by(buffer, (op for op in group.ops if buffer in demand.reads[op]))
+            )
         total += sum(region.numel * op.tensor.dtype.itemsize for op, regions in group.stores for region in regions)
     return total
 

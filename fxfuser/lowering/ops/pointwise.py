@@ -189,11 +189,12 @@ def _promoted(a: Node, b: Operand) -> DType:
             return type(operand)(1)
         return operand.tensor.dtype, bool(operand.layout.sizes)
 
-    return _result_type(example(a), example(b))
+    return _result_type(torch.get_default_dtype(), example(a), example(b))
 
 
 @functools.lru_cache(maxsize=None, typed=True)
-def _result_type(*examples: Any) -> DType:
+def _result_type(default: torch.dtype, *examples: Any) -> DType:
+    """`default` is what a Python float counts as, and is here to key the cache."""
     operands = (torch.empty((1,) * e[1], dtype=e[0], device="meta") if isinstance(e, tuple) else e for e in examples)
     return FROM_TORCH[torch.result_type(*operands)]
 

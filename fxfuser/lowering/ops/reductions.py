@@ -55,7 +55,8 @@ op(aten.all.default, aten.all.dim, aten.all.dims, cost=MODERATE)(functools.parti
 def mean(element: Element, x: Node, dim: Dims = None, keepdim: bool = False, dtype: Any = None) -> Value:
     total = _reduce("sum", element, x, dim)
     count = ir.position(Index.of(product(x.layout.sizes[d] for d in _dims(x, dim))))
-    return total * ir.reciprocal(count.to(total.dtype))
+    # A true division makes the mean of equal values that value, so a norm of them is zero, as in eager.
+    return total / count.to(total.dtype)
 
 
 @op(aten.cumsum.default, cost=MODERATE, is_scan=True)

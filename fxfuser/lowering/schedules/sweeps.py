@@ -158,7 +158,7 @@ class _Sweeper:
         pending = ir.postorder(roots, renderer.known)
         scans = [value for value in pending if isinstance(value, ir.Scan)]
         # What is the same all along a row comes first. That also keeps a division's branch clear of live vectors.
-        for value in (*roots, *(o for value in pending if column in value.variables for o in value.operands)):
+        for value in (*roots, *(operand for user in pending if column in user.variables for operand in user.operands)):
             if column not in value.variables:
                 renderer.variable(value)
         if tiling.trips(column) == 1:

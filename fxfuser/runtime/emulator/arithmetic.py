@@ -74,7 +74,9 @@ def _fma(a: Array, b: Array, c: Array) -> Array:
     a_low, b_low, rounded = a - a_high, b - b_high, a * b
     lost = a_high * b_high - rounded + a_high * b_low + a_low * b_high + a_low * b_low
     is_usable = np.isfinite(lost) & (lost != 0) & (np.abs(rounded) > 1e-290)
-    return np.where(is_usable, rounded.astype(np.longdouble) + c + lost, a.astype(np.longdouble) * b + c).astype(a.dtype)
+    return np.where(is_usable, rounded.astype(np.longdouble) + c + lost, a.astype(np.longdouble) * b + c).astype(
+        a.dtype
+    )
 
 
 def _all_ones_for_zero(divisor: Array, result: Array) -> Array:

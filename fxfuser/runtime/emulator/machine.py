@@ -118,7 +118,7 @@ class Machine:
     def _access(self, memory: Memory, index: Operand, width: int, mask: Operand) -> tuple[Access, Array]:
         starts, live = _array(index, DType.i64), _array(mask, DType.boolean)
         if width > 1:
-            memory.check_alignment(self._select(starts, live.any(axis=3, keepdims=True))[0], width)
+            memory.check_alignment(self._select(starts, np.logical_or.reduce(live, axis=3, keepdims=True))[0], width)
         return self._select(starts + np.arange(width), live)
 
     def load(self, result: TileType, memory: Memory, index: Operand, width: int = 1, mask: Operand = True) -> Array:

@@ -1,0 +1,59 @@
+"""Guards against two places where torch's tracing departs from eager before any backend sees the graph."""
+
+import torch
+from torch import fx
+
+from fxfuser.torch_internals import storage_identity
+
+_VIEW_OR_COPY = {"contiguous", "reshape", "reshape_as", "flatten", "ravel"}
+
+
+def _value(node: object) -> torch.Tensor | None:
+    value = node.meta.get("example_value") if isinstance(node, fx.Node) else None
+    return value if isinstance(value, torch.Tensor) and value.layout is torch.strided else None
+
+
+def _name(node: fx.Node) -> str:
+    return node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "")
+
+
+def _arguments(module: fx.GraphModule) -> list[torch.Tensor]:
+    return [value for node in module.graph.find_nodes(op="placeholder") if (value := _value(node)) is not None]
+
+
+def _may_update(node: fx.Node) -> bool:
+    """An op in place returns its own operand, or nothing."""
+    result = node.meta.get("example_value")
+    return node.op.startswith("call") and (result is None or any(result is _value(n) for n in node.all_input_nodes))
+
+
+def keep_copies(module: fx.GraphModule) -> None:
+    """Makes each `reshape` or `contiguous` of an updated argument copy where eager copies.
+
+    Functionalization stands a dense tensor in for an updated argument that has gaps. Left alone,
+    such a call could then return an alias of the argument.
+    """
+    operands = (_value(operand) for node in module.graph.nodes if _may_update(node) for operand in node.all_input_nodes)
+    updated = {storage_identity(operand) for operand in operands if operand is not None}
+    updated &= {storage_identity(argument) for argument in _arguments(module)}
+    calls = [n for n in module.graph.nodes if updated and n.op.startswith("call") and _name(n) in _VIEW_OR_COPY]
+    for node in calls:
+        source, result = _value(next(iter(node.all_input_nodes), None)), _value(node)
+        if source is None or result is None or storage_identity(source) not in updated - {storage_identity(result)}:
+            continue
+        memory_format = torch.preserve_format if _name(node) == "contiguous" else torch.contiguous_format
+        with module.graph.inserting_after(node):
+            copy = module.graph.call_function(torch.clone, (node,), {"memory_format": memory_format})
+        copy.meta.update(node.meta)
+        node.replace_all_uses_with(copy, lambda user, copy=copy: user is not copy)
+    if calls:
+        module.recompile()
+
+
+def would_lose_an_update(module: fx.GraphModule) -> bool:
+    """Whether the graph updates a 0-d float64 CPU argument in place.
+
+    AOTAutograd takes such a tensor for a Python float and has Dynamo trace again, without the update.
+    """
+    scalars = [t for t in _arguments(module) if t.dim() == 0 and t.dtype is torch.float64 and t.is_cpu]
+    return any(_value(node) is scalar for scalar in scalars for node in module.graph.nodes if _may_update(node))
