@@ -83,7 +83,7 @@ def test_unary_ops(device, dtype):
     if device == "cpu" and dtype is not torch.bool:
         # CPU eager takes these powers by other routes than CUDA eager, which governs; they differ at the extremes.
         for name in ("pow 0.5", "pow -0.5", "pow -2", "pow 3", "pow 1.7"):
-            table[name] = lambda x, power=table[name]: power(x.clamp(-30, 30).where(x.abs() > 0.1, 1))
+            table[name] = lambda x, power=table[name]: power(x.where((x.abs() > 0.1) & (x.abs() < 31), 1))
     check_table(table, edge_values(dtype).to(device))
 
 
