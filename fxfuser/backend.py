@@ -14,7 +14,7 @@ from fxfuser.lowering.decompositions import DECOMPOSITIONS
 from fxfuser.options import Options, read_options
 from fxfuser.runtime.launcher import FallbackWarning, warn_once
 from fxfuser.torch_internals import boxed, hidden_from_dynamo, register_backend
-from fxfuser.tracing_faults import keep_copies, would_lose_an_update
+from fxfuser.tracing_faults import keep_copies, keep_strides, would_lose_an_update
 
 NAME = "fxfuser"
 
@@ -39,6 +39,7 @@ def compile_module(
         warn_once(FallbackWarning, "fxfuser leaves a graph to PyTorch: it updates a 0-d float64 CPU tensor in place")
         return module.forward
     keep_copies(module)
+    keep_strides(module)
 
     @hidden_from_dynamo
     def compile_aten(role: str, aten_module: fx.GraphModule, example_inputs: Sequence[Any]) -> Runner:

@@ -1,4 +1,4 @@
-"""Guards against two places where torch's tracing departs from eager before any backend sees the graph."""
+"""Guards against the places where torch's tracing departs from eager before any backend sees the graph."""
 
 import torch
 from torch import fx
@@ -6,6 +6,11 @@ from torch import fx
 from fxfuser.torch_internals import storage_identity
 
 _VIEW_OR_COPY = {"contiguous", "reshape", "reshape_as", "flatten", "ravel"}
+# Their forms that are not in place give a contiguous result, whatever the operand's strides.
+_LOSES_STRIDES = {
+    *("zero_", "masked_fill_", "masked_scatter_", "tril_", "triu_", "cumsum_", "cumprod_"),
+    *("index_add_", "index_copy_", "index_fill_", "scatter_", "scatter_add_", "scatter_reduce_"),
+}
 
 
 def _value(node: object) -> torch.Tensor | None:
@@ -48,6 +53,23 @@ def keep_copies(module: fx.GraphModule) -> None:
         node.replace_all_uses_with(copy, lambda user, copy=copy: user is not copy)
     if calls:
         module.recompile()
+
+
+def keep_strides(module: fx.GraphModule) -> None:
+    """Rewrites `x.masked_fill_(...)` and its kind as `x.copy_(x.masked_fill(...))`, which keeps `x`'s strides."""
+    for node in [n for n in module.graph.nodes if n.op == "call_method" and n.target in _LOSES_STRIDES]:
+        value = _value(node)
+        if value is None or not all(isinstance(stride, int) for stride in value.stride()):
+            continue
+        if list(value.stride()) != sorted(value.stride(), reverse=True):
+            with module.graph.inserting_before(node):
+                if node.target == "zero_":
+                    result = module.graph.call_function(torch.zeros_like, node.args)
+                else:
+                    result = module.graph.call_method(_name(node).removesuffix("_"), node.args, node.kwargs)
+            result.meta.update(node.meta, example_value=None)
+            node.target, node.args, node.kwargs = "copy_", (node.args[0], result), {}
+            module.recompile()
 
 
 def would_lose_an_update(module: fx.GraphModule) -> bool:

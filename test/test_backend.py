@@ -114,6 +114,16 @@ def test_a_reshape_of_an_updated_argument_copies_where_eager_does(device):
     check(fn, torch.randn(4, 6, device=device)[:, :3])
 
 
+def test_an_update_through_a_transposed_view_keeps_the_strides(device):
+    def fn(x):
+        y = x.permute(0, 2, 1).reshape(4, -1)
+        y.t().zero_()
+        z = x.permute(2, 0, 1) + 1
+        return y, z.masked_fill_(z > 1, 0), z.triu_()
+
+    check(fn, torch.randn(2, 4, 6, device=device))
+
+
 def test_an_update_of_a_float64_scalar_is_not_lost():
     def fn(count):
         count.sub_(3)

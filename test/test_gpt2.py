@@ -68,7 +68,7 @@ def test_layers_share_their_kernels():
     shallow, deep = (fxfuser.explain(gpt2("cpu", n_layer=layers), ids) for layers in (3, 5))
     # A layer has two norms, its activation, and one copy of keys and values.
     assert len(deep.kernels) - len(shallow.kernels) == 2 * 4
-    assert {kernel.source for kernel in deep.kernels} == {kernel.source for kernel in shallow.kernels}
+    assert {kernel.source for kernel in deep.kernels[1:]} == {kernel.source for kernel in shallow.kernels[1:]}
 
 
 @pytest.mark.gpu

@@ -11,9 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fxfuser.lowering.strides import RESTRIDED
+
 aten = torch.ops.aten
 
-DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {}
+DECOMPOSITIONS: dict[Any, Callable[..., Any]] = dict(RESTRIDED)
 
 
 def _decomposes(overload: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:

@@ -11,7 +11,7 @@ from fxfuser.partition.graph import Node
 from fxfuser.partition.sizes import Size
 
 # Ops read at several offsets multiply: a chain of stencils grows exponentially.
-MOST_EVALUATIONS = 640
+MOST_EVALUATIONS = 384
 _MOST_DEPTH = 24
 
 _Request = tuple[Node, Index, Guard]

@@ -98,7 +98,7 @@ def contiguous_traffic(accesses: Iterable[Access], variable: Var) -> int:
     return sum(access.traffic for access in accesses if steps_by_one(access.index))
 
 
-def choose_lanes(section: Section, variable: Var) -> Lanes:
+def choose_lanes(section: Section, variable: Var, most: int = VECTOR_BYTES) -> Lanes:
     """16 bytes of the type that has most traffic; fewer where that would leave most of it unaligned."""
     moving = accesses(section, variable)
     by_size: Counter[int] = Counter()
@@ -110,7 +110,10 @@ def choose_lanes(section: Section, variable: Var) -> Lanes:
     while width > 1:
         lanes = Lanes(section, variable, width)
         good = (a for a in moving if lanes.stride(a.index) == 0 or lanes.is_vector_access(a.index, a.itemsize))
-        if width <= static(variable.extent) and 2 * sum(access.traffic for access in good) >= by_size.total():
+        if (
+            width <= min(most, static(variable.extent))
+            and 2 * sum(access.traffic for access in good) >= by_size.total()
+        ):
             return lanes
         width //= 2
     return Lanes(section, variable, 1)

@@ -1,9 +1,6 @@
-"""Narrows the write-back of a partly updated input to the part that changed.
+"""Tidies what functionalization makes of updates in place."""
 
-Functionalization turns `x[2:] += 1` into `copy_(x, slice_scatter(x, new, ...))`, which would read
-and write all of `x`. It becomes `copy_(x[2:], new)`.
-"""
-
+import operator
 from typing import Any
 
 import torch
@@ -20,7 +17,22 @@ SCATTERED_VIEWS = {
 }
 
 
+def inline_fill_values(module: fx.GraphModule) -> None:
+    """`x[0] = 5` is traced with the 5 in a CPU tensor, which a GPU kernel could not read."""
+    for fill in module.graph.find_nodes(op="call_function", target=aten.fill.Tensor):
+        filled, value = fill.args
+        if value.target is aten.lift_fresh_copy.default and value.args[0].op == "get_attr" and len(value.users) == 1:
+            constant = operator.attrgetter(value.args[0].target)(module)
+            if type(constant) is torch.Tensor and constant.is_cpu and constant.dtype is fill.meta["val"].dtype:
+                fill.target, fill.args = aten.fill.Scalar, (filled, constant.tolist())
+
+
 def narrow_updates(graph: fx.Graph) -> None:
+    """Writes back only the part of an input that changed.
+
+    `x[2:] += 1` is traced as `copy_(x, slice_scatter(x, new, ...))`, which would read and write all
+    of `x`. It becomes `copy_(x[2:], new)`.
+    """
     for update in graph.find_nodes(op="call_function", target=aten.copy_.default):
         whole = update.args[0]
         while scatter := _scatter_written_back(*update.args[:2]):

@@ -100,6 +100,24 @@ def test_ops_of_several_steps(device, dtype):
     check_table(MODERATE, values.to(dtype)[:, None], values.to(dtype).clone())
 
 
+def in_place(name):
+    return lambda a, b: getattr(a + 0, name)(
+        *{"zero_": (), "fill_": (2,), "masked_fill_": (b > 1, 2), "tril_": (), "cumsum_": (1,)}.get(name, (b,))
+    )
+
+
+@pytest.mark.parametrize("orders", [((2, 0, 1), (2, 0, 1)), ((0, 1, 2), (1, 2, 0)), ((2, 1, 0), (0, 1, 2))])
+def test_results_have_eagers_strides(device, orders):
+    a, b = (torch.empty_permuted((3, 4, 5), order, device=device).uniform_(1, 2) for order in orders)
+    table = {name: lambda a, b, unary=unary: unary(a) for name, unary in UNARY.items()} | BINARY | MODERATE
+    check_table(
+        table
+        | {name: in_place(name) for name in ("zero_", "fill_", "masked_fill_", "tril_", "cumsum_", "copy_", "add_")},
+        a,
+        b,
+    )
+
+
 @pytest.mark.parametrize("source", DTYPES, ids=str)
 def test_conversions(device, source):
     x = edge_values(source).to(device)
@@ -206,9 +224,11 @@ MOVEMENTS = {
 }
 
 
+@pytest.mark.parametrize("order", [(0, 1, 2), (1, 0, 2)])
 @pytest.mark.parametrize("name", MOVEMENTS)
-def test_movements(device, name):
-    check(MOVEMENTS[name], torch.randn(4, 6, 8, device=device), torch.randint(3, (2, 5), device=device))
+def test_movements(device, name, order):
+    x = torch.empty_permuted((4, 6, 8), order, device=device).normal_()
+    check(MOVEMENTS[name], x, torch.randint(3, (2, 5), device=device))
 
 
 @pytest.mark.parametrize("bad", [5, -1, 2**32 + 1])
@@ -256,7 +276,8 @@ def test_nan_and_infinity_pass_through_reductions(device):
 @pytest.mark.parametrize("width", [41, 768])
 def test_the_norm_of_equal_values_is_zero(device, width):
     x = torch.tensor([[1.0], [-7.0], [0.375]], device=device).repeat(1, width)
-    check(lambda x: F.layer_norm(x, (width,), eps=1e-12), x, kernels=1)
+    result, report = run_compiled(lambda x: F.layer_norm(x, (width,), eps=1e-12), x)
+    assert not result.any() and not report.fallbacks
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)

@@ -39,6 +39,10 @@ def slice_and_total(x):
     return y[:, :4], y.sum(1)
 
 
+def assign(x):
+    x[1] = 5
+
+
 # A function, its arguments' shapes, and the kernels and float32 elements read and written at best.
 BEST = {
     "views alone": (lambda x: [p.view(4, 8, 4, 8).transpose(1, 2) for p in x.chunk(3, -1)], [(4, 8, 96)], 0, 0, 0),
@@ -61,6 +65,7 @@ BEST = {
     "as_strided reads the base": (lambda x: x.exp().as_strided((2, 2), (3, 1), 1), [(8, 64)], 1, 512, 512),
     "update through a view": (lambda x: x.view(24).add_(3).sum(), [(2, 3, 4)], 1, 24, 25),
     "update of a part": (lambda x: x[1:, 2].mul_(2)[:0], [(4, 5)], 1, 3, 3),
+    "assignment of a number": (assign, [(4, 5)], 1, 0, 5),
     "update from another part": (lambda x: x[0].copy_(x[1] * 2)[:0], [(4, 8)], 1, 8, 8),
     "update by a row's own total": (lambda x: x.div_(x.abs().sum(1, keepdim=True))[:0], [(4, 600)], 1, 2400, 2400),
     "running mean": (lambda m, x: m.lerp_(x.mean(1), 0.1)[:0], [(4,), (4, 600)], 1, 2404, 4),

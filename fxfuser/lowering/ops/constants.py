@@ -26,7 +26,6 @@ for _value, _name in enumerate(("zeros", "ones")):
     op(getattr(aten, _name).default)(functools.partial(_filled, _value))
     _like = (getattr(aten, f"{_name}_like").default, getattr(aten, f"new_{_name}").default)
     op(*_like, shape_only=(0,))(functools.partial(_filled, _value))
-op(aten.zero.default, shape_only=(0,))(functools.partial(_filled, 0))
 
 
 @op(aten.arange.start, aten.arange.start_step)

@@ -55,7 +55,7 @@ op(aten.all.default, aten.all.dim, aten.all.dims, cost=MODERATE)(functools.parti
 def mean(element: Element, x: Node, dim: Dims = None, keepdim: bool = False, dtype: Any = None) -> Value:
     total = _reduce("sum", element, x, dim)
     count = ir.position(Index.of(product(x.layout.sizes[d] for d in _dims(x, dim))))
-    # A true division makes the mean of equal values that value, so a norm of them is zero, as in eager.
+    # A true division makes the mean of equal values that value, so that their norm is zero.
     return total / count.to(total.dtype)
 
 

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from fxfuser.lowering import ir
+from fxfuser.lowering.ops import OPS
 from fxfuser.lowering.render import Loop, Renderer
 from fxfuser.lowering.schedules.base import DEFAULT_THREADS, RESIDENT_THREADS, ceil_div, counted
 from fxfuser.lowering.sections import Section
@@ -11,6 +13,8 @@ from fxfuser.partition.sizes import static
 
 _BYTES_IN_FLIGHT = 16
 _MOST_ELEMENTS = 16
+# For one thread, in the op table's units. Past it memory is no limit, and more lanes only slow the compiler.
+_MOST_ARITHMETIC = 2048
 
 
 @dataclass(frozen=True)
@@ -54,13 +58,14 @@ class Pointwise:
 
 
 def schedule_pointwise(section: Section, threads: int | None) -> Pointwise:
-    count, lanes = static(section.outer.extent), choose_lanes(section, section.outer)
+    arithmetic = sum(OPS[node.target].cost for node, _, value in section.evaluations if not isinstance(value, ir.Load))
+    most = max(1, min(_MOST_ELEMENTS, _MOST_ARITHMETIC // max(1, arithmetic)))
+    count, lanes = static(section.outer.extent), choose_lanes(section, section.outer, most)
     streams = [a for a in accesses(section, section.outer)[: len(section.loads)] if a.traffic * 4 > count * a.itemsize]
     in_flight = max(1, sum(access.itemsize for access in streams)) * lanes.width
     chunks = 1
     # More loads in flight hide latency, once there are enough threads to fill the GPU.
-    while in_flight * chunks < _BYTES_IN_FLIGHT and 2 * chunks * lanes.width <= min(
-        _MOST_ELEMENTS, count // RESIDENT_THREADS
-    ):
+    most = min(most, count // RESIDENT_THREADS)
+    while in_flight * chunks < _BYTES_IN_FLIGHT and 2 * chunks * lanes.width <= most:
         chunks *= 2
     return Pointwise(section, threads or DEFAULT_THREADS, lanes, chunks)
