@@ -2,14 +2,14 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from fxfuser.lowering import ir
-from fxfuser.lowering.index import ZERO, Index, Lookup, Var, address, coordinates, dense, translate, walk
+from fxfuser.lowering.index import Index, Lookup, Var, address, coordinates, dense, translate, walk
 from fxfuser.lowering.ir import Guard, Scalar, Unsupported, Value
 from fxfuser.partition.graph import Node
 from fxfuser.partition.layout import Layout
-from fxfuser.partition.sizes import Size, at_most, product, typical
+from fxfuser.partition.sizes import Size, at_most, typical
 from fxfuser.runtime.dtypes import FROM_TORCH, DType
 from fxfuser.runtime.primitives import COMBINERS
 
@@ -41,6 +41,34 @@ def is_column(variable: Var) -> bool:
 
 def dtype_of(tensor: Node) -> DType:
     return FROM_TORCH[tensor.tensor.dtype]
+
+
+class _Rows(NamedTuple):
+    """An operand as the rows that are reduced. `starts` and `numbers` have the sizes of the result."""
+
+    run: Layout
+    """One row."""
+    starts: Layout
+    numbers: Layout
+    """Counts the rows in the operand's memory order."""
+
+
+@functools.lru_cache(maxsize=1024)
+def _rows(operand: Layout, dims: tuple[int, ...], result: Layout) -> _Rows:
+    along = [dim for dim in operand.memory_order if dim in dims]
+    kept = [dim for dim in range(len(operand.sizes)) if dim not in dims]
+    in_result = dict(zip(kept, kept if len(result.sizes) == len(operand.sizes) else range(len(kept)), strict=True))
+    kept.sort(key=lambda dim: -typical(operand.strides[dim]))
+
+    def over_result(strides: Sequence[Size], offset: Size) -> Layout:
+        by_dim = {in_result[dim]: stride for dim, stride in zip(kept, strides, strict=True)}
+        return Layout(result.sizes, tuple(by_dim.get(dim, 0) for dim in range(len(result.sizes))), offset)
+
+    return _Rows(
+        Layout(tuple(operand.sizes[dim] for dim in along), tuple(operand.strides[dim] for dim in along)),
+        over_result([operand.strides[dim] for dim in kept], operand.offset),
+        over_result(dense([operand.sizes[dim] for dim in kept]).strides, 0),
+    )
 
 
 class Element:
@@ -95,18 +123,14 @@ class Element:
 
     def reduce(self, kind: str, operand: Node, dims: Sequence[int], dtype: DType) -> Value:
         """Combines `operand`, converted to `dtype`, along `dims`. 16-bit floats accumulate in f32."""
-        layout = operand.layout
-        along = [dim for dim in layout.memory_order if dim in dims]
-        run = Layout(tuple(layout.sizes[dim] for dim in along), tuple(layout.strides[dim] for dim in along))
-        extent = run.numel
+        rows = _rows(operand.layout, tuple(dims), self.layout)
+        extent = rows.run.numel
         if extent == 0:
             return identity(kind, dtype.wide)
-        kept = [dim for dim in range(len(layout.sizes)) if dim not in dims]
-        own = kept if len(self.layout.sizes) == len(layout.sizes) else range(len(kept))
-        start, row = self._row(operand, dict(zip(kept, own, strict=True)))
+        start, row = self._locate(rows)
 
         def term(position: Index, guard: Guard) -> Value:
-            return self.source.read(operand, start + walk(position, run), guard).to(dtype).widened()
+            return self.source.read(operand, start + walk(position, rows.run), guard).to(dtype).widened()
 
         if isinstance(extent, int) and extent <= _UNROLLED:
             terms = [term(Index.of(position), self.guard) for position in range(extent)]
@@ -114,39 +138,28 @@ class Element:
             return functools.reduce(functools.partial(ir.apply, COMBINERS[kind]), terms[1:], first)
         if stand_in := self.source.stand_in(self.op, row, extent):
             return stand_in.to(dtype.wide)
-        return ir.Reduce(kind, term(Index.of(column(extent)), self._row_guard(row, operand, kept)), column(extent))
+        return ir.Reduce(kind, term(Index.of(column(extent)), self._row_guard(row, rows)), column(extent))
 
     def cumsum(self, operand: Node, dim: int) -> Value:
-        extent, others = self.layout.sizes[dim], [d for d in range(len(self.layout.sizes)) if d != dim]
-        start, row = self._row(operand, {d: d for d in others})
+        extent, rows = self.layout.sizes[dim], _rows(operand.layout, (dim,), self.layout)
+        start, row = self._locate(rows)
         if stand_in := self.source.stand_in(self.op, row, extent):
             return stand_in.to(self.dtype.wide)
         along = Index.of(column(extent))
         if self.coordinates[dim] != along:
             raise Unsupported(f"{self.op.name} is a running sum, and is read out of order")
         offset = start + along * operand.layout.strides[dim]
-        term = self.source.read(operand, offset, self._row_guard(row, operand, others))
+        term = self.source.read(operand, offset, self._row_guard(row, rows))
         return ir.Scan(term.to(self.dtype).widened(), column(extent))
 
-    def _row(self, operand: Node, own_dim: dict[int, int]) -> tuple[Index, Index]:
-        """Where this element's row starts in `operand`, and the row's number in the operand's memory order."""
-        layout = operand.layout
-        order = sorted(own_dim, key=lambda dim: -typical(layout.strides[dim]))
-        counted = dense([layout.sizes[dim] for dim in order]).strides
+    def _locate(self, rows: _Rows) -> tuple[Index, Index]:
+        """Where this element's row starts in the operand, and the row's number."""
+        return translate(self.offset, self.layout, rows.starts), translate(self.offset, self.layout, rows.numbers)
 
-        def spread(strides: Sequence[Size], start: Size) -> Index:
-            aligned: list[Size] = [0] * len(self.layout.sizes)
-            for dim, stride in zip(order, strides, strict=True):
-                aligned[own_dim[dim]] = stride
-            return translate(self.offset, self.layout, Layout(self.layout.sizes, tuple(aligned), start))
-
-        return spread([layout.strides[dim] for dim in order], layout.offset), spread(counted, 0) if order else ZERO
-
-    def _row_guard(self, row: Index, operand: Node, kept: Sequence[int]) -> Guard:
+    def _row_guard(self, row: Index, rows: _Rows) -> Guard:
         """A row is reduced once for all its columns, so only conditions on the whole row can guard it."""
         guard = tuple(condition for condition in self.guard if not any(map(is_column, condition.variables)))
-        rows = product(operand.layout.sizes[dim] for dim in kept)
-        is_valid = len(guard) == len(self.guard) or (at_most(0, row.low) and at_most(row.high + 1, rows))
+        is_valid = len(guard) == len(self.guard) or (at_most(0, row.low) and at_most(row.high + 1, rows.numbers.span))
         if any(map(is_column, row.variables)):
             raise ir.ReadAcrossRows(f"{self.op.name} is a reduction, and is read across its rows")
         if not is_valid:

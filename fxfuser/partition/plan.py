@@ -47,24 +47,35 @@ def assemble(placement: Placement) -> Plan:
         if slot % 2 == 0:
             group = placement.group(slot)
             leading, inner = _split_views(group)
-            add_meta(leading)
+            add_meta(leading | _allocations(tensor for op in group.ops for tensor in op.inputs))
             add(Partition("kernel", tuple(in_program_order([*group.ops, *inner])), group))
             continue
         for call in in_program_order(placement.members[slot]):
-            add_meta(_views(call.inputs))
+            if _is_allocation(call):
+                continue
+            add_meta(_views(call.inputs) | _allocations(call.inputs))
             if call.kind is Kind.ATEN:
                 add(Partition("aten", (call,)))
             elif call.target is operator.getitem and partitions and partitions[-1].nodes[0] is call.args[0]:
                 partitions[-1] = Partition("aten", (*partitions[-1].nodes, call))
             else:
                 add_meta([call])
-    add_meta(_views(placement.graph.returned))
+    add_meta(_views(placement.graph.returned) | _allocations(placement.graph.returned))
     add(None)
     return Plan(placement.graph, tuple(partitions), placement.cost)
 
 
 def _views(tensors: Iterable[Node]) -> set[Node]:
     return {view for tensor in tensors for view in tensor.view_chain()}
+
+
+def _is_allocation(node: Node) -> bool:
+    """It needs nothing, so it can wait until it is used."""
+    return node.kind is Kind.META and node.type is not None and not node.inputs
+
+
+def _allocations(tensors: Iterable[Node]) -> set[Node]:
+    return {tensor.base for tensor in tensors if _is_allocation(tensor.base)}
 
 
 def _split_views(group: Group) -> tuple[set[Node], set[Node]]:
