@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from importlib.metadata import entry_points
 from typing import Any
 
+import torch
 from functorch.compile import aot_module_simplified, min_cut_rematerialization_partition
 from torch import fx
 
@@ -13,8 +14,9 @@ from fxfuser.dump import dump
 from fxfuser.lowering.decompositions import DECOMPOSITIONS
 from fxfuser.options import Options, read_options
 from fxfuser.runtime.launcher import FallbackWarning, warn_once
-from fxfuser.torch_internals import boxed, hidden_from_dynamo, register_backend
-from fxfuser.tracing_faults import keep_copies, keep_strides, would_lose_an_update
+from fxfuser.runtime.overlap import ArgumentsOverlap
+from fxfuser.torch_internals import boxed, hidden_from_dynamo, is_plain_memory, no_autocast, register_backend
+from fxfuser.tracing_faults import keep_copies, keep_strides, save_what_reads_updated_arguments, would_lose_an_update
 
 NAME = "fxfuser"
 
@@ -46,8 +48,7 @@ def compile_module(
         graph = compile_graph(aten_module, options, role)
         if options.dump:
             dump(graph, options.dump)
-        # Autograd calls a backward graph from outside the frame that Dynamo was told to leave alone.
-        return boxed(hidden_from_dynamo(runner(graph)) if role == "backward" else runner(graph))
+        return boxed(_as_backward(runner(graph), aten_module) if role == "backward" else runner(graph))
 
     compiled = aot_module_simplified(
         module,
@@ -55,11 +56,39 @@ def compile_module(
         fw_compiler=functools.partial(compile_aten, "forward"),
         bw_compiler=functools.partial(compile_aten, "backward"),
         inference_compiler=functools.partial(compile_aten, "inference"),
-        partition_fn=min_cut_rematerialization_partition,
+        partition_fn=_split_joint_graph,
         decompositions=DECOMPOSITIONS,
         keep_inference_input_mutations=True,
     )
-    return hidden_from_dynamo(compiled)
+
+    @hidden_from_dynamo
+    def run(*args: Any) -> Any:
+        try:
+            return compiled(*args)
+        except ArgumentsOverlap:
+            warn_once(FallbackWarning, "fxfuser leaves a call to PyTorch: it updates an argument that overlaps another")
+        return module(*args)
+
+    return run
+
+
+def _split_joint_graph(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+    save_what_reads_updated_arguments(joint)
+    return min_cut_rematerialization_partition(joint, *args, **kwargs)
+
+
+def _as_backward(run: Runner, module: fx.GraphModule) -> Runner:
+    """Autograd calls a backward graph with no guards, and under whatever state its own caller has."""
+    placeholders = module.graph.find_nodes(op="placeholder")
+    gradients = [position for position, node in enumerate(placeholders) if node.name.startswith("tangents")]
+
+    @hidden_from_dynamo
+    def backward(arguments: list[Any]) -> Any:
+        is_plain = all(is_plain_memory(arguments[k]) for k in gradients if isinstance(arguments[k], torch.Tensor))
+        with no_autocast():
+            return run(arguments) if is_plain else module(*arguments)
+
+    return backward
 
 
 def register() -> None:

@@ -6,7 +6,7 @@ import torch
 from torch import fx
 
 from fxfuser.lowering.program import LoweredPlan, lower_plan
-from fxfuser.lowering.rules import SYMBOLIC_SIZES, KernelRules
+from fxfuser.lowering.rules import FAULT, SYMBOLIC_SIZES, KernelRules
 from fxfuser.options import Options
 from fxfuser.partition import partition
 from fxfuser.partition.plan import Plan
@@ -24,17 +24,19 @@ class CompiledGraph:
     executable: Executable
 
 
-def kernel_rules(module: fx.GraphModule) -> KernelRules:
+def kernel_rules(module: fx.GraphModule, strict: bool = True) -> KernelRules:
     """Beside a GPU, CPU tensors are PyTorch's job: the emulator would only slow them down."""
     values = (node.meta.get("val") for node in module.graph.nodes)
-    return KernelRules("cuda" if any(isinstance(v, torch.Tensor) and v.is_cuda for v in values) else "cpu")
+    return KernelRules("cuda" if any(isinstance(v, torch.Tensor) and v.is_cuda for v in values) else "cpu", strict)
 
 
 def compile_graph(module: fx.GraphModule, options: Options, role: str = "inference") -> CompiledGraph:
-    rules = kernel_rules(module)
+    rules = kernel_rules(module, options.strict)
     plan = partition(module, rules, options.skip_unused, frees_arguments=role == "backward")
     if any(node.reason == SYMBOLIC_SIZES for node in plan.graph.nodes):
         advice = "pass dynamic=False to torch.compile to get kernels for each shape"
         warn_once(FallbackWarning, f"fxfuser leaves ops on symbolic sizes to PyTorch; {advice}")
+    for node in (node for node in plan.graph.nodes if node.reason.startswith(FAULT)):
+        warn_once(FallbackWarning, f"fxfuser leaves {node.target} to PyTorch: {node.reason}")
     lowered = lower_plan(plan)
     return CompiledGraph(role, plan, rules, lowered, Executable(lowered.program, options.strict))

@@ -42,6 +42,20 @@ def storage_identity(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
 
+def has_storage(tensor: torch.Tensor) -> bool:
+    """False for the wrappers that `torch.func` and batched gradients use."""
+    return torch._C._has_storage(tensor) and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+
+
+def is_plain_memory(tensor: torch.Tensor) -> bool:
+    """Whether a tensor's values are the bytes at its pointer. Autograd also passes gradients that are not."""
+    return has_storage(tensor) and not (tensor._is_zerotensor() or tensor.is_neg() or tensor.is_conj())
+
+
+def no_autocast() -> contextlib.AbstractContextManager[None]:
+    return torch._C._DisableAutocast()
+
+
 def argument_names(op: OpOverload) -> list[str]:
     return [argument.name for argument in op._schema.arguments]
 

@@ -1,9 +1,12 @@
-"""Guards against the places where torch's tracing departs from eager before any backend sees the graph."""
+"""Guards against the places where torch's tracing departs from eager."""
+
+import operator
 
 import torch
 from torch import fx
+from torch.utils.checkpoint import CheckpointPolicy
 
-from fxfuser.torch_internals import storage_identity
+from fxfuser.torch_internals import has_storage, storage_identity
 
 _VIEW_OR_COPY = {"contiguous", "reshape", "reshape_as", "flatten", "ravel"}
 # Their forms that are not in place give a contiguous result, whatever the operand's strides.
@@ -15,7 +18,7 @@ _LOSES_STRIDES = {
 
 def _value(node: object) -> torch.Tensor | None:
     value = node.meta.get("example_value") if isinstance(node, fx.Node) else None
-    return value if isinstance(value, torch.Tensor) and value.layout is torch.strided else None
+    return value if isinstance(value, torch.Tensor) and value.layout is torch.strided and has_storage(value) else None
 
 
 def _name(node: fx.Node) -> str:
@@ -56,20 +59,32 @@ def keep_copies(module: fx.GraphModule) -> None:
 
 
 def keep_strides(module: fx.GraphModule) -> None:
-    """Rewrites `x.masked_fill_(...)` and its kind as `x.copy_(x.masked_fill(...))`, which keeps `x`'s strides."""
+    """Rewrites `x.tril_()` and its kind as `x.copy_(x.clone().tril_())`, which keeps `x`'s strides."""
     for node in [n for n in module.graph.nodes if n.op == "call_method" and n.target in _LOSES_STRIDES]:
         value = _value(node)
         if value is None or not all(isinstance(stride, int) for stride in value.stride()):
             continue
         if list(value.stride()) != sorted(value.stride(), reverse=True):
             with module.graph.inserting_before(node):
-                if node.target == "zero_":
-                    result = module.graph.call_function(torch.zeros_like, node.args)
-                else:
-                    result = module.graph.call_method(_name(node).removesuffix("_"), node.args, node.kwargs)
-            result.meta.update(node.meta, example_value=None)
+                copy = module.graph.call_method("clone", node.args[:1])
+                result = module.graph.call_method(_name(node), (copy, *node.args[1:]), node.kwargs)
+            for added in (copy, result):
+                added.meta.update(node.meta, example_value=None)
             node.target, node.args, node.kwargs = "copy_", (node.args[0], result), {}
             module.recompile()
+
+
+def save_what_reads_updated_arguments(joint: fx.GraphModule) -> None:
+    """Stops the backward graph from computing a value again from an argument that the forward has since updated."""
+    updates = joint.graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
+    aliases = [update.args[0] for update in updates]
+    for alias in aliases:
+        for user in alias.users.keys() - updates:
+            is_piece = user.target is operator.getitem
+            if is_piece or getattr(user.target, "is_view", False) or user.target is torch.ops.aten._unsafe_view.default:
+                aliases.append(user)
+            elif user.op == "call_function":
+                user.meta["recompute"] = CheckpointPolicy.MUST_SAVE
 
 
 def would_lose_an_update(module: fx.GraphModule) -> bool:

@@ -1,5 +1,6 @@
 """`torch.compile(backend="fxfuser")` as users meet it."""
 
+import dataclasses
 import gc
 import subprocess
 import sys
@@ -12,6 +13,7 @@ import torch
 import torch.nn.functional as F
 
 import fxfuser
+from fxfuser.lowering.ops import OPS
 from fxfuser.runtime import buffers, launcher
 
 from support import check, replica, run_compiled
@@ -73,6 +75,25 @@ def test_a_call_whose_strides_are_not_the_traced_ones(device):
     assert len(report.kernels) == 1
 
 
+def test_a_call_whose_dtype_is_not_the_traced_one_is_an_error(device):
+    with pytest.raises(RuntimeError, match=r"misdeclared was traced as torch.bool\[2, 2\], but is torch.int64"):
+        run_compiled(lambda x: ~misdeclared(x), torch.ones(2, 2, dtype=torch.bool, device=device))
+
+
+def test_a_complex_number_beside_real_tensors(device):
+    check(lambda x: (x * 2 == 1j) | (x > 0), torch.randn(4, device=device), fallbacks=["aten.eq.Scalar"])
+
+
+def test_a_fault_in_lowering_costs_only_its_op(monkeypatch):
+    relu = torch.ops.aten.relu.default
+    monkeypatch.setitem(OPS, relu, dataclasses.replace(OPS[relu], lower=lambda element, x: 1 / 0))
+    with pytest.raises(Exception, match="KernelBuildError: lowering failed with ZeroDivisionError"):
+        check(lambda x: x.sin().relu(), torch.randn(4))
+    monkeypatch.delenv("FXFUSER_STRICT")
+    with pytest.warns(fxfuser.FallbackWarning, match="leaves aten.relu.default to PyTorch: lowering failed"):
+        check(lambda x: x.sin().relu(), torch.randn(4), kernels=1, fallbacks=["aten.relu.default"])
+
+
 def test_control_flow(device):
     def fn(x):
         return torch.cond(x.sum() > 0, torch.sin, torch.cos, [x * 2]) + 1
@@ -103,37 +124,6 @@ def test_sizes_that_depend_on_data(device):
             lambda x: x[x * 2 > 0].sum() + x * x.max().item(), torch.randn(20, device=device), fallbacks=None
         )
     assert report.kernels
-
-
-def test_a_reshape_of_an_updated_argument_copies_where_eager_does(device):
-    def fn(x):
-        x[0] = 5
-        x.neg_()
-        return x.contiguous(), x.reshape(-1), x[0].reshape(-1), torch.flatten(x.t())
-
-    check(fn, torch.randn(4, 6, device=device)[:, :3])
-
-
-def test_an_update_through_a_transposed_view_keeps_the_strides(device):
-    def fn(x):
-        y = x.permute(0, 2, 1).reshape(4, -1)
-        y.t().zero_()
-        z = x.permute(2, 0, 1) + 1
-        return y, z.masked_fill_(z > 1, 0), z.triu_()
-
-    check(fn, torch.randn(2, 4, 6, device=device))
-
-
-def test_an_update_of_a_float64_scalar_is_not_lost():
-    def fn(count):
-        count.sub_(3)
-        return count * 2
-
-    launcher.warn_once.cache_clear()
-    count = torch.tensor(1.0, dtype=torch.float64)
-    with pytest.warns(fxfuser.FallbackWarning, match="0-d float64 CPU tensor"):
-        assert torch.compile(fn, backend="fxfuser")(count) == -4
-    assert count == -2
 
 
 def test_training(device):

@@ -1,6 +1,6 @@
 """Lowers a plan to a program: a launch for each kernel partition, and calls for the rest."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +12,9 @@ from fxfuser.lowering.writer import Scratch
 from fxfuser.partition.graph import Group, Kind, Node, in_program_order
 from fxfuser.partition.layout import TensorType
 from fxfuser.partition.plan import Partition, Plan
+from fxfuser.partition.sizes import static
 from fxfuser.runtime import buffers
+from fxfuser.runtime.overlap import refuse_overlap
 from fxfuser.runtime.program import Call, Launch, Program, Ref
 
 aten = torch.ops.aten
@@ -58,8 +60,10 @@ class _Lowering:
     def run(self) -> LoweredPlan:
         graph = self.plan.graph
         if graph.frees_arguments:
-            # Dynamo has checked the strides of a forward graph's arguments, but nobody those of saved tensors.
-            self._check_strides(graph.arguments)
+            # Dynamo has checked the types of a forward graph's arguments, but nobody those of saved tensors.
+            self._check_types(graph.arguments)
+        elif not self.updated.isdisjoint(graph.arguments) and len(graph.traced_storage) > 1:
+            self._check_overlap(graph.traced_storage)
         for partition in self.plan.partitions:
             if partition.group:
                 self._launch(partition, partition.group)
@@ -67,16 +71,30 @@ class _Lowering:
             for node in partition.nodes:
                 if node.kind is not Kind.VIEW or node in self.built_views:
                     self.steps.append(_call(node))
-                    self._check_strides([node])
+                    self._check_types([node])
         constants = {n.name: n.target for n in graph.nodes if n.kind is Kind.INPUT and n.target is not None}
         arguments = tuple(node.name for node in graph.arguments)
         return LoweredPlan(Program(arguments, constants, tuple(self.steps), _references(graph.outputs)), self.launches)
 
-    def _check_strides(self, nodes: Iterable[Node]) -> None:
+    def _check_overlap(self, storages: Mapping[Node, int]) -> None:
+        """Nor does Dynamo notice if arguments that were apart when traced overlap in a later call."""
+
+        def size(type: TensorType) -> int | None:
+            return (
+                static(type.layout.span) * type.dtype.itemsize * (type.layout.numel != 0)
+                if type.layout.is_static
+                else None
+            )
+
+        facts = tuple((size(node.tensor), node in self.updated, storage) for node, storage in storages.items())
+        self.steps.append(Call("no overlap", refuse_overlap, (_references(list(storages)), facts)))
+
+    def _check_types(self, nodes: Iterable[Node]) -> None:
         for node in nodes:
             is_relied_on = node in self.laid_out and node.parent is None and node not in self.updated
-            if is_relied_on and node.type and node.layout.is_static and node.layout.numel not in (0, 1):
-                self.steps.append(Call(node.name, buffers.with_strides, (Ref(node.name), node.layout.strides)))
+            if is_relied_on and node.type and node.layout.is_static and node.target is not torch.empty_strided:
+                traced = (*node.layout[:2], node.tensor.dtype)
+                self.steps.append(Call(node.name, buffers.as_traced, (Ref(node.name), *traced, node.name)))
 
     def _launch(self, partition: Partition, group: Group) -> None:
         device, fresh = group.ops[0].tensor.device, [op for op, _ in group.stores if not op.updates_in_place]

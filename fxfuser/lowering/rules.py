@@ -13,8 +13,10 @@ from fxfuser.partition.graph import Group, Node, Refusal
 from fxfuser.partition.layout import Layout, TensorType
 from fxfuser.partition.sizes import Size
 from fxfuser.runtime.dtypes import FROM_TORCH
+from fxfuser.runtime.kernel import KernelBuildError
 
 SYMBOLIC_SIZES = "its sizes are symbolic"
+FAULT = "lowering failed with "
 
 
 class _Reads:
@@ -39,12 +41,15 @@ class _Reads:
 
 
 class KernelRules:
-    """`device_type` is where kernels run. Ops on tensors elsewhere are left to PyTorch."""
+    """`device_type` is where kernels run. Ops on tensors elsewhere are left to PyTorch.
+
+    Unless `strict`, a fault of ours in lowering an op or scheduling a group only refuses that one.
+    """
 
     most_ops = MOST_OPS
 
-    def __init__(self, device_type: str) -> None:
-        self._device_type = device_type
+    def __init__(self, device_type: str, strict: bool = True) -> None:
+        self._device_type, self._strict = device_type, strict
         self._whole_reads: dict[Node, list[tuple[Node, Layout]]] = {}
 
     def shape_only_arguments(self, target: Any) -> tuple[int, ...]:
@@ -68,10 +73,14 @@ class KernelRules:
             return f"not all its tensors are on one {self._device_type} device"
         if node.kwargs.get("pin_memory") or node.layout.numel == 0:
             return "its result is pinned or empty"
+        if any(isinstance(argument, complex) for argument in (*node.args, *node.kwargs.values())):
+            return "it takes a complex number"
         try:
             self._whole_reads[node] = self._reads(node, node.footprint)
         except Unsupported as reason:
             return str(reason)
+        except Exception as error:
+            return self._fault(error)
         return None
 
     def reads(self, op: Node, region: Layout) -> list[tuple[Node, Layout]]:
@@ -95,4 +104,12 @@ class KernelRules:
             schedule(group)
         except Unsupported as reason:
             return Refusal(str(reason), reason.conflict)
+        except Exception as error:
+            return Refusal(self._fault(error))
         return None
+
+    def _fault(self, error: Exception) -> str:
+        reason = f"{FAULT}{type(error).__name__}: {error}"
+        if self._strict:
+            raise KernelBuildError(reason) from error
+        return reason

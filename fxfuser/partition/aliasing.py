@@ -44,7 +44,10 @@ def read_graph(module: fx.GraphModule, rules: Rules, frees_arguments: bool = Fal
             live.update(node.inputs)
     nodes = tuple(node for node in reader.order if node in live)
     follows = _ordering(nodes, reader.effects, reader.writes)
-    return Graph(nodes, arguments, outputs, follows, frozenset(reader.read_as_storage), frees_arguments)
+    first: dict[int, int] = {}
+    tensors = (node for node in arguments if node.type)
+    traced = {node: first.setdefault(storage_identity(reader.values[node]), node.position) for node in tensors}
+    return Graph(nodes, arguments, outputs, follows, frozenset(reader.read_as_storage), traced, frees_arguments)
 
 
 def _ordering(
@@ -121,7 +124,7 @@ class _Reader:
         self.effects: list[Node] = []
         self.writes: dict[Node, list[Node]] = {}
         self.read_as_storage: set[Node] = set()
-        self._values: dict[Node, Any] = {}
+        self.values: dict[Node, Any] = {}
         self._written = {fx_node: written for fx_node in module.graph.nodes if (written := _written(fx_node))}
         self._overwritten = _storages(*(target for written in self._written.values() for target in written))
         self._restrided = _storages(*(n.args[0] for n in module.graph.nodes if _packet(n) in _STORAGE_READERS))
@@ -140,7 +143,7 @@ class _Reader:
         else:
             raise ValueError(f"expected an ATen graph, but {fx_node.name} is a {fx_node.op}")
         self.order.append(node)
-        self._values[node] = value
+        self.values[node] = value
         # An update's result is its destination; `follows` keeps later readers behind it.
         self.nodes[fx_node] = node.parent if node.updates_in_place and node.parent else node
 
@@ -207,7 +210,7 @@ class _Reader:
             return self._pointer_of_its_own(parent, fields)
         if own is None:
             return Node(kind=Kind.VIEW, **fields)
-        base_value = self._values[base]
+        base_value = self.values[base]
         if base.kind is not Kind.COMPUTE:
             # An argument's own offset changes from call to call, and so does what an absolute one means.
             if own.dtype != base.tensor.dtype or _packet(fx_node) is aten.as_strided:

@@ -100,6 +100,8 @@ class Graph:
     """Order that no value carries: updates after the reads of the old value, and effects in turn."""
     read_as_storage: frozenset[Node]
     """Buffers that `as_strided` or an unknown op may read beyond the view it is given."""
+    traced_storage: Mapping[Node, int]
+    """For each tensor argument, the position of the first that was traced on the same storage."""
     frees_arguments: bool = False
     """A backward graph holds the last reference to its saved tensors."""
 

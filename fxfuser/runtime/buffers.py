@@ -33,10 +33,14 @@ def tickets(count: int, which: int, device: torch.device) -> torch.Tensor:
     return _tickets[key]
 
 
-def with_strides(tensor: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor:
-    """`tensor`, copied if its strides are not those that were traced. A few ATen ops trace wrongly."""
+def as_traced(
+    tensor: torch.Tensor, sizes: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, name: str
+) -> torch.Tensor:
+    """`tensor`, as kernels expect it. A few ATen ops trace with other strides than they give, and are copied."""
+    if tensor.dtype is not dtype or tensor.shape != sizes:
+        raise RuntimeError(f"{name} was traced as {dtype}{list(sizes)}, but is {tensor.dtype}{list(tensor.shape)}")
     actual = tensor.stride()
-    if actual == strides or all(n < 2 or a == b for n, a, b in zip(tensor.shape, actual, strides, strict=True)):
+    if actual == strides or 0 in sizes or all(n < 2 or a == b for n, a, b in zip(sizes, actual, strides, strict=True)):
         return tensor
     distinct = tensor[tuple(slice(None) if stride else slice(1) for stride in strides)]
     copy = torch.empty_strided(distinct.shape, strides, dtype=tensor.dtype, device=tensor.device).copy_(distinct)

@@ -15,6 +15,7 @@ from fxfuser.runtime.emulator.arithmetic import Array, numpy_type
 from fxfuser.runtime.emulator.machine import Machine, Tile
 from fxfuser.runtime.emulator.memory import Clock, KernelFault, Memory
 from fxfuser.runtime.kernel import Kernel, Parameter
+from fxfuser.runtime.overlap import extent
 from fxfuser.runtime.primitives import CONSTANTS, RULES, TileType
 
 _BATCH_THREADS = 1 << 14
@@ -126,8 +127,7 @@ def _narrow(value: Any, blocks: Array) -> Any:
 
 def _memory(parameter: Parameter, tensor: torch.Tensor, clock: Clock) -> Memory:
     """The elements from a tensor's first to its last, shared with the tensor."""
-    extent = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)) + 1
-    flat = tensor.detach().as_strided((extent if tensor.numel() else 0,), (1,))
+    flat = tensor.detach().as_strided((extent(tensor),), (1,))
     data = flat.view(torch.uint8).numpy().view(numpy_type(parameter.type.dtype))
     return Memory(parameter.name, parameter.type, data, len(data), clock)
 

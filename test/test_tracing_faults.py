@@ -1,0 +1,121 @@
+"""Programs on which torch's tracing, or autograd, would hand the backend something other than eager's."""
+
+import pytest
+import torch
+
+import fxfuser
+from fxfuser.runtime import launcher
+
+from support import check, replica, run_compiled
+
+
+def test_a_reshape_of_an_updated_argument_copies_where_eager_does(device):
+    def fn(x):
+        x[0] = 5
+        x.neg_()
+        return x.contiguous(), x.reshape(-1), x[0].reshape(-1), torch.flatten(x.t())
+
+    check(fn, torch.randn(4, 6, device=device)[:, :3])
+
+
+def test_an_update_through_a_transposed_view_keeps_the_strides(device):
+    def fn(x):
+        y = x.permute(0, 2, 1).reshape(4, -1)
+        y.t().zero_()
+        z = x.permute(2, 0, 1) + 1
+        return y, z.masked_fill_(z > 1, 0), z.triu_()
+
+    check(fn, torch.randn(2, 4, 6, device=device))
+
+
+def test_an_update_of_a_float64_scalar_is_not_lost():
+    def fn(count):
+        count.sub_(3)
+        return count * 2
+
+    launcher.warn_once.cache_clear()
+    count = torch.tensor(1.0, dtype=torch.float64)
+    with pytest.warns(fxfuser.FallbackWarning, match="0-d float64 CPU tensor"):
+        assert torch.compile(fn, backend="fxfuser")(count) == -4
+    assert count == -2
+
+
+def assert_same_gradient(fn, *args, backward=lambda result, leaf: torch.autograd.grad(result.sum(), leaf)):
+    """The gradient is taken for the first argument."""
+    ours, eagers = ([replica(arg) for arg in args] for _ in range(2))
+    result, report = run_compiled(fn, ours[0].requires_grad_(), *ours[1:])
+    expected = fn(eagers[0].requires_grad_(), *eagers[1:])
+    torch.testing.assert_close((backward(result, ours[0]), ours), (backward(expected, eagers[0]), eagers))
+    assert report.kernels
+
+
+READS = {
+    "product": lambda b: b * 2,
+    "clone": lambda b: b.clone(),
+    "slice": lambda b: b[1:].t()[0].sqrt(),
+    "piece": lambda b: b.chunk(2)[1].unbind(1)[0] + 1,
+}
+
+
+@pytest.mark.parametrize("read", READS)
+def test_gradients_use_a_buffer_as_it_was_before_its_update(device, read):
+    def fn(weight, buffer):
+        result = weight * READS[read](buffer)
+        buffer.mul_(0.5).add_(1)
+        return result
+
+    assert_same_gradient(fn, torch.rand((), device=device), torch.rand(4, 3, device=device))
+
+
+def test_an_update_that_saves_its_own_operand(device):
+    assert_same_gradient(lambda x: (x.t() * 2).cumprod_(0), torch.rand(6, 8, device=device))
+
+
+def test_a_backward_pass_under_autocast_keeps_its_traced_dtypes(device):
+    x = torch.randn(4, 4, device=device, requires_grad=True)
+    (expected,) = torch.autograd.grad((x.sin() @ x).sum(), x)
+    loss, _ = run_compiled(lambda x: (x.sin() @ x).sum(), x)
+    with torch.autocast(device):
+        torch.testing.assert_close(torch.autograd.grad(loss, x)[0], expected)
+
+
+ODD_GRADIENTS = {
+    "zero": lambda y, x: torch.autograd.grad(y.sgn(), x),
+    "batched": lambda y, x: torch.autograd.grad(y, x, torch.arange(3.0, device=x.device), is_grads_batched=True),
+    "negated": lambda y, x: torch.autograd.grad(torch.complex(torch.ones_like(y), y).conj().mul(1 + 2j).real, x),
+}
+
+
+@pytest.mark.parametrize("kind", ODD_GRADIENTS)
+def test_gradients_that_are_not_plain_memory(device, kind):
+    assert_same_gradient(lambda x: (x * x).sum(), torch.randn(5, device=device), backward=ODD_GRADIENTS[kind])
+
+
+def test_function_transforms(device):
+    check(
+        torch.func.vmap(torch.func.grad(lambda row: row.float().sin().sum())),
+        torch.randn(3, 4, device=device),
+        kernels=1,
+    )
+
+
+def test_arguments_that_overlap_only_in_a_later_call(device):
+    def fn(x, y):
+        before = y.cumsum(0) + y
+        x.add_(1)
+        return before, y * 2
+
+    launcher.warn_once.cache_clear()
+    compiled = torch.compile(fn, backend="fxfuser", dynamic=False)
+    compiled(torch.zeros(4, device=device), torch.zeros(4, device=device))
+    ours, eagers = (torch.arange(8.0, device=device) for _ in range(2))
+    torch.testing.assert_close(compiled(ours[:4], ours[4:]), fn(eagers[:4], eagers[4:]))
+    with pytest.warns(fxfuser.FallbackWarning, match="overlaps another"):
+        torch.testing.assert_close(compiled(ours[:4], ours[3:7]), fn(eagers[:4], eagers[3:7]))
+    torch.testing.assert_close(ours, eagers)
+
+
+def test_arguments_traced_as_interleaved_still_get_kernels(device):
+    pool = torch.zeros(4, 6, device=device)
+    _, report = run_compiled(lambda x, y: x.add_(y + 1)[:0], pool[:, :3], pool[:, 3:])
+    assert report.kernels and pool.sum(0).tolist() == [4, 4, 4, 0, 0, 0]
