@@ -34,7 +34,8 @@ class _Sweep:
         self.ready_calls: list[tuple[int, Node]] = []
         self.unplaced = list(reversed(self.waiting))
         self.unplaced_calls = [node for node in self.unplaced if node.kind is Kind.ATEN]
-        self.uses = Counter(storage for node in self.waiting for storage in _storages(node))
+        self.storages = {node: tuple(dict.fromkeys(need.storage for need in node.needs)) for node in self.waiting}
+        self.uses = Counter(itertools.chain.from_iterable(self.storages.values()))
         self.uses.update(output.storage for output in graph.returned)
         self.early: dict[Node, int] = {}
         """Bytes that nodes placed ahead of their turn have added, net of what they freed."""
@@ -57,7 +58,8 @@ class _Sweep:
 
     def _place(self, node: Node, slot: int) -> None:
         self.slots[node] = slot
-        self.uses.subtract(_storages(node))
+        for storage in self.storages[node]:
+            self.uses[storage] -= 1
         for successor in self.graph.successors[node]:
             self.waiting[successor] -= 1
             if not self.waiting[successor]:
@@ -84,8 +86,10 @@ class _Sweep:
         used: Counter[Node] = Counter()
         changes = []
         for node in nodes:
-            used.update(_storages(node))
-            dead = (storage for storage in _storages(node) if used[storage] + already[storage] == self.uses[storage])
+            used.update(self.storages[node])
+            dead = (
+                storage for storage in self.storages[node] if used[storage] + already[storage] == self.uses[storage]
+            )
             freed = sum(s.new_bytes for s in dead if s.kind is not Kind.INPUT or self.graph.frees_arguments)
             changes.append(node.new_bytes - freed)
         return list(itertools.accumulate(changes))
@@ -108,7 +112,7 @@ class _Sweep:
         candidates, were_ready = self._candidates()
         turn = self._first(self.unplaced_calls)
         due = [op for op in candidates if op.position < turn]
-        chains = self._affordable(candidates[len(due) :], Counter(s for op in due for s in _storages(op)))
+        chains = self._affordable(candidates[len(due) :], Counter(s for op in due for s in self.storages[op]))
         accepted = self._accepted(due + in_program_order(op for chain in chains for op in chain))
         for chain in chains:
             if kept := [op for op in chain if op in accepted]:
@@ -200,7 +204,3 @@ class _Sweep:
             else:
                 dropped.add(op)
         return kept
-
-
-def _storages(node: Node) -> Iterable[Node]:
-    return dict.fromkeys(need.storage for need in node.needs).keys()
