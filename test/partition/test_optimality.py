@@ -5,6 +5,7 @@ The two share the fusion predicate and the byte counts. The search has its own n
 
 import itertools
 import math
+import os
 import random
 from collections import defaultdict
 
@@ -17,7 +18,7 @@ from fxfuser.partition.graph import Group, Kind
 
 from support import trace
 
-GRAPHS = 500
+GRAPHS = int(os.environ.get("FXFUSER_TEST_GRAPHS", "500"))
 SIDE = 192
 UNARY = [torch.neg, torch.relu, torch.exp, torch.sin, torch.Tensor.half, torch.Tensor.double, lambda x: x * 2]
 BINARY = [torch.add, torch.mul, torch.maximum, torch.div]
@@ -138,10 +139,10 @@ def compare(seed):
 def test_fewest_kernels_always_and_least_io_nearly_always():
     results = {seed: compare(seed) for seed in range(GRAPHS)}
     assert all(best <= ours for ours, best in results.values()), "the search missed a plan"
-    assert [seed for seed, (ours, best) in results.items() if ours[0] != best[0]] == []
     several = sum(best[0] >= 2 for _, best in results.values())
     least_io = sum(ours == best for ours, best in results.values())
     print(f"{several} of {GRAPHS} graphs need two or more kernels; {least_io} have the least I/O")
+    assert [seed for seed, (ours, best) in results.items() if ours[0] != best[0]] == []
     assert several >= GRAPHS / 2
     assert least_io >= 0.95 * GRAPHS
 
