@@ -8,7 +8,7 @@ from llvmlite import ir
 from fxfuser.runtime.dtypes import DType
 from fxfuser.runtime.primitives import TileType
 
-BIT, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 16, 32, 64))
+BIT, I32, I64 = (ir.IntType(bits) for bits in (1, 32, 64))
 _CONSTRAINTS = {"i16": "h", "i32": "r", "i64": "l", "float": "f", "double": "d"}
 
 
