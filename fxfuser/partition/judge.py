@@ -12,7 +12,7 @@ class Judge:
         self.rules = rules
         self._verdicts: dict[Hashable, tuple[int, ...] | None] = {}
         """For each shape of group: None if accepted, or else the positions of the ops in conflict."""
-        self._conflicts: dict[Node, list[frozenset[Node]]] = defaultdict(list)
+        self._conflicts: dict[Node, set[frozenset[Node]]] = defaultdict(set)
         self._forms: dict[Hashable, int] = {}
         self._form_of: dict[Node, int] = {}
 
@@ -24,7 +24,7 @@ class Judge:
             self._verdicts[shape] = None if refusal is None else tuple(map(group.ops.index, refusal.conflict))
         conflict = frozenset(group.ops[k] for k in self._verdicts[shape] or ())
         for op in conflict:
-            self._conflicts[op].append(conflict)
+            self._conflicts[op].add(conflict)
         return self._verdicts[shape] is None
 
     def _shape(self, group: Group) -> Hashable:

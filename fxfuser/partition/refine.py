@@ -41,7 +41,7 @@ class _Refiner:
             self.queued.remove(buffer)
             for early, late in itertools.pairwise(self._touching(buffer)):
                 for step in (self._recompute, self._sink, self._hoist):
-                    if {early, late} <= set(self._touching(buffer, (early, late))):
+                    if self._crosses(buffer, early, late):
                         self._try(self._chain(step, buffer, early, late))
 
     def _touching(self, buffer: Node, among: Iterable[int] | None = None) -> list[int]:
@@ -51,6 +51,9 @@ class _Refiner:
         if slots and buffer.kind is Kind.COMPUTE:
             slots.append(min(placement.slots[buffer]))
         return sorted(slots)
+
+    def _crosses(self, buffer: Node, early: int, late: int) -> bool:
+        return {early, late} <= set(self._touching(buffer, (early, late)))
 
     def _merge_kernels(self) -> None:
         members = self.placement.members
@@ -103,9 +106,10 @@ class _Refiner:
         exposed = {buffer}
         tried: set[Node] = set()
         for _ in range(_MOST_STEPS):
-            crossing = [b for b in exposed - tried if {early, late} <= set(self._touching(b, (early, late)))]
             if step == self._recompute:
                 crossing = [b for b in exposed - tried if b.kind is Kind.COMPUTE and placement.loads(b, late)]
+            else:
+                crossing = [b for b in exposed - tried if self._crosses(b, early, late)]
             if not crossing:
                 return
             # Work that moves later is followed by what feeds it; work that moves earlier, by what it feeds.

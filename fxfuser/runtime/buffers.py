@@ -9,12 +9,17 @@ from fxfuser.torch_internals import current_stream_handle
 _tickets: dict[tuple[torch.device, int, int, int], torch.Tensor] = {}
 
 
+def extent(sizes: Sequence[int], strides: Sequence[int]) -> int:
+    """How many elements lie from a tensor's first to its last."""
+    return 0 if 0 in sizes else sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True)) + 1
+
+
 def allocate(
     sizes: Sequence[int], strides: Sequence[int], offset: int, dtype: torch.dtype, device: torch.device
 ) -> torch.Tensor:
     if offset:
-        span = sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True)) + 1
-        tensor = torch.empty(offset + span, dtype=dtype, device=device).as_strided(sizes, strides, offset)
+        storage = torch.empty(offset + extent(sizes, strides), dtype=dtype, device=device)
+        tensor = storage.as_strided(sizes, strides, offset)
     else:
         tensor = torch.empty_strided(sizes, strides, dtype=dtype, device=device)
     if device.type == "cpu":

@@ -4,15 +4,11 @@ from collections.abc import Sequence
 
 import torch
 
+from fxfuser.runtime.buffers import extent
+
 
 class ArgumentsOverlap(Exception):
     """Raised before the program has done anything. It was planned for arguments that do not overlap."""
-
-
-def extent(tensor: torch.Tensor) -> int:
-    """How many elements lie from a tensor's first to its last."""
-    steps = zip(tensor.shape, tensor.stride(), strict=True)
-    return sum((size - 1) * stride for size, stride in steps) + 1 if tensor.numel() else 0
 
 
 def refuse_overlap(tensors: Sequence[torch.Tensor], facts: Sequence[tuple[int | None, bool, int]]) -> None:
@@ -23,7 +19,8 @@ def refuse_overlap(tensors: Sequence[torch.Tensor], facts: Sequence[tuple[int | 
     open_ranges: list[tuple[int, bool, int]] = []
     for start, position in sorted((tensor.data_ptr(), position) for position, tensor in enumerate(tensors)):
         size, is_updated, storage = facts[position]
-        size = extent(tensors[position]) * tensors[position].itemsize if size is None else size
+        tensor = tensors[position]
+        size = extent(tensor.shape, tensor.stride()) * tensor.itemsize if size is None else size
         if not (start and size):
             continue
         open_ranges = [entry for entry in open_ranges if entry[0] > start]

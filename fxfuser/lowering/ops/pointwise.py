@@ -297,7 +297,7 @@ def lerp(element: Element, start: Node, end: Node, weight: Operand) -> Value:
     return where(is_small, apply("fma", w, b - a, a), apply("fma", a - b, 1 - w, b))
 
 
-# A 16-bit result hides the error of `fast_sigmoid`, which takes a quarter of the instructions.
+# A 16-bit result hides the error of `fast_sigmoid`, which takes far fewer instructions.
 @op(aten.sigmoid.default, cost=MODERATE)
 def sigmoid(element: Element, x: Node) -> Value:
     value = _math(element, x)

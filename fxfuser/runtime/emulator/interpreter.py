@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from fxfuser.runtime.buffers import extent
 from fxfuser.runtime.dtypes import DType
 from fxfuser.runtime.emulator.arithmetic import Array, numpy_type
 from fxfuser.runtime.emulator.machine import Machine, Tile
 from fxfuser.runtime.emulator.memory import Clock, KernelFault, Memory
 from fxfuser.runtime.kernel import Kernel, Parameter
-from fxfuser.runtime.overlap import extent
 from fxfuser.runtime.primitives import CONSTANTS, RULES, TileType
 
 _BATCH_THREADS = 1 << 14
@@ -127,7 +127,7 @@ def _narrow(value: Any, blocks: Array) -> Any:
 
 def _memory(parameter: Parameter, tensor: torch.Tensor, clock: Clock) -> Memory:
     """The elements from a tensor's first to its last, shared with the tensor."""
-    flat = tensor.detach().as_strided((extent(tensor),), (1,))
+    flat = tensor.detach().as_strided((extent(tensor.shape, tensor.stride()),), (1,))
     data = flat.view(torch.uint8).numpy().view(numpy_type(parameter.type.dtype))
     return Memory(parameter.name, parameter.type, data, len(data), clock)
 
