@@ -3,7 +3,7 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench opinfo
 
 demo: .venv/.demo
 	$(BIN)/python examples/gpt2.py
@@ -15,6 +15,9 @@ lint: .venv/.lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+opinfo: .venv/.test
+	cd test && ../$(BIN)/python -m opinfo.sweep --table ../docs/coverage.md $(ARGS)
 
 bench: .venv/.demo
 	$(BIN)/python -m benchmarks.kernels

@@ -11,9 +11,9 @@ import torch
 import torch.nn.functional as F
 from functorch.compile import aot_function
 
-from fxfuser.compiler import kernel_rules
-from fxfuser.lowering.decompositions import DECOMPOSITIONS
-from fxfuser.partition import partition
+from fxfuser.compiler import plan_graph
+from fxfuser.decompositions import decompositions
+from fxfuser.options import Options
 
 
 def transformer(x, weight, nodes):
@@ -59,14 +59,14 @@ def seconds(program, nodes):
     def stop(module, inputs):
         raise Traced(module)
 
-    function = aot_function(lambda x, weight: program(x, weight, nodes), stop, decompositions=DECOMPOSITIONS)
+    function = aot_function(lambda x, weight: program(x, weight, nodes), stop, decompositions=decompositions())
     start = time.perf_counter()
     try:
         function(torch.randn(512, 256), torch.randn(256, 256))
     except Traced as traced:
         (module,) = traced.args
     middle = time.perf_counter()
-    plan = partition(module, kernel_rules(module))
+    plan = plan_graph(module, Options(strict=True))[0]
     return len(module.graph.nodes), plan.cost.kernels, middle - start, time.perf_counter() - middle
 
 

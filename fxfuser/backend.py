@@ -10,13 +10,22 @@ from functorch.compile import aot_module_simplified, min_cut_rematerialization_p
 from torch import fx
 
 from fxfuser.compiler import CompiledGraph, compile_graph
+from fxfuser.decompositions import decompositions
 from fxfuser.dump import dump
-from fxfuser.lowering.decompositions import DECOMPOSITIONS
 from fxfuser.options import Options, read_options
+from fxfuser.rewrites.seeds import share_seeds
+from fxfuser.rewrites.views import see_through_detaches
 from fxfuser.runtime.launcher import FallbackWarning, warn_once
-from fxfuser.runtime.overlap import ArgumentsOverlap
-from fxfuser.torch_internals import boxed, hidden_from_dynamo, is_plain_memory, no_autocast, register_backend
-from fxfuser.tracing_faults import keep_copies, keep_strides, save_what_reads_updated_arguments, would_lose_an_update
+from fxfuser.runtime.overlap import UnplannedArguments
+from fxfuser.torch_internals import (
+    boxed,
+    floats_stay_numbers,
+    hidden_from_dynamo,
+    is_plain_memory,
+    no_autocast,
+    register_backend,
+)
+from fxfuser.tracing_faults import keep_copies, keep_strides, save_what_reads_updated_arguments
 
 NAME = "fxfuser"
 
@@ -36,10 +45,6 @@ def compile_module(
     module: fx.GraphModule, example_inputs: Sequence[Any], options: Options, runner: Callable[[CompiledGraph], Runner]
 ) -> Callable[..., Any]:
     """Splits a graph from Dynamo into ATen graphs, compiles each, and has `runner` say how it is called."""
-
-    if would_lose_an_update(module):
-        warn_once(FallbackWarning, "fxfuser leaves a graph to PyTorch: it updates a 0-d float64 CPU tensor in place")
-        return module.forward
     keep_copies(module)
     keep_strides(module)
 
@@ -50,29 +55,32 @@ def compile_module(
             dump(graph, options.dump)
         return boxed(_as_backward(runner(graph), aten_module) if role == "backward" else runner(graph))
 
-    compiled = aot_module_simplified(
-        module,
-        example_inputs,
-        fw_compiler=functools.partial(compile_aten, "forward"),
-        bw_compiler=functools.partial(compile_aten, "backward"),
-        inference_compiler=functools.partial(compile_aten, "inference"),
-        partition_fn=_split_joint_graph,
-        decompositions=DECOMPOSITIONS,
-        keep_inference_input_mutations=True,
-    )
+    with floats_stay_numbers():
+        compiled = aot_module_simplified(
+            module,
+            example_inputs,
+            fw_compiler=functools.partial(compile_aten, "forward"),
+            bw_compiler=functools.partial(compile_aten, "backward"),
+            inference_compiler=functools.partial(compile_aten, "inference"),
+            partition_fn=_split_joint_graph,
+            decompositions=decompositions(options.eager_random),
+            keep_inference_input_mutations=True,
+        )
 
     @hidden_from_dynamo
     def run(*args: Any) -> Any:
         try:
             return compiled(*args)
-        except ArgumentsOverlap:
-            warn_once(FallbackWarning, "fxfuser leaves a call to PyTorch: it updates an argument that overlaps another")
+        except UnplannedArguments as reason:
+            warn_once(FallbackWarning, f"fxfuser leaves a call to PyTorch: {reason}")
         return module(*args)
 
     return run
 
 
 def _split_joint_graph(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+    share_seeds(joint.graph)
+    see_through_detaches(joint.graph)
     save_what_reads_updated_arguments(joint)
     return min_cut_rematerialization_partition(joint, *args, **kwargs)
 

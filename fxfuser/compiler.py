@@ -1,4 +1,4 @@
-"""The road from an ATen FX graph to a function: partition, lower, build."""
+"""The road from an ATen FX graph to a function: rewrite, partition, lower, build."""
 
 from dataclasses import dataclass
 
@@ -6,10 +6,11 @@ import torch
 from torch import fx
 
 from fxfuser.lowering.program import LoweredPlan, lower_plan
-from fxfuser.lowering.rules import FAULT, SYMBOLIC_SIZES, KernelRules
+from fxfuser.lowering.rules import FAULT, KernelRules
 from fxfuser.options import Options
 from fxfuser.partition import partition
 from fxfuser.partition.plan import Plan
+from fxfuser.rewrites import rewritten
 from fxfuser.runtime.executable import Executable
 from fxfuser.runtime.launcher import FallbackWarning, warn_once
 
@@ -30,12 +31,13 @@ def kernel_rules(module: fx.GraphModule, strict: bool = True) -> KernelRules:
     return KernelRules("cuda" if any(isinstance(v, torch.Tensor) and v.is_cuda for v in values) else "cpu", strict)
 
 
-def compile_graph(module: fx.GraphModule, options: Options, role: str = "inference") -> CompiledGraph:
+def plan_graph(module: fx.GraphModule, options: Options, frees_arguments: bool = False) -> tuple[Plan, KernelRules]:
     rules = kernel_rules(module, options.strict)
-    plan = partition(module, rules, options.skip_unused, frees_arguments=role == "backward")
-    if any(node.reason == SYMBOLIC_SIZES for node in plan.graph.nodes):
-        advice = "pass dynamic=False to torch.compile to get kernels for each shape"
-        warn_once(FallbackWarning, f"fxfuser leaves ops on symbolic sizes to PyTorch; {advice}")
+    return partition(rewritten(module), module, rules, options.skip_unused, frees_arguments), rules
+
+
+def compile_graph(module: fx.GraphModule, options: Options, role: str = "inference") -> CompiledGraph:
+    plan, rules = plan_graph(module, options, frees_arguments=role == "backward")
     for node in (node for node in plan.graph.nodes if node.reason.startswith(FAULT)):
         warn_once(FallbackWarning, f"fxfuser leaves {node.target} to PyTorch: {node.reason}")
     lowered = lower_plan(plan)

@@ -17,6 +17,8 @@ class Options:
     """Raise if a kernel cannot be built, and do not run its ops in PyTorch."""
     skip_unused: bool = True
     """Of a result that is used only through a slice, compute only that slice."""
+    eager_random: bool = False
+    """Leave dropout to PyTorch, so that it draws exactly what eager draws."""
     dump: str | None = None
     """A folder that gets the plan of every graph."""
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from fxfuser.compiler import CompiledGraph
+from fxfuser.lowering.kernel import LoweredKernel
 from fxfuser.partition.cuts import find_cuts
 from fxfuser.partition.graph import Kind, Node
 from fxfuser.partition.plan import Partition
@@ -33,6 +34,7 @@ class PartitionReport:
     fallbacks: list[str] = field(default_factory=list)
     reasons: list[str] = field(default_factory=list)
     """Why it is not fused with the partitions before it."""
+    lowered: LoweredKernel | None = field(default=None, repr=False, compare=False)
 
 
 @dataclass(frozen=True)
@@ -102,15 +104,21 @@ def _partition(graph: CompiledGraph, partition: Partition) -> PartitionReport:
     if partition.kind == "aten":
         call = partition.nodes[0]
         return PartitionReport("aten", partition.ops, None, [op_name(call)], [f"not lowered: {call.reason}"])
-    launch, lowered = graph.lowered.launches[partition]
-    failure = graph.executable.launchers[launch].failure
-    if failure or lowered is None:
+    launch, variants = graph.lowered.launches[partition]
+    launcher = graph.executable.launchers[launch]
+    lowered = variants.lowered(launcher.latest_values) if variants and not launcher.failure else None
+    if lowered is None:
         left = [op_name(node) for node in partition.nodes if node.kind is Kind.COMPUTE]
-        return PartitionReport("aten", partition.ops, None, left, [f"its kernel could not be built: {failure}"])
+        reason = (
+            f"its kernel could not be built: {launcher.failure}"
+            if launcher.failure or not variants
+            else "a tensor is empty in this call"
+        )
+        return PartitionReport("aten", partition.ops, None, left, [reason])
     kernel = KernelReport(
         lowered.kernel.name, lowered.kernel.source, sum(lowered.reads.values()), sum(lowered.writes.values())
     )
-    return PartitionReport("kernel", partition.ops, kernel)
+    return PartitionReport("kernel", partition.ops, kernel, lowered=lowered)
 
 
 def _table(graph: GraphReport) -> str:

@@ -3,12 +3,15 @@
 import contextlib
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import torch
 import torch._dynamo
 from functorch.compile import config as aot_config
+from torch._decomp import decomposition_table
+from torch._functorch._aot_autograd import graph_compile
 from torch._ops import HigherOrderOperator, OpOverload
-from torch.fx.experimental.symbolic_shapes import is_concrete_int
+from torch._prims_common import suggest_memory_format
 
 __all__ = ["HigherOrderOperator", "OpOverload"]
 
@@ -64,16 +67,35 @@ def mutated_arguments(op: OpOverload) -> list[str]:
     return [a.name for a in op._schema.arguments if a.alias_info is not None and a.alias_info.is_write]
 
 
-def size_factors(size: int | torch.SymInt) -> tuple[int, list[str]]:
-    """A size as an integer times named factors. A factor that is no symbol is named by its formula."""
-    if is_concrete_int(size):
-        return int(size), []
-    coefficient, rest = size.node.expr.as_coeff_Mul()  # type: ignore[union-attr]
-    if not coefficient.is_Integer:
-        return 1, [f"({size})"]
-    factors = []
-    for factor in rest.as_ordered_factors():
-        base, power = factor.as_base_exp()
-        is_symbol_power = base.is_Symbol and power.is_Integer and power > 0
-        factors += [str(base)] * int(power) if is_symbol_power else [f"({factor})"]
-    return int(coefficient), factors
+def expression_of(number: torch.SymInt) -> Any:
+    """The SymPy expression behind `number`."""
+    return number.node.expr
+
+
+def hint_and_lower_bound(number: torch.SymInt, part: Any) -> tuple[int | None, int | None]:
+    """Of a part of `number`'s expression: its traced value, and the least that Dynamo's guards let it be."""
+    shapes = number.node.shape_env
+    hint, bound = part.xreplace(shapes.backed_var_to_val), shapes.bound_sympy(part).lower
+    return int(hint) if hint.is_Integer else None, int(bound) if bound.is_Integer else None
+
+
+def floats_stay_numbers() -> contextlib.AbstractContextManager[Any]:
+    """AOTAutograd turns a changing Python float into a CPU tensor where it can, and compiles for each value elsewhere."""
+    return mock.patch.object(graph_compile, "tensorify_python_scalars", lambda *arguments: None)
+
+
+def fake_mode_of(tensor: torch.Tensor) -> contextlib.AbstractContextManager[Any]:
+    return tensor.fake_mode  # type: ignore[attr-defined]
+
+
+def torch_decomposition(op: OpOverload) -> Callable[..., Any] | None:
+    return decomposition_table.get(op)
+
+
+def functional_overloads(packet: Any) -> list[OpOverload]:
+    return [op for op in (getattr(packet, name) for name in packet.overloads()) if not op._schema.is_mutable]
+
+
+def memory_format_of(tensor: torch.Tensor) -> torch.memory_format:
+    """The format that eager's convolutional kernels give a result for this input."""
+    return suggest_memory_format(tensor)

@@ -1,11 +1,10 @@
 """Guards against the places where torch's tracing departs from eager."""
 
-import operator
-
 import torch
 from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
+from fxfuser.rewrites.views import is_view
 from fxfuser.torch_internals import has_storage, storage_identity
 
 _VIEW_OR_COPY = {"contiguous", "reshape", "reshape_as", "flatten", "ravel"}
@@ -80,17 +79,7 @@ def save_what_reads_updated_arguments(joint: fx.GraphModule) -> None:
     aliases = [update.args[0] for update in updates]
     for alias in aliases:
         for user in alias.users.keys() - updates:
-            is_piece = user.target is operator.getitem
-            if is_piece or getattr(user.target, "is_view", False) or user.target is torch.ops.aten._unsafe_view.default:
+            if is_view(user):
                 aliases.append(user)
             elif user.op == "call_function":
                 user.meta["recompute"] = CheckpointPolicy.MUST_SAVE
-
-
-def would_lose_an_update(module: fx.GraphModule) -> bool:
-    """Whether the graph updates a 0-d float64 CPU argument in place.
-
-    AOTAutograd takes such a tensor for a Python float and has Dynamo trace again, without the update.
-    """
-    scalars = [t for t in _arguments(module) if t.dim() == 0 and t.dtype is torch.float64 and t.is_cpu]
-    return any(_value(node) is scalar for scalar in scalars for node in module.graph.nodes if _may_update(node))

@@ -6,7 +6,7 @@ import torch
 def fresh_and_strict(monkeypatch):
     """A kernel that cannot be built fails its test, and no test sees another's compiled code."""
     monkeypatch.setenv("FXFUSER_STRICT", "1")
-    for name in ("FXFUSER_SKIP_UNUSED", "FXFUSER_DUMP"):
+    for name in ("FXFUSER_SKIP_UNUSED", "FXFUSER_EAGER_RANDOM", "FXFUSER_DUMP"):
         monkeypatch.delenv(name, raising=False)
     torch.compiler.reset()
     torch.manual_seed(0)

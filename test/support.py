@@ -8,11 +8,10 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_leaves
 
 from fxfuser.backend import compile_module
-from fxfuser.compiler import kernel_rules
-from fxfuser.lowering.decompositions import DECOMPOSITIONS
+from fxfuser.compiler import plan_graph
+from fxfuser.decompositions import decompositions
 from fxfuser.lowering.kernel import lower_kernel
-from fxfuser.options import read_options
-from fxfuser.partition import partition
+from fxfuser.options import Options, read_options
 from fxfuser.report import Report
 from fxfuser.runtime.dtypes import FROM_TORCH
 from fxfuser.runtime.emulator import record_traffic
@@ -52,9 +51,8 @@ def whole_storage(tensor):
     return tensor.detach().new_empty(0).set_(tensor.untyped_storage())
 
 
-def run_compiled(fn, *args, dynamic=False, **kwargs):
-    """The results of `fn` through the backend, and a report of the graphs that ran."""
-    ran = []
+def logging_backend(ran, **options):
+    """The backend, but each graph that runs is appended to `ran`."""
 
     def logged(graph):
         def run(arguments):
@@ -63,11 +61,14 @@ def run_compiled(fn, *args, dynamic=False, **kwargs):
 
         return run
 
-    def backend(module, inputs):
-        return compile_module(module, inputs, read_options(), logged)
+    return lambda module, inputs: compile_module(module, inputs, read_options(None, options), logged)
 
+
+def run_compiled(fn, *args, dynamic=False, **kwargs):
+    """The results of `fn` through the backend, and a report of the graphs that ran."""
+    ran = []
     torch.compiler.reset()
-    results = torch.compile(fn, backend=backend, fullgraph=True, dynamic=dynamic)(*args, **kwargs)
+    results = torch.compile(fn, backend=logging_backend(ran), fullgraph=True, dynamic=dynamic)(*args, **kwargs)
     return results, Report(ran)
 
 
@@ -90,13 +91,45 @@ def check(fn, *args, kernels=None, fallbacks=(), **tolerance):
     return report
 
 
+def observe(fn, args):
+    """The results of a call on copies of `args`, those copies afterwards, and their gradients."""
+    args = [replica(arg) for arg in args]
+    results = tensors(fn(*args))
+    roots, leaves = ([t for t in group if t.requires_grad] for group in (results, tensors(args)))
+    seeds = [torch.linspace(0.5, 1.5, t.numel()).view(t.shape).to(t) for t in roots]
+    return results, tensors(args), torch.autograd.grad(roots, leaves, seeds) if roots else ()
+
+
+def check_calls(fn, calls, dynamic=True, fullgraph=True, graphs=1, fallbacks=(), **tolerance):
+    """Like `check`, but with gradients, and one compiled function for all calls. Reports on the last."""
+    ran, forwards, left = [], set(), set()
+    torch.compiler.reset()
+    compiled = torch.compile(fn, backend=logging_backend(ran), fullgraph=fullgraph, dynamic=dynamic)
+    for args in calls:
+        ran.clear()
+        with record_traffic() as launches:
+            actual, expected = observe(compiled, args), observe(fn, args)
+        torch.testing.assert_close(actual, expected, equal_nan=True, **tolerance)
+        assert [layout(t) for t in actual[0]] == [layout(t) for t in expected[0]]
+        report = Report(ran)
+        forwards.update(graph for graph in ran if graph.role != "backward")
+        left.update(report.fallbacks)
+        if not any(t.is_cuda for t in tensors(args)):
+            assert_traffic(report, launches)
+    assert fallbacks is None or (sorted(left) == sorted(fallbacks) and report.kernels), str(report)
+    assert graphs in (None, len(forwards))
+    return report
+
+
 def assert_traffic(report, launches):
     """The emulator ran each reported kernel, and touched the reported bytes. Lookups report an upper bound."""
     assert len(launches) == len(report.kernels)
     for kernel, launch in zip(report.kernels, launches, strict=True):
         buffers = [counts for name, counts in launch.items() if name.startswith(("in", "out"))]
         read, written = (sum(counts) for counts in zip(*buffers, strict=True))
-        assert written == kernel.bytes_written, kernel.source
+        assert written <= kernel.bytes_written if "scatter(" in kernel.source else written == kernel.bytes_written, (
+            kernel.source
+        )
         assert read <= kernel.bytes_read if "check_index" in kernel.source else read == kernel.bytes_read, kernel.source
 
 
@@ -107,12 +140,11 @@ def trace(fn, *shapes, dtype=torch.float32):
             torch.empty(s[0], dtype=s[1]) if s and isinstance(s[0], tuple) else torch.empty(s, dtype=dtype)
             for s in shapes
         ]
-    return make_fx(lambda *args: tensors(fn(*args)), DECOMPOSITIONS, tracing_mode="fake")(*args)
+    return make_fx(lambda *args: tensors(fn(*args)), decompositions(), tracing_mode="fake")(*args)
 
 
 def plan_of(fn, *shapes, **options):
-    module = trace(fn, *shapes, **options)
-    return partition(module, kernel_rules(module))
+    return plan_graph(trace(fn, *shapes, **options), Options(strict=True))[0]
 
 
 def kernels_of(fn, *shapes, **options):
@@ -134,11 +166,11 @@ def edge_values(dtype):
 
 
 def handwritten(body, threads=32, blocks=1, **buffers):
-    """A kernel from its statements, and its arguments. Those named `out...` are writable."""
+    """A kernel from its statements, its blocks and its arguments. Those named `out...` are writable."""
     lines = textwrap.indent(textwrap.dedent(body).strip("\n"), "    ")
     source = f"def by_hand({', '.join(buffers)}):\n    thread = thread_id()\n    block = block_id()\n{lines}\n"
     parameters = tuple(
         Parameter(name, PointerType(FROM_TORCH[t.dtype], writable=name.startswith("out"), aligned="loose" not in name))
         for name, t in buffers.items()
     )
-    return Kernel("by_hand", source, parameters, blocks, threads), list(buffers.values())
+    return Kernel("by_hand", source, parameters, threads), blocks, list(buffers.values())

@@ -102,30 +102,6 @@ def test_control_flow(device):
         assert len(check(fn, sign * torch.rand(7, device=device), fallbacks=None).kernels) == 2
 
 
-def test_symbolic_sizes_run_in_pytorch_beside_kernels(device):
-    def fn(x, w):
-        return F.layer_norm(x * (w + 1).exp(), (8,)).view(x.shape[0] * 2, -1)[1:].softmax(0)
-
-    compiled, w = torch.compile(fn, backend="fxfuser"), torch.randn(8, device=device)
-    launcher.warn_once.cache_clear()
-    with pytest.warns(fxfuser.FallbackWarning, match="symbolic sizes.*dynamic=False"):
-        for rows in (3, 5, 11):
-            x = torch.randn(rows, 8, device=device)
-            torch.testing.assert_close(compiled(x, w), fn(x, w))
-    torch._dynamo.mark_dynamic(x, 0)
-    _, report = run_compiled(fn, x, w, dynamic=None)
-    assert len(report.kernels) == 1 and "aten.native_layer_norm.default" in report.fallbacks
-
-
-@pytest.mark.filterwarnings("ignore::fxfuser.FallbackWarning")
-def test_sizes_that_depend_on_data(device):
-    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True, capture_scalar_outputs=True):
-        report = check(
-            lambda x: x[x * 2 > 0].sum() + x * x.max().item(), torch.randn(20, device=device), fallbacks=None
-        )
-    assert report.kernels
-
-
 def test_training(device):
     def fn(x, w):
         return swish(F.layer_norm(x * w, (16,))).square().sum(1)
@@ -141,8 +117,8 @@ def test_training(device):
 
 def test_equal_kernels_are_built_once(device, monkeypatch):
     built = []
-    real = launcher._build.__wrapped__
-    monkeypatch.setattr(launcher, "_build", launcher.functools.cache(lambda *key: built.append(key) or real(*key)))
+    real = launcher.build.__wrapped__
+    monkeypatch.setattr(launcher, "build", launcher.functools.cache(lambda *key: built.append(key) or real(*key)))
 
     def layers(x, w):
         for _ in range(4):
@@ -184,7 +160,7 @@ def broken_build(monkeypatch):
     def build(kernel, device):
         raise RuntimeError("the toolchain is missing")
 
-    monkeypatch.setattr(launcher, "_build", build)
+    monkeypatch.setattr(launcher, "build", build)
     launcher.warn_once.cache_clear()
 
 
@@ -198,7 +174,7 @@ def involved(x, counts):
 def test_a_kernel_that_cannot_be_built_runs_in_pytorch_with_one_warning(device, stage, broken_build, monkeypatch):
     monkeypatch.delenv("FXFUSER_STRICT")
     if stage == "lowering":
-        monkeypatch.setattr("fxfuser.lowering.program.lower_kernel", lambda group: launcher._build(None, None))
+        monkeypatch.setattr("fxfuser.lowering.variants.lower_kernel", lambda *arguments: launcher.build(None, None))
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", fxfuser.FallbackWarning)
         report = check(
@@ -301,13 +277,11 @@ def test_new_threads_can_launch():
 
 @pytest.mark.gpu
 def test_cpu_tensors_beside_a_gpu_are_left_to_pytorch():
+    x, step = torch.randn(9, device="cuda"), torch.tensor(3.0)
     report = check(
-        lambda x, step: (x.exp() / (step + 1), step * 2),
-        torch.randn(9, device="cuda"),
-        torch.tensor(3.0),
-        fallbacks=None,
+        lambda x, step: (x.exp() / (step + 1), step * 2), x, step, fallbacks=["aten.add.Tensor", "aten.mul.Tensor"]
     )
-    assert [kernel.name for kernel in report.kernels] == ["pointwise_exp"]
+    assert [kernel.name for kernel in report.kernels] == ["pointwise_exp_div"]
 
 
 @pytest.mark.gpu

@@ -33,11 +33,7 @@ def test_an_update_of_a_float64_scalar_is_not_lost():
         count.sub_(3)
         return count * 2
 
-    launcher.warn_once.cache_clear()
-    count = torch.tensor(1.0, dtype=torch.float64)
-    with pytest.warns(fxfuser.FallbackWarning, match="0-d float64 CPU tensor"):
-        assert torch.compile(fn, backend="fxfuser")(count) == -4
-    assert count == -2
+    check(fn, torch.tensor(1.0, dtype=torch.float64), kernels=1)
 
 
 def assert_same_gradient(fn, *args, backward=lambda result, leaf: torch.autograd.grad(result.sum(), leaf)):

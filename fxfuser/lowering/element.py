@@ -1,20 +1,21 @@
 """What an entry of the op table works with: one element of the op's result."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
 from fxfuser.lowering import ir
 from fxfuser.lowering.index import Index, Lookup, Var, address, coordinates, dense, translate, walk
-from fxfuser.lowering.ir import Guard, Scalar, Unsupported, Value
+from fxfuser.lowering.ir import Guard, Number, Unsupported, Value
 from fxfuser.partition.graph import Node
 from fxfuser.partition.layout import Layout
-from fxfuser.partition.sizes import Size, at_most, typical
 from fxfuser.runtime.dtypes import FROM_TORCH, DType
 from fxfuser.runtime.primitives import COMBINERS
+from fxfuser.sizes import Size, at_most, typical
 
 # A reduction this short is written out, so that it needs no schedule of its own.
 _UNROLLED = 4
+_UNROLLED_WINDOW = 27
 
 
 class Source(Protocol):
@@ -51,6 +52,8 @@ class _Rows(NamedTuple):
     starts: Layout
     numbers: Layout
     """Counts the rows in the operand's memory order."""
+    positions: Layout
+    """Counts a row's elements with the last dimension fastest. It has the sizes of `run`."""
 
 
 @functools.lru_cache(maxsize=1024)
@@ -64,19 +67,22 @@ def _rows(operand: Layout, dims: tuple[int, ...], result: Layout) -> _Rows:
         by_dim = {in_result[dim]: stride for dim, stride in zip(kept, strides, strict=True)}
         return Layout(result.sizes, tuple(by_dim.get(dim, 0) for dim in range(len(result.sizes))), offset)
 
+    lengths = tuple(operand.sizes[dim] for dim in along)
+    steps = dict(zip(sorted(along), dense([operand.sizes[dim] for dim in sorted(along)]).strides, strict=True))
     return _Rows(
-        Layout(tuple(operand.sizes[dim] for dim in along), tuple(operand.strides[dim] for dim in along)),
+        Layout(lengths, tuple(operand.strides[dim] for dim in along)),
         over_result([operand.strides[dim] for dim in kept], operand.offset),
         over_result(dense([operand.sizes[dim] for dim in kept]).strides, 0),
+        Layout(lengths, tuple(steps[dim] for dim in along)),
     )
 
 
 class Element:
-    """The element of `op` at `offset` in its own buffer. It is needed only where all of `guard` holds."""
+    """The element of `op` at `offset` in `layout`, which is its own unless it scatters. It is needed only where all of `guard` holds."""
 
-    def __init__(self, source: Source, op: Node, offset: Index, guard: Guard) -> None:
+    def __init__(self, source: Source, op: Node, offset: Index, guard: Guard, layout: Layout) -> None:
         self.source, self.op, self.offset, self.guard = source, op, offset, guard
-        self.dtype, self.layout = dtype_of(op), op.layout
+        self.dtype, self.layout = dtype_of(op), layout
 
     @functools.cached_property
     def coordinates(self) -> list[Index]:
@@ -85,14 +91,14 @@ class Element:
     def _guarded(self, condition: Value) -> Guard:
         return self.guard if condition is ir.TRUE or condition in self.guard else (*self.guard, condition)
 
-    def read(self, operand: Node | Scalar, dtype: DType | None = None, dims: Sequence[int] | None = None) -> Value:
+    def read(self, operand: Node | Number, dtype: DType | None = None, dims: Sequence[int] | None = None) -> Value:
         """The matching element of `operand` as `dtype` (by default the result's), by broadcasting.
 
         `dims` names the result's dimension for each of the operand's, if they are not the last ones.
         """
         dtype = dtype or self.dtype
         if not isinstance(operand, Node):
-            return ir.constant(operand, dtype)
+            return ir.number(operand, dtype)
         sizes, strides, start = operand.layout
         if dims is None and (sizes, strides) == self.layout[:2]:
             return self.source.read(operand, self.offset + (start - self.layout.offset), self.guard).to(dtype)
@@ -118,27 +124,58 @@ class Element:
         if isinstance(value, ir.Position) and at_most(value.index.high + 1, size):
             return value.index
         if wraps:
-            value = ir.where(value < 0, value + ir.position(Index.of(size)), value)
+            value = ir.where(value < 0, value + size, value)
         return Index.of(self.source.lookup(ir.CheckedIndex(value, size, self.guard), size))
 
-    def reduce(self, kind: str, operand: Node, dims: Sequence[int], dtype: DType) -> Value:
-        """Combines `operand`, converted to `dtype`, along `dims`. 16-bit floats accumulate in f32."""
+    def scatter(self, kind: str, destination: Node, at: Sequence[Index], value: Value) -> Value:
+        """Sends `value` to an element of `destination`. `kind` is "assign", or how it combines with what is there."""
+        return ir.Scattered(kind, address(at, destination.layout), value.to(self.dtype))
+
+    def reduce(
+        self,
+        kind: str,
+        operand: Node,
+        dims: Sequence[int],
+        dtype: DType,
+        key: Callable[[Value, Index], Value] | None = None,
+    ) -> Value:
+        """Combines `operand`, converted to `dtype`, along `dims`. 16-bit floats accumulate in f32.
+
+        With a `key`, it combines that function of each element and its position, which must give `dtype`.
+        """
         rows = _rows(operand.layout, tuple(dims), self.layout)
-        extent = rows.run.numel
+        start = self._locate(rows)[0]
+
+        def term(element: Element, position: Index) -> Value:
+            value = self.source.read(operand, start + walk(position, rows.run), element.guard)
+            return key(value, walk(position, rows.positions)) if key else value.to(dtype).widened()
+
+        return self._fold(kind, rows, rows.run.numel, term, dtype.wide, _UNROLLED)
+
+    def fold(self, kind: str, count: Size, term: Callable[["Element", Index], Value], dtype: DType) -> Value:
+        """Combines `count` terms of this element alone, such as a window's. Each reads through the element it gets."""
+        return self._fold(kind, _rows(self.layout, (), self.layout), count, term, dtype, _UNROLLED_WINDOW)
+
+    def _fold(
+        self,
+        kind: str,
+        rows: _Rows,
+        extent: Size,
+        term: Callable[["Element", Index], Value],
+        dtype: DType,
+        unrolled: int,
+    ) -> Value:
         if extent == 0:
-            return identity(kind, dtype.wide)
-        start, row = self._locate(rows)
-
-        def term(position: Index, guard: Guard) -> Value:
-            return self.source.read(operand, start + walk(position, rows.run), guard).to(dtype).widened()
-
-        if isinstance(extent, int) and extent <= _UNROLLED:
-            terms = [term(Index.of(position), self.guard) for position in range(extent)]
+            return identity(kind, dtype)
+        if isinstance(extent, int) and extent <= unrolled:
+            terms = [term(self, Index.of(position)) for position in range(extent)]
             first = terms[0] + 0 if kind == "sum" and dtype.is_float else terms[0]  # A sum is never -0.0.
             return functools.reduce(functools.partial(ir.apply, COMBINERS[kind]), terms[1:], first)
+        row = self._locate(rows)[1]
         if stand_in := self.source.stand_in(self.op, row, extent):
-            return stand_in.to(dtype.wide)
-        return ir.Reduce(kind, term(Index.of(column(extent)), self._row_guard(row, rows)), column(extent))
+            return stand_in.to(dtype)
+        whole_row = Element(self.source, self.op, self.offset, self._row_guard(row, rows), self.layout)
+        return ir.Reduce(kind, term(whole_row, Index.of(column(extent))), column(extent))
 
     def cumsum(self, operand: Node, dim: int) -> Value:
         extent, rows = self.layout.sizes[dim], _rows(operand.layout, (dim,), self.layout)

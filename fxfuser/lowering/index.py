@@ -5,11 +5,11 @@ lets most divisions cancel. Division and remainder round down, as in Python.
 """
 
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from fxfuser.partition.layout import Layout
-from fxfuser.partition.sizes import Size, at_most, common_factor, quotient, typical
+from fxfuser.sizes import Size, at_most, common_factor, derived, divide, quotient, typical
 
 _CACHE = 1 << 16
 
@@ -49,10 +49,10 @@ class Digit(Atom):
     def __init__(self, of: "Index", unit: Size, base: Size | None) -> None:
         if base is not None:
             high = base - 1
-        elif isinstance(of.high, int) and isinstance(unit, int):
-            high = of.high // unit
+        elif (count := quotient(of.high + 1, unit)) is not None:
+            high = count - 1
         else:
-            high = (quotient(of.high + 1, unit) or of.high + 1) - 1
+            high = derived("//", of.high, unit)
         super().__init__((of, unit, base), f"({of})//{unit}%{base}", high)
         self.of, self.unit, self.base, self.variables = of, unit, base, of.variables
 
@@ -130,6 +130,16 @@ class Index:
             return self
         return total([(replaced(atom), scale) for atom, scale in self.terms]) + self.constant
 
+    def resized(self, size: Callable[[Size], Size]) -> "Index":
+        """The same expression with each size in it replaced, and simplified again."""
+
+        def replaced(atom: Atom) -> Index:
+            if isinstance(atom, Digit):
+                return digit(atom.of.resized(size), size(atom.unit), None if atom.base is None else size(atom.base))
+            return Index.of(Var(atom.name, size(atom.extent)) if isinstance(atom, Var) else atom)
+
+        return total([(replaced(atom), size(scale)) for atom, scale in self.terms]) + size(self.constant)
+
     def atoms(self) -> list[Atom]:
         """Every atom, those inside digits first."""
         nested = [inner for atom, _ in self.terms if isinstance(atom, Digit) for inner in atom.of.atoms()]
@@ -176,23 +186,22 @@ def _split(index: Index, divisor: Size) -> tuple[Index, Index]:
     """`(whole, rest)` with `index == whole * divisor + rest`, and `rest` never negative."""
     whole = tuple((atom, q) for atom, scale in index.terms if (q := quotient(scale, divisor)) is not None)
     rest = Index(tuple(term for term in index.terms if quotient(term[1], divisor) is None), index.constant)
-    if isinstance(rest.low, int) and isinstance(divisor, int):
-        carry: Size = rest.low // divisor
-    else:
-        carry = quotient(rest.low, divisor) or (0 if at_most(0, rest.low) else rest.low - rest.constant + _floor(rest))
+    carry, excess = divide(rest.low, divisor)
+    if not at_most(0, excess):
+        if at_most(0, rest.low):
+            carry = 0
+        elif at_most(0, excess + divisor):
+            carry -= 1
+        else:
+            carry = derived("//", rest.low, divisor)
+            return _collect(whole, carry), rest + (derived("%", rest.low, divisor) - rest.low)
     return _collect(whole, carry), rest - carry * divisor
-
-
-def _floor(index: Index) -> Size:
-    """At most the constant term, and at most zero."""
-    constant = index.constant
-    return 0 if at_most(0, constant) else constant if at_most(constant, 0) else -constant * constant
 
 
 def _separate(index: Index, divisor: Size) -> tuple[Size, Index, Index] | None:
     """A factor of `divisor`, with `index` split by it so that the rest cannot carry."""
     for _, scale in index.terms:
-        if (factor := common_factor(scale, divisor)) != 1:
+        if (factor := common_factor(scale, divisor)) not in (1, divisor):
             whole, rest = _split(index, factor)
             if at_most(rest.high + 1, factor):
                 return factor, whole, rest

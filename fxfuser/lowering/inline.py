@@ -8,7 +8,7 @@ from fxfuser.lowering.index import Index, Lookup
 from fxfuser.lowering.ir import Guard, Unsupported, Value
 from fxfuser.lowering.ops import OPS
 from fxfuser.partition.graph import Node
-from fxfuser.partition.sizes import Size
+from fxfuser.sizes import Size
 
 # Ops read at several offsets multiply: a chain of stencils grows exponentially.
 MOST_EVALUATIONS = 384
@@ -70,8 +70,9 @@ class Inliner:
             raise _TooDeep(*request)
         else:
             self._path.append(request)
-            element = Element(self, base, offset, guard)
-            value = OPS[base.target].lower(element, *base.args, **base.kwargs).to(element.dtype)
+            op = OPS[base.target]
+            element = Element(self, base, offset, guard, op.domain(base))
+            value = op.lower(element, *base.args, **base.kwargs).to(element.dtype)
             self._path.pop()
         if len(self.values) >= MOST_EVALUATIONS:
             raise Unsupported("the kernel would be too large to compile quickly")

@@ -12,13 +12,14 @@ from typing import Any
 import numpy as np
 
 from fxfuser.lowering.index import Index, Lookup, Var
-from fxfuser.partition.graph import Node
-from fxfuser.partition.sizes import Size, at_most
+from fxfuser.partition.graph import HostNumber, Node
 from fxfuser.runtime.dtypes import DType
 from fxfuser.runtime.emulator.arithmetic import convert
-from fxfuser.runtime.primitives import COMPARISONS, ELEMENTWISE
+from fxfuser.runtime.primitives import COMPARISONS, ELEMENTWISE, OPERATORS
+from fxfuser.sizes import Size, Symbolic, at_most, greatest
 
 Scalar = bool | int | float
+Number = Scalar | Symbolic | HostNumber
 
 _interned: "weakref.WeakValueDictionary[tuple[Any, ...], Any]" = weakref.WeakValueDictionary()
 _interning = threading.Lock()
@@ -34,7 +35,7 @@ class _Interned(type):
         return value
 
 
-def _binary(name: str, reflected: bool = False) -> Callable[["Value", "Value | Scalar"], "Value"]:
+def _binary(name: str, reflected: bool = False) -> Callable[["Value", "Value | Number"], "Value"]:
     return (lambda a, b: apply(name, b, a)) if reflected else (lambda a, b: apply(name, a, b))
 
 
@@ -87,6 +88,15 @@ class Constant(Value):
             self.value = bool(key)
 
 
+class Argument(Value):
+    """A number that arrives with the launch."""
+
+    def __init__(self, source: Symbolic | HostNumber) -> None:
+        is_float = isinstance(source, HostNumber) and source.dtype.is_floating_point
+        super().__init__(DType.f64 if is_float else DType.i64, ())
+        self.source = source
+
+
 class Apply(Value):
     """An elementwise primitive, or `where`. Constants in a 16-bit float op keep f32 precision."""
 
@@ -137,6 +147,22 @@ class Load(Indexed):
     def __init__(self, buffer: Node, index: Index, guard: Guard, dtype: DType) -> None:
         super().__init__(dtype, guard, index)
         self.buffer, self.guard = buffer, guard
+
+
+class RandomBits(Indexed):
+    """Word `index` of the Philox stream that `seed` and `stream` pick."""
+
+    def __init__(self, seed: Value, stream: int, index: Index) -> None:
+        super().__init__(DType.u32, (seed,), index)
+        self.seed, self.stream = seed, stream
+
+
+class Scattered(Indexed):
+    """`value` on its way to `index`, where other threads may write too."""
+
+    def __init__(self, kind: str, index: Index, value: Value) -> None:
+        super().__init__(value.dtype, (value,), index)
+        self.kind, self.value = kind, value
 
 
 class CheckedIndex(Value):
@@ -198,29 +224,40 @@ def constant(value: Scalar, dtype: DType) -> Constant:
 TRUE, FALSE = constant(True, DType.boolean), constant(False, DType.boolean)
 
 
-def _typed(operands: Iterable[Value | Scalar]) -> tuple[Value, ...]:
+def number(value: Number, dtype: DType) -> Value:
+    """A Python number, known now or only at the launch, as `dtype`."""
+    return Argument(value).to(dtype) if isinstance(value, (Symbolic, HostNumber)) else constant(value, dtype)
+
+
+def _typed(operands: Iterable[Value | Number]) -> tuple[Value, ...]:
     operands = tuple(operands)
     dtype = next(operand.dtype for operand in operands if isinstance(operand, Value))
-    values = tuple(operand if isinstance(operand, Value) else constant(operand, dtype) for operand in operands)
+    values = tuple(operand if isinstance(operand, Value) else number(operand, dtype) for operand in operands)
     assert all(value.dtype is dtype for value in values), [value.dtype for value in values]
     return values
 
 
-def apply(primitive: str, *operands: Value | Scalar) -> Value:
+def apply(primitive: str, *operands: Value | Number) -> Value:
     values = _typed(operands)
     dtype = values[0].dtype
     if dtype.kind not in ELEMENTWISE[primitive][1]:
         raise Unsupported(f"it is not defined for {str(dtype.torch).removeprefix('torch.')}")
+    if primitive in COMPARISONS and all(isinstance(value, Constant) for value in values):
+        return constant(OPERATORS[primitive](*(value.value for value in values)), DType.boolean)  # type: ignore[attr-defined]
     if primitive == "and_" and dtype is DType.boolean and (TRUE in values or FALSE in values):
         return FALSE if FALSE in values else values[values[0] is TRUE]
     return Apply(primitive, values, DType.boolean if primitive in COMPARISONS else dtype)
 
 
-def where(condition: Value, chosen: Value | Scalar, otherwise: Value | Scalar) -> Value:
+def where(condition: Value, chosen: Value | Number, otherwise: Value | Number) -> Value:
     values = _typed((chosen, otherwise))
     if isinstance(condition, Constant):
         return values[not condition.value]
     return Apply("where", (condition, *values), values[0].dtype)
+
+
+def all_of(conditions: Iterable[Value]) -> Value:
+    return functools.reduce(functools.partial(apply, "and_"), conditions, TRUE)
 
 
 def reciprocal(value: Value) -> Value:
@@ -236,9 +273,9 @@ def bitcast(value: Value, dtype: DType) -> Value:
 
 
 def position(index: Index) -> Value:
-    if not index.terms and isinstance(index.constant, int):
-        return constant(index.constant, DType.i64)
-    return Position(index) if at_most(0, index.low) else Position(index - index.low) - position(Index.of(-index.low))
+    if not index.terms:
+        return number(index.constant, DType.i64)
+    return Position(index) if at_most(0, index.low) else Position(index - index.low) + index.low
 
 
 def in_range(index: Index, start: Size, stop: Size) -> Value:
@@ -246,7 +283,13 @@ def in_range(index: Index, start: Size, stop: Size) -> Value:
         return FALSE
     lower = None if at_most(start, index.low) else start - index.low
     upper = None if at_most(index.high + 1, stop) else stop - index.low
-    return TRUE if lower is None and upper is None else InRange(index - index.low, lower, upper)
+    if lower is None and upper is None:
+        return TRUE
+    if not index.terms:
+        return (position(index) >= start) & (position(index) < stop)
+    # The comparison is unsigned, so a bound that may be negative is raised to zero.
+    bounds = (None if bound is None else greatest(0, bound) for bound in (lower, upper))
+    return InRange(index - index.low, *bounds)
 
 
 def _narrowed(value: Value, half: DType) -> Value | None:

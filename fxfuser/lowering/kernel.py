@@ -2,86 +2,112 @@
 
 import functools
 import itertools
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 from fxfuser.lowering import ir, traffic
 from fxfuser.lowering.element import dtype_of
+from fxfuser.lowering.index import Digit
 from fxfuser.lowering.schedules import schedule
 from fxfuser.lowering.schedules.base import Schedule, counted
 from fxfuser.lowering.sections import Section
-from fxfuser.lowering.writer import Scratch, Writer
-from fxfuser.partition.graph import Group, Node
-from fxfuser.partition.sizes import static
+from fxfuser.lowering.size_class import SizeClass
+from fxfuser.lowering.writer import Writer
+from fxfuser.partition.graph import Group, HostNumber, Node
 from fxfuser.runtime.dtypes import DType
-from fxfuser.runtime.kernel import Kernel
+from fxfuser.runtime.kernel import Kernel, Variant
+from fxfuser.sizes import Size, Symbol, Symbolic, formula, typical
 
+INDEX_LIMIT = 2**31
 _NAMED_OPS = 4
 
 
 @dataclass(frozen=True)
 class LoweredKernel:
-    kernel: Kernel
-    arguments: tuple[Node | Scratch, ...]
-    """The buffer behind each parameter."""
+    variant: Variant
+    buffers: tuple[Node, ...]
+    numbers: tuple[HostNumber, ...]
     schedules: tuple[Schedule, ...]
+    index_bounds: tuple[Size, ...]
+    """32-bit indices do while all of these stay under `INDEX_LIMIT`."""
+    values: Mapping[Symbol, int] = field(default_factory=dict)
+    """The sizes at which its traffic is counted."""
+
+    @property
+    def kernel(self) -> Kernel:
+        return self.variant.kernel
 
     @functools.cached_property
     def reads(self) -> dict[Node, int]:
-        return traffic.bytes_read([s.section for s in self.schedules])
+        return traffic.bytes_read([s.section for s in self.schedules], self.values)
 
     @functools.cached_property
     def writes(self) -> dict[Node, int]:
-        return traffic.bytes_written([s.section for s in self.schedules])
+        return traffic.bytes_written([s.section for s in self.schedules], self.values)
 
 
-def lower_kernel(group: Group) -> LoweredKernel:
+def lower_kernel(group: Group, sizes: SizeClass | None = None) -> LoweredKernel:
     """The source holds no name from the graph, so that equal work gives equal text."""
-    schedules = schedule(group)
+    sizes = sizes or SizeClass()
+    schedules = schedule(group, sizes, must_accept=True)
     sections = [s.section for s in schedules]
-    writer = Writer(_index_dtype(sections))
+    bounds = _index_bounds(sections)
+    is_wide = sizes.is_wide or any(isinstance(bound, int) and bound >= INDEX_LIMIT for bound in bounds)
+    writer = Writer(DType.u64 if is_wide else DType.u32)
     written = dict.fromkeys(store.buffer for section in sections for store in section.stores)
     loaded = {load.buffer for section in sections for load in section.loads} - written.keys()
     read = dict.fromkeys(need for op in group.ops for need in op.needs if need in loaded)
     for prefix, buffers in (("in", read), ("out", written)):
         for number, buffer in enumerate(buffers):
-            writer.declare(buffer, writer.name(f"{prefix}{number}"), dtype_of(buffer), writable=buffer in written)
+            members = len(buffer.tensor.batch) if buffer.tensor.batch else 0
+            writer.declare(buffer, f"{prefix}{number}", dtype_of(buffer), buffer in written, members)
+    # Declared in the order of the ops, which is the same in every variant.
+    used = {value.source for section in sections for value in section.values if isinstance(value, ir.Argument)}
+    arguments = (argument for op in group.ops for argument in (*op.args, *op.kwargs.values()))
+    for argument in (a for a in arguments if isinstance(a, HostNumber) and a in used):
+        writer.number(argument)
     _write_sections(writer, schedules)
 
     ops = {op.target.overloadpacket.__name__.strip("_"): bool(op.operands) for op in group.ops}
     telling = [name for name in ops if ops[name] and name not in ("to_copy", "clone")] or list(ops)
-    name = "_".join([max(schedules, key=lambda s: s.section.elements).name, *telling[:_NAMED_OPS]])
-    blocks, threads = sum(s.blocks for s in schedules), schedules[0].threads
+    name = "_".join([max(schedules, key=lambda s: typical(s.section.elements)).name, *telling[:_NAMED_OPS]])
+    blocks, threads, parameters = sum(s.blocks for s in schedules), schedules[0].threads, writer.parameters()
     header = [
-        f"def {name}({', '.join(pointer.name for pointer in writer.pointers.values())}):",
-        f"    # {counted(blocks, 'block')} of {threads} threads",
+        f"def {name}({', '.join(parameter.name for parameter in parameters)}):",
+        f"    # {counted(blocks, 'block') if isinstance(blocks, int) else 'blocks'} of {threads} threads",
         *(f"    # {writer.pointer(buffer)}: {buffer.tensor}" for buffer in (*read, *written)),
+        *(f"    # {n} = {s}" for s, n in writer.sizes.items() if isinstance(s, Symbolic) and formula(s) != n),
     ]
-    kernel = Kernel(name, "\n".join([*header, *writer.lines, ""]), writer.parameters(), blocks, threads)
-    return LoweredKernel(kernel, tuple(writer.pointers), tuple(schedules))
+    kernel = Kernel(name, "\n".join([*header, *writer.lines, ""]), parameters, threads)
+    variant = Variant(kernel, blocks, writer.scratch_buffers(), tuple(writer.sizes))
+    return LoweredKernel(variant, (*read, *written), tuple(writer.numbers), tuple(schedules), bounds)
 
 
 def _write_sections(writer: Writer, schedules: Sequence[Schedule]) -> None:
     widen = "{}" if writer.index_dtype is DType.u32 else "u64({})"
     thread = writer.assign("thread", widen.format("thread_id()"))
-    block = writer.assign("block", widen.format("block_id()")) if sum(s.blocks for s in schedules) > 1 else ""
+    block = writer.assign("block", widen.format("block_id()")) if sum(s.blocks for s in schedules) != 1 else ""
     if len(schedules) == 1:
         writer.line(f"# {schedules[0].name}: {schedules[0].describe()}")
         schedules[0].write(writer, block, thread)
         return
     for s, stop in zip(schedules, itertools.accumulate(s.blocks for s in schedules), strict=True):
         first = stop - s.blocks
-        header = "else:" if s is schedules[-1] else f"{'elif' if first else 'if'} {block} < {stop}:"
+        is_last = s is schedules[-1]
+        header = "else:" if is_last else f"{'elif' if first else 'if'} {block} < {writer.size(stop, 'blocks')}:"
         with writer.indented(header):
             writer.line(f"# {s.name}: {s.describe()}")
-            s.write(writer, writer.assign("block", f"{block} - {first}") if first and s.blocks > 1 else block, thread)
+            own = writer.assign("block", f"{block} - {writer.size(first)}") if first and s.blocks != 1 else block
+            s.write(writer, own, thread)
 
 
-def _index_dtype(sections: Sequence[Section]) -> DType:
-    """32 bits, unless an index or a loop's padded end could need more."""
-    indices = [value.index for s in sections for value in s.values if isinstance(value, ir.Indexed)]
-    indices += [store.index for section in sections for store in section.stores]
-    highs = [index.high for index in indices] + [atom.high for index in indices for atom in index.atoms()]
-    highs += [atom.of.high for index in indices for atom in index.atoms() if hasattr(atom, "of")]
-    highs += [variable.extent for section in sections for variable in (section.outer, *section.columns)]
-    return DType.u32 if max(map(static, highs)) < 2**31 else DType.u64
+def _index_bounds(sections: Sequence[Section]) -> tuple[Size, ...]:
+    """The highest that any index, divisor or loop reaches. The limit leaves room for a loop's padded end."""
+    values = [value for section in sections for value in section.values if isinstance(value, ir.Indexed)]
+    indices = [value.index for value in values] + [store.index for section in sections for store in section.stores]
+    atoms = {atom for index in indices for atom in index.atoms()}
+    bounds = [index.high for index in indices] + [atom.high for atom in atoms]
+    bounds += [size for atom in atoms if isinstance(atom, Digit) for size in (atom.of.high, atom.unit)]
+    bounds += [n for value in values if isinstance(value, ir.InRange) for n in (value.start, value.stop) if n]
+    bounds += [variable.extent for section in sections for variable in (section.outer, *section.columns)]
+    return tuple(dict.fromkeys(bounds))

@@ -1,21 +1,21 @@
 """Lowers a plan to a program: a launch for each kernel partition, and calls for the rest."""
 
+import functools
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch.fx.node import map_aggregate
 
-from fxfuser.lowering.kernel import LoweredKernel, lower_kernel
-from fxfuser.lowering.writer import Scratch
-from fxfuser.partition.graph import Group, Kind, Node, in_program_order
+from fxfuser.lowering.variants import Variants, sizes_of
+from fxfuser.partition.graph import Group, HostNumber, Kind, Node, in_program_order
 from fxfuser.partition.layout import TensorType
 from fxfuser.partition.plan import Partition, Plan
-from fxfuser.partition.sizes import static
 from fxfuser.runtime import buffers
-from fxfuser.runtime.overlap import refuse_overlap
-from fxfuser.runtime.program import Call, Launch, Program, Ref
+from fxfuser.runtime.overlap import refuse_offsets, refuse_overlap
+from fxfuser.runtime.program import Call, Launch, Program, Ref, symbol_ref
+from fxfuser.sizes import free_symbols, static
 
 aten = torch.ops.aten
 
@@ -23,7 +23,7 @@ aten = torch.ops.aten
 @dataclass(frozen=True)
 class LoweredPlan:
     program: Program
-    launches: dict[Partition, tuple[Launch, LoweredKernel | None]]
+    launches: dict[Partition, tuple[Launch, Variants | None]]
 
 
 def lower_plan(plan: Plan) -> LoweredPlan:
@@ -31,48 +31,72 @@ def lower_plan(plan: Plan) -> LoweredPlan:
 
 
 def _references(value: Any) -> Any:
-    return map_aggregate(value, lambda item: Ref(item.name) if isinstance(item, Node) else item)
+    def reference(item: Any) -> Any:
+        item = item.node if isinstance(item, HostNumber) else item
+        return Ref(item.name) if isinstance(item, Node) else item
+
+    return map_aggregate(value, reference)
 
 
 def _call(node: Node) -> Call:
-    return Call(node.name, node.target, _references(node.args), _references(node.kwargs))
+    is_mapped = node.kind is not Kind.META and node.type is not None and node.type.batch is not None
+    function = buffers.for_each(node.target) if is_mapped else node.target
+    return Call(node.name, function, _references(node.args), _references(node.kwargs))
 
 
 def _allocation(name: str, type: TensorType) -> Call:
     sizes, strides, _ = type.layout
+    if type.batch:
+        layouts = tuple(member[:2] for member in type.batch)
+        return Call(name, functools.partial(buffers.allocate_each, layouts), (type.dtype, type.device))
     if type.device.type == "cuda" and not type.storage_offset:
         return Call(name, torch.empty_strided, (sizes, strides), {"dtype": type.dtype, "device": type.device})
     return Call(name, buffers.allocate, (sizes, strides, type.storage_offset, type.dtype, type.device))
+
+
+def _raise(error: Exception, *arguments: Any) -> NoReturn:
+    raise error
 
 
 class _Lowering:
     def __init__(self, plan: Plan) -> None:
         self.plan, graph = plan, plan.graph
         self.steps: list[Call | Launch] = []
-        self.launches: dict[Partition, tuple[Launch, LoweredKernel | None]] = {}
+        self.launches: dict[Partition, tuple[Launch, Variants | None]] = {}
         calls = [node for node in graph.nodes if node.kind in (Kind.ATEN, Kind.META)]
         taken = [*graph.returned, *(tensor for call in calls for tensor in call.inputs)]
+        taken += [number for node in graph.nodes for number in node.numbers]
         self.built_views = {view for tensor in taken for view in tensor.view_chain()}
         """A view that only kernels read is an index map there, and is never made."""
-        self.laid_out = {need for node in graph.nodes if node.kind in (Kind.COMPUTE, Kind.VIEW) for need in node.needs}
-        self.updated = {node.storage for node in graph.nodes if node.parent and node.kind in (Kind.COMPUTE, Kind.ATEN)}
+        users = (node for node in graph.nodes if node.kind in (Kind.COMPUTE, Kind.VIEW) or node.target is list)
+        self.laid_out = {need for node in users for need in node.needs}
+        updates = (node for node in graph.nodes if node.parent and node.kind in (Kind.COMPUTE, Kind.ATEN))
+        self.updated = {storage for node in updates for storage in node.storages}
+        self.symbols_of: dict[Node, list[Call]] = {}
+        for symbol, (node, query, arguments) in graph.sources.items():
+            call = Call(symbol_ref(symbol).name, query or int, (Ref(node.name), *arguments), is_optional=True)
+            self.symbols_of.setdefault(node, []).append(call)
 
     def run(self) -> LoweredPlan:
         graph = self.plan.graph
+        inputs = [node for node in graph.nodes if node.kind is Kind.INPUT]
+        self.steps += [call for node in inputs for call in self.symbols_of.get(node, ())]
         if graph.frees_arguments:
             # Dynamo has checked the types of a forward graph's arguments, but nobody those of saved tensors.
             self._check_types(graph.arguments)
-        elif not self.updated.isdisjoint(graph.arguments) and len(graph.traced_storage) > 1:
-            self._check_overlap(graph.traced_storage)
+        else:
+            if not self.updated.isdisjoint(graph.arguments) and len(graph.traced_storage) > 1:
+                self._check_overlap(graph.traced_storage)
+            self._check_offsets(node for node in graph.nodes if node.kind is Kind.COMPUTE)
         for partition in self.plan.partitions:
             if partition.group:
                 self._launch(partition, partition.group)
                 continue
             for node in partition.nodes:
                 if node.kind is not Kind.VIEW or node in self.built_views:
-                    self.steps.append(_call(node))
+                    self.steps += [_call(node), *self.symbols_of.get(node, ())]
                     self._check_types([node])
-        constants = {n.name: n.target for n in graph.nodes if n.kind is Kind.INPUT and n.target is not None}
+        constants = {node.name: node.target for node in inputs if node.target is not None}
         arguments = tuple(node.name for node in graph.arguments)
         return LoweredPlan(Program(arguments, constants, tuple(self.steps), _references(graph.outputs)), self.launches)
 
@@ -89,44 +113,54 @@ class _Lowering:
         facts = tuple((size(node.tensor), node in self.updated, storage) for node, storage in storages.items())
         self.steps.append(Call("no overlap", refuse_overlap, (_references(list(storages)), facts)))
 
+    def _check_offsets(self, ops: Iterable[Node]) -> None:
+        """Nor if an argument has moved within its storage, from whose start `as_strided_scatter` counts."""
+        bases = (op.args[0].storage for op in ops if op.target is aten.as_strided_scatter.default)
+        if arguments := [base for base in dict.fromkeys(bases) if base.kind is Kind.INPUT]:
+            offsets = tuple(base.tensor.storage_offset for base in arguments)
+            self.steps.append(Call("same offsets", refuse_offsets, (_references(arguments), offsets)))
+
     def _check_types(self, nodes: Iterable[Node]) -> None:
         for node in nodes:
             is_relied_on = node in self.laid_out and node.parent is None and node not in self.updated
-            if is_relied_on and node.type and node.layout.is_static and node.target is not torch.empty_strided:
-                traced = (*node.layout[:2], node.tensor.dtype)
-                self.steps.append(Call(node.name, buffers.as_traced, (Ref(node.name), *traced, node.name)))
+            if is_relied_on and node.type and not node.type.batch and node.target is not torch.empty_strided:
+                sources = [self.plan.graph.sources.get(symbol) for symbol in free_symbols(*node.layout.numbers)]
+                if all(s and (s.node.kind is Kind.INPUT or s.node is node or self._has_run(s.node)) for s in sources):
+                    traced = (*node.layout[:2], node.tensor.dtype)
+                    self.steps.append(Call(node.name, buffers.as_traced, (Ref(node.name), *traced, node.name)))
+
+    def _has_run(self, node: Node) -> bool:
+        return any(isinstance(step, Call) and step.result == node.name for step in self.steps)
 
     def _launch(self, partition: Partition, group: Group) -> None:
         device, fresh = group.ops[0].tensor.device, [op for op, _ in group.stores if not op.updates_in_place]
         self.steps += [_allocation(op.name, op.tensor) for op in fresh]
-        lowered, failure = None, None
+        variants: Variants | None = None
         try:
-            lowered = lower_kernel(group)
+            variants = Variants(group)
+            choose = variants.choose
         except Exception as error:
-            failure = error
-        taken = [self._argument(argument, device, k) for k, argument in enumerate(lowered.arguments if lowered else ())]
-        outside = [need for op in group.ops for need in op.needs if need not in group.ops]
-        args = tuple(dict.fromkeys([*taken, *(Ref(node.name) for node in (*outside, *fresh))]))
+            choose = functools.partial(_raise, error)  # type: ignore[assignment]
+        outside = [need for op in group.ops for need in (*op.needs, *op.numbers) if need not in group.ops]
         loose = [node for node in (*outside, *fresh) if node.kind is not Kind.COMPUTE or node.tensor.storage_offset]
-        fallback = _in_pytorch(group, args, fresh)
+        tensors = _references(variants.general.buffers if variants else ())
+        numbers = _references(variants.general.numbers if variants else ())
+        symbols = tuple(free_symbols(*sizes_of(group)))
+        taken = (*tensors, *numbers, *map(symbol_ref, symbols))
+        args = (*taken, *(ref for ref in dict.fromkeys(_references([*outside, *fresh])) if ref not in taken))
         launch = Launch(
-            lowered.kernel if lowered else None, device, args, frozenset(_references(loose)), fallback, failure
+            variants.general.kernel.name if variants else "fallback",
+            choose,
+            device,
+            tuple(tensors),
+            tuple(numbers),
+            symbols,
+            args,
+            frozenset(_references(loose)),
+            _in_pytorch(group, args, fresh),
         )
         self.steps.append(launch)
-        self.launches[partition] = launch, lowered
-
-    def _argument(self, argument: Node | Scratch, device: torch.device, position: int) -> Ref:
-        if isinstance(argument, Node):
-            return Ref(argument.name)
-        # No node's name holds a space.
-        name = f"{argument.name} {len(self.launches)}"
-        if argument.is_tickets:
-            self.steps.append(Call(name, buffers.tickets, (argument.count, position, device)))
-        else:
-            self.steps.append(
-                Call(name, torch.empty, (argument.count,), {"dtype": argument.dtype.torch, "device": device})
-            )
-        return Ref(name)
+        self.launches[partition] = launch, variants
 
 
 def _in_pytorch(group: Group, args: tuple[Ref, ...], fresh: list[Node]) -> Program:
@@ -139,8 +173,9 @@ def _in_pytorch(group: Group, args: tuple[Ref, ...], fresh: list[Node]) -> Progr
         steps += [_allocation(f"{node.name} {k}", type) for k, type in shapes.items()]
         arguments = tuple(Ref(f"{node.name} {k}") if k in shapes else arg for k, arg in enumerate(call.args))
         if node in fresh:
+            copy = buffers.for_each(aten.copy_.default) if node.tensor.batch else aten.copy_.default
             steps.append(Call(f"{node.name} value", call.function, arguments, call.kwargs))
-            steps.append(Call(node.name, aten.copy_.default, (Ref(node.name), Ref(f"{node.name} value"))))
+            steps.append(Call(node.name, copy, (Ref(node.name), Ref(f"{node.name} value"))))
         else:
             steps.append(Call(node.name, call.function, arguments, call.kwargs))
     return Program(tuple(ref.name for ref in args), {}, tuple(steps), ())

@@ -17,8 +17,9 @@ from fxfuser.lowering.ir import Store, Value
 from fxfuser.lowering.sections import Section
 from fxfuser.lowering.vectors import Lanes
 from fxfuser.lowering.writer import Writer, access, call
-from fxfuser.partition.sizes import static
+from fxfuser.partition.graph import HostNumber
 from fxfuser.runtime.dtypes import DType
+from fxfuser.sizes import Size, quotient, typical
 
 _LONGEST_INLINE = 44
 _COMPARE, _OR, _XOR, _AND, _SHIFT, _SUM, _PRODUCT, _UNARY, _ATOM = range(9)
@@ -37,6 +38,7 @@ _INFIX = {
     "mul": ("*", _PRODUCT),
     "truediv": ("/", _PRODUCT),
 }
+_EXTENTS = {"i": "elements", "row": "rows", "col": "columns"}
 _PREFIX = {"neg": "-", "invert": "~"}
 
 
@@ -60,6 +62,10 @@ def _conjunction(conditions: Iterable[Text]) -> Text | None:
     return Text(" & ".join(condition.within(_AND) for condition in unique), _AND)
 
 
+def _magnitude(size: Size) -> Size:
+    return size if typical(size) >= 0 else -size
+
+
 def literal(constant: ir.Constant) -> str:
     """The shortest number that reads back as `constant`."""
     value = constant.value
@@ -81,13 +87,15 @@ class Loop:
     name: str
     is_padded: bool
     """Whether it can run past its extent."""
+    length: str = ""
+    """A variable that takes the place of its extent."""
 
 
 class Renderer:
     """Each value is written once in a scope: as a variable if it is shared or long, in place otherwise."""
 
     def __init__(self, writer: Writer, section: Section) -> None:
-        self.writer = writer
+        self.writer, self._sizes = writer, section.sizes
         self.lanes = Lanes(section, section.outer, 1)
         self.loops: dict[Var, Loop] = {}
         self.known: ChainMap[Any, Text] = ChainMap()
@@ -119,10 +127,12 @@ class Renderer:
             pointer = self.writer.pointer(value.buffer)
             return pointer.replace("out", "old").replace("in", "x")
         if isinstance(value, ir.Cast) and self._hints.get(value, "_to_copy") in ("_to_copy", "clone"):
+            if isinstance(value.operands[0], ir.Argument):
+                return f"{self._parameter(value.operands[0])}_{value.dtype}"
             source = self.known[value.operands[0]].code
             return f"{source if source.isidentifier() else self.hint(value.operands[0])}_{value.dtype}"
-        generic = {ir.CheckedIndex: "index", ir.InRange: "inside", ir.Position: "position"}.get(type(value), "value")
-        return self._hints.get(value) or getattr(value, "primitive", generic)
+        generic = {ir.CheckedIndex: "index", ir.InRange: "inside", ir.Position: "position", ir.RandomBits: "bits"}
+        return self._hints.get(value) or getattr(value, "primitive", generic.get(type(value), "value"))
 
     def prefetch(self, roots: Iterable[Value]) -> None:
         """Issues the loads under `roots` ahead of the arithmetic, so that they are in flight together."""
@@ -134,6 +144,7 @@ class Renderer:
 
     def variable(self, value: Value) -> str:
         """`value`, held in a variable of the current scope."""
+        value = value.value if isinstance(value, ir.Scattered) else value
         if not isinstance(value, ir.Constant):
             text = self.value(value)
             self.known[value] = self._named(self.hint(value), text)
@@ -141,12 +152,23 @@ class Renderer:
 
     def value(self, root: Value) -> Text:
         for value in ir.postorder([root], self.known):
+            if isinstance(value, ir.Scattered):
+                continue
             text = self._expression(value)
-            is_worth_a_name = isinstance(value, (ir.Load, ir.CheckedIndex)) or len(text.code) > _LONGEST_INLINE
-            if not isinstance(value, ir.Constant) and (is_worth_a_name or self._uses[value] > 1):
+            is_worth_a_name = (
+                isinstance(value, (ir.Load, ir.CheckedIndex, ir.RandomBits)) or len(text.code) > _LONGEST_INLINE
+            )
+            if not isinstance(value, (ir.Constant, ir.Argument)) and (is_worth_a_name or self._uses[value] > 1):
                 text = self._named(self.hint(value), text)
             self.known[value] = text
-        return self.known[root]
+        return self.known[root.value if isinstance(root, ir.Scattered) else root]
+
+    def _parameter(self, argument: ir.Argument) -> str:
+        source = argument.source
+        return self.writer.number(source) if isinstance(source, HostNumber) else self.writer.size(source)
+
+    def _size(self, size: Size, hint: str = "size") -> Text:
+        return Text(self.writer.size(size, hint))
 
     def _operands(self, values: tuple[Value, ...]) -> list[Text]:
         """A constant is a bare number, where another operand gives it its type."""
@@ -158,6 +180,8 @@ class Renderer:
     def _expression(self, value: Value) -> Text:
         if isinstance(value, ir.Constant):
             return Text(typed_literal(value))
+        if isinstance(argument := value.operands[0] if isinstance(value, ir.Cast) else value, ir.Argument):
+            return Text(call(value.dtype.name, self._parameter(argument)))
         if isinstance(value, ir.Cast):
             return Text(call(value.dtype.name, self.known[value.operands[0]].code))
         if isinstance(value, ir.Bitcast):
@@ -170,9 +194,13 @@ class Renderer:
             index, width = self._address(value.index, value.dtype)
             mask = self.mask(value.variables, value in self.lanes.varying, value.guard)
             return Text(call("load", self.writer.pointer(value.buffer, width), index, *access(width, mask)))
+        if isinstance(value, ir.RandomBits):
+            index, width = self._address(value.index, value.dtype)
+            return Text(call("random_bits", self.known[value.seed].code, value.stream, index, *access(width, None)))
         if isinstance(value, ir.CheckedIndex):
             mask = self.mask(value.variables, value in self.lanes.varying, value.guard)
-            return Text(call("check_index", self.known[value.operands[0]].code, value.size, *filter(None, [mask])))
+            size = self.writer.size(value.size)
+            return Text(call("check_index", self.known[value.operands[0]].code, size, *filter(None, [mask])))
         assert isinstance(value, ir.Apply), f"the schedule must write {type(value).__name__} itself"
         if value.primitive == "where":
             operands = [self.known[value.operands[0]], *self._operands(value.operands[1:])]
@@ -187,11 +215,13 @@ class Renderer:
     def _in_range(self, value: ir.InRange) -> Text:
         index = self._each_lane(value.index) if value in self.lanes.varying else self._index(value.index)
         if value.start is not None and value.stop == value.start + 1:
-            return _infix(index, "==", _COMPARE, Text(str(value.start)))
+            return _infix(index, "==", _COMPARE, self._size(value.start, "bound"))
         if value.start is not None and value.stop is not None:
             index = self._named("position", index)
         bounds = ((">=", value.start), ("<", value.stop))
-        result = _conjunction(_infix(index, sign, _COMPARE, Text(str(n))) for sign, n in bounds if n is not None)
+        result = _conjunction(
+            _infix(index, sign, _COMPARE, self._size(n, "bound")) for sign, n in bounds if n is not None
+        )
         assert result is not None
         return result
 
@@ -211,16 +241,19 @@ class Renderer:
         assert isinstance(atom, Digit)
         text = self._index(atom.of, each_lane)
         for sign, number in (("//", atom.unit), ("%", atom.base)):
-            text = text if number in (1, None) else _infix(text, sign, _PRODUCT, Text(str(number)))
+            text = text if number is None or number == 1 else _infix(text, sign, _PRODUCT, self._size(number))
         return text
 
     def _index(self, index: Index, each_lane: bool = False) -> Text:
         """Index arithmetic is unsigned: what dips below zero on the way wraps back."""
-        parts = [(self._atom(atom, each_lane), static(scale)) for atom, scale in index.terms]
-        scaled = [(t if abs(k) == 1 else _infix(t, "*", _PRODUCT, Text(str(abs(k)))), k > 0) for t, k in parts]
-        constant = static(index.constant)
-        if constant or not any(is_added for _, is_added in scaled):
-            scaled.append((Text(str(abs(constant))), constant >= 0))
+        scaled = []
+        for atom, scale in index.terms:
+            text, magnitude = self._atom(atom, each_lane), _magnitude(scale)
+            text = text if magnitude == 1 else _infix(text, "*", _PRODUCT, self._size(magnitude, "stride"))
+            scaled.append((text, magnitude == scale))
+        if index.constant != 0 or not any(is_added for _, is_added in scaled):
+            magnitude = _magnitude(index.constant) if scaled else index.constant
+            scaled.append((self._size(magnitude, "shift"), magnitude == index.constant))
         scaled.sort(key=lambda part: not part[1])
         text = scaled[0][0] if scaled[0][1] else Text(f"-{scaled[0][0].within(_ATOM)}", _UNARY)
         for part, is_added in scaled[1:]:
@@ -233,10 +266,9 @@ class Renderer:
             return self._index(index, each_lane=stride != 0)
         if stride is None:
             return self._index(index, each_lane=True)
-        steps = (
-            Text(self.lane_numbers()) if abs(stride) == 1 else Text(f"{self.lane_numbers()} * {abs(stride)}", _PRODUCT)
-        )
-        return _infix(self._index(index), "+" if stride > 0 else "-", _SUM, steps)
+        magnitude, steps = _magnitude(stride), Text(self.lane_numbers())
+        steps = steps if magnitude == 1 else _infix(steps, "*", _PRODUCT, self._size(magnitude, "stride"))
+        return _infix(self._index(index), "+" if magnitude == stride else "-", _SUM, steps)
 
     def _address(self, index: Index, dtype: DType) -> tuple[str, int]:
         is_vector = self.lanes.is_vector_access(index, dtype.itemsize)
@@ -245,14 +277,25 @@ class Renderer:
             text = self._named("offset", text)
         return text.code, self.lanes.width if is_vector else 1
 
-    def mask(self, variables: Iterable[Var], each_lane: bool, guard: ir.Guard = ()) -> str | None:
-        """True where `variables` are within their extents and all of `guard` holds."""
+    def mask(
+        self, variables: Iterable[Var], each_lane: bool, guard: ir.Guard = (), spell_out: bool = False
+    ) -> str | None:
+        """True where `variables` are within their extents and all of `guard` holds.
+
+        With `spell_out` it has an element for every chunk and lane, even where all are known to be live.
+        """
         conditions = []
         for variable in sorted(variables, key=lambda variable: variable.name, reverse=True):
-            loop, extent = self.loops[variable], static(variable.extent)
-            if loop.is_padded:
-                is_cut = each_lane and variable == self.lanes.variable and extent % self.lanes.width
+            loop = self.loops[variable]
+            if loop.is_padded or spell_out:
+                is_uneven = (
+                    spell_out
+                    or loop.length
+                    or quotient(self._sizes.factored(variable.extent), self.lanes.width) is None
+                )
+                is_cut = each_lane and variable == self.lanes.variable and self.lanes.width > 1 and is_uneven
                 position = self._lane_values(variable) if is_cut else Text(loop.name)
+                extent = loop.length or self.writer.size(variable.extent, _EXTENTS[variable.name])
                 conditions.append(self._named(f"{position.code}_live", Text(f"{position.code} < {extent}", _COMPARE)))
         mask = _conjunction(itertools.chain(conditions, map(self.value, guard)))
         return self._named("live", mask).code if mask else None
@@ -261,8 +304,19 @@ class Renderer:
         """`only` picks one of the threads that hold the same element."""
         value = self.value(store.value).code
         index, width = self._address(store.index, dtype_of(store.buffer))
-        mask = " & ".join(filter(None, [self.mask(store.variables, each_lane=True), only]))
-        self.writer.line(call("store", self.writer.pointer(store.buffer, width), index, value, *access(width, mask)))
+        kind = [f'"{store.value.kind}"'] if isinstance(store.value, ir.Scattered) else []
+        # Every element of a scatter counts, also where its neighbours have the same place and value.
+        is_spread = store.variables <= store.index.variables and (
+            self.lanes.width == 1 or self.lanes.stride(store.index) != 0
+        )
+        live = self.mask(store.variables, each_lane=True, spell_out=bool(kind) and not is_spread)
+        arguments = (
+            self.writer.pointer(store.buffer, width),
+            index,
+            value,
+            *access(width, " & ".join(filter(None, [live, only]))),
+        )
+        self.writer.line(call("scatter" if kind else "store", *kind, *arguments))
 
     def stores(self, stores: Iterable[Store]) -> None:
         """Updates in place come last, behind every load of what they overwrite."""

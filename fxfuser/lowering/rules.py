@@ -2,21 +2,31 @@
 
 from typing import Any
 
+import torch
+
 from fxfuser.lowering import ir
 from fxfuser.lowering.element import Element, dtype_of
 from fxfuser.lowering.index import Index, Lookup, Var, image, walk
 from fxfuser.lowering.ir import Guard, Unsupported, Value
 from fxfuser.lowering.ops import OPS
-from fxfuser.lowering.ops.table import TRIVIAL
+from fxfuser.lowering.ops.table import TRIVIAL, aten
 from fxfuser.lowering.schedules import MOST_OPS, schedule
-from fxfuser.partition.graph import Group, Node, Refusal
+from fxfuser.lowering.size_class import SizeClass
+from fxfuser.partition.graph import Group, HostNumber, Node, Refusal
 from fxfuser.partition.layout import Layout, TensorType
-from fxfuser.partition.sizes import Size
 from fxfuser.runtime.dtypes import FROM_TORCH
 from fxfuser.runtime.kernel import KernelBuildError
+from fxfuser.sizes import Size, typical
 
-SYMBOLIC_SIZES = "its sizes are symbolic"
 FAULT = "lowering failed with "
+_ALSO_TAKE_HOST_TENSORS = (
+    aten._to_copy.default,
+    aten.copy.default,
+    aten.copy_.default,
+    aten.fill.Tensor,
+    aten.masked_fill.Tensor,
+    aten.index_put_.default,
+)
 
 
 class _Reads:
@@ -56,18 +66,22 @@ class KernelRules:
         return OPS[target].shape_only if target in OPS else ()
 
     def is_divisible(self, op: Node) -> bool:
-        return not OPS[op.target].is_scan
+        return not (OPS[op.target].is_scan or OPS[op.target].scatters or op.tensor.batch)
+
+    def takes_host_tensors(self, target: Any) -> bool:
+        return target in OPS and (torch.Tag.pointwise in target.tags or target in _ALSO_TAKE_HOST_TENSORS)
 
     def why_not_lowered(self, node: Node) -> str | None:
         if node.target not in OPS:
             return "it is not in the op table"
-        tensors = [node, *node.inputs, *node.needs]
+        tensors = [node, *node.inputs, *(tensor.base for tensor in node.inputs)]
         if any(tensor.type is None for tensor in tensors):
-            return "it takes a symbolic number, or a tensor that is not plain and strided"
+            return "it takes a tensor that is not plain and strided"
         types: list[TensorType] = [tensor.tensor for tensor in tensors]
-        if not all(type.layout.is_static and isinstance(node.tensor.storage_offset, int) for type in types):
-            return SYMBOLIC_SIZES
-        if unknown := [type.dtype for type in types if type.dtype not in FROM_TORCH]:
+        if any(not isinstance(size, int) and typical(size) < 1 for type in types for size in type.layout.sizes):
+            return "it was traced with an empty tensor of symbolic size"
+        numbers = [argument for argument in (*node.args, *node.kwargs.values()) if isinstance(argument, HostNumber)]
+        if unknown := [holder.dtype for holder in (*types, *numbers) if holder.dtype not in FROM_TORCH]:  # type: ignore[attr-defined]
             return f"kernels have no {unknown[0]}"
         if node.tensor.device.type != self._device_type or any(type.device != node.tensor.device for type in types):
             return f"not all its tensors are on one {self._device_type} device"
@@ -88,8 +102,12 @@ class KernelRules:
 
     @staticmethod
     def _reads(op: Node, region: Layout) -> list[tuple[Node, Layout]]:
+        entry = OPS[op.target]
+        region = entry.domain(op) if entry.scatters else region
+        if region.numel == 0:
+            raise Unsupported("it scatters nothing")
         source, offset = _Reads(), walk(Index.of(Var("i", region.numel)), region)
-        OPS[op.target].lower(Element(source, op, offset, ()), *op.args, **op.kwargs)
+        entry.lower(Element(source, op, offset, (), entry.domain(op)), *op.args, **op.kwargs)
         # Indices are needed whole: PyTorch checks them all, should this op's kernel fail to build.
         exact = [] if source.has_lookups else source.footprints
         found = [(tensor.base, footprint or tensor.footprint) for tensor, footprint in exact]
@@ -101,7 +119,7 @@ class KernelRules:
 
     def refusal(self, group: Group) -> Refusal | None:
         try:
-            schedule(group)
+            schedule(group, SizeClass())
         except Unsupported as reason:
             return Refusal(str(reason), reason.conflict)
         except Exception as error:

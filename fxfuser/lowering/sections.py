@@ -8,17 +8,19 @@ different blocks of one launch.
 import functools
 import itertools
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from fxfuser.lowering import ir
 from fxfuser.lowering.element import column, is_column
 from fxfuser.lowering.index import ZERO, Index, Var, axes, coordinates, image, total, walk
 from fxfuser.lowering.inline import Inliner, RowMarker
 from fxfuser.lowering.ir import Store, Unsupported, Value
+from fxfuser.lowering.ops import OPS
+from fxfuser.lowering.size_class import SizeClass
 from fxfuser.partition.graph import Group, Node
 from fxfuser.partition.layout import Layout
 from fxfuser.partition.regions import disjoint_union
-from fxfuser.partition.sizes import product, static
+from fxfuser.sizes import Size, product, quotient, typical
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,7 @@ class Section:
     """`i`, or `row`."""
     stores: tuple[Store, ...]
     inliner: Inliner
+    sizes: SizeClass
 
     @functools.cached_property
     def values(self) -> dict[Value, None]:
@@ -50,15 +53,15 @@ class Section:
     def columns(self) -> list[Var]:
         """Longest first."""
         used = {reduction.column for reduction in self.reductions}.union(*(store.variables for store in self.stores))
-        return sorted(filter(is_column, used), key=lambda variable: -static(variable.extent))
+        return sorted(filter(is_column, used), key=lambda variable: (-typical(variable.extent), str(variable.extent)))
 
     @property
-    def elements(self) -> int:
-        return static(self.outer.extent) * (static(self.columns[0].extent) if self.columns else 1)
+    def elements(self) -> Size:
+        return self.outer.extent * (self.columns[0].extent if self.columns else 1)
 
 
-def build_sections(group: Group) -> list[Section]:
-    return _Builder(group).build()
+def build_sections(group: Group, sizes: SizeClass) -> list[Section]:
+    return _Builder(group, sizes).build()
 
 
 @dataclass(frozen=True)
@@ -71,15 +74,15 @@ class _Target:
 
 
 class _Builder:
-    def __init__(self, group: Group) -> None:
-        self.group, self.ops = group, frozenset(group.ops)
+    def __init__(self, group: Group, sizes: SizeClass) -> None:
+        self.group, self.ops, self.sizes = group, frozenset(group.ops), sizes
         self.inliners: dict[Var, Inliner] = {}
 
     def build(self) -> list[Section]:
         by_rows: list[Section] = []
         loose: list[_Target] = []
         for op, regions in self.group.stores:
-            for region in regions:
+            for region in [OPS[op.target].domain(op)] if OPS[op.target].scatters else regions:
                 i = Var("i", region.numel)
                 flat = self._section(op, region, Index.of(i), i)
                 # A walk for each store is needed only once a reduction has turned up.
@@ -92,26 +95,28 @@ class _Builder:
         for target in loose:
             if not any(self._adopt(target, by_rows, k) for k in range(len(by_rows))):
                 flat_stores[target.flat.outer] += target.flat.stores
-        return by_rows + [Section(i, tuple(stores), self.inliners[i]) for i, stores in flat_stores.items()]
+        return by_rows + [Section(i, tuple(stores), self.inliners[i], self.sizes) for i, stores in flat_stores.items()]
 
     def _section(self, op: Node, region: Layout, position: Index, outer: Var) -> Section:
         if outer not in self.inliners:
             self.inliners[outer] = Inliner(self.ops, mark_rows=outer.name == "i")
         offset, inliner = walk(position, region), self.inliners[outer]
         place = op.parent if op.updates_in_place and op.parent else op
-        store = Store(op, place.base, offset + place.layout.offset, inliner.evaluate(op, offset), position.variables)
-        return Section(outer, (store,), inliner)
+        value = inliner.evaluate(op, offset)
+        index = value.index if isinstance(value, ir.Scattered) else offset + place.layout.offset
+        return Section(outer, (Store(op, place.base, index, value, position.variables),), inliner, self.sizes)
 
     def _around_rows(self, target: _Target, markers: list[RowMarker]) -> Section:
         """Splits the store's loop into the digits that pick a reduction's row, and the rest."""
-        count = static(target.region.numel)
+        count = target.region.numel
         row_axes = [axes(marker.row) for marker in markers]
-        spans = [(static(a.unit), static(a.unit * a.extent)) for found in row_axes for a in found or ()]
-        cuts = sorted({1, count, *itertools.chain(*spans)}, reverse=True)
-        if None in row_axes or any(high % low for high, low in itertools.pairwise(cuts)):
-            spans, cuts = [(1, count)], sorted({1, count}, reverse=True)
-        digits = [(high // low, low) for high, low in itertools.pairwise(cuts)]
-        outer = list(dict.fromkeys(d for start, stop in spans for d in digits if start <= d[1] < stop))
+        spans = [(a.unit, a.unit * a.extent) for found in row_axes for a in found or ()]
+        cuts = sorted(dict.fromkeys([count, *itertools.chain(*spans), 1]), key=typical, reverse=True)
+        ratios = [quotient(high, low) for high, low in itertools.pairwise(cuts)]
+        if None in row_axes or None in ratios or (cuts[0], cuts[-1]) != (count, 1):
+            spans, cuts, ratios = [(1, count)], list(dict.fromkeys([count, 1])), [count]
+        digits = list(zip(filter(None, ratios), cuts[1:], strict=False))
+        outer = list(dict.fromkeys(d for low, high in spans for d in digits[cuts.index(high) : cuts.index(low)]))
         inner = [digit for digit in digits if digit not in outer]
         across, along = (Layout(tuple(d[0] for d in part), tuple(d[1] for d in part)) for part in (outer, inner))
         row = Var("row", across.numel)
@@ -128,7 +133,7 @@ class _Builder:
             for theirs in walked.get(node, ()):
                 if position := _matching_position(own, theirs, target.flat.outer, section.outer):
                     adopted = self._section(target.op, target.region, position, section.outer)
-                    sections[which] = Section(section.outer, section.stores + adopted.stores, section.inliner)
+                    sections[which] = replace(section, stores=section.stores + adopted.stores)
                     return True
         return False
 
@@ -141,7 +146,7 @@ def _matching_position(own: Index, theirs: Index, i: Var, row: Var) -> Index | N
     loops = theirs.variables | {row}
     if not footprint.numel == i.extent == product(variable.extent for variable in loops):
         return None
-    if any(static(axis.stride) < 0 for axis in own_axes):
+    if any(typical(axis.stride) < 0 for axis in own_axes):
         return None
     layout = Layout(tuple(axis.extent for axis in own_axes), tuple(axis.stride for axis in own_axes), own.constant)
     return total(zip(coordinates(theirs, layout), (axis.unit for axis in own_axes), strict=True)) if own_axes else ZERO
@@ -152,7 +157,7 @@ def _join(new: Section, sections: list[Section]) -> None:
     shared = [*new.reductions, *(load for load in new.loads if len(load.variables) > 1 or new.outer.extent == 1)]
     related = [s for s in sections if s.outer == new.outer and any(value in s.values for value in shared)]
     sections[:] = [section for section in sections if section not in related]
-    sections.append(Section(new.outer, tuple(store for s in (*related, new) for store in s.stores), new.inliner))
+    sections.append(replace(new, stores=tuple(store for s in (*related, new) for store in s.stores)))
 
 
 def check_updates(sections: list[Section]) -> None:
@@ -161,9 +166,11 @@ def check_updates(sections: list[Section]) -> None:
         for store in section.stores:
             if not store.op.updates_in_place:
                 continue
+            written = set(store.buffer.storages)
             for other, load in ((s, load) for s in sections for load in s.loads):
                 is_own = other is section and (load.buffer, load.index) == (store.buffer, store.index)
-                if load.buffer.storage is store.buffer.storage and not is_own and not _apart(load, store):
+                is_own = is_own and not isinstance(store.value, ir.Scattered)
+                if not written.isdisjoint(load.buffer.storages) and not is_own and not _apart(load, store):
                     raise Unsupported(f"another thread still reads what {store.op.name} overwrites")
 
 
@@ -172,4 +179,4 @@ def _apart(load: ir.Load, store: Store) -> bool:
     if load.buffer is not store.buffer or read is None or written is None or read == written:
         return False
     union = disjoint_union(frozenset([read, written]))
-    return union is not None and sum(static(region.numel) for region in union) == read.numel + written.numel
+    return union is not None and sum(region.numel for region in union) == read.numel + written.numel

@@ -1,82 +1,97 @@
 """The distinct bytes that a kernel reads and writes in global memory."""
 
+import functools
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from fxfuser import sizes
 from fxfuser.lowering import ir
 from fxfuser.lowering.index import Atom, Digit, Index, Lookup, Var, image
 from fxfuser.lowering.sections import Section
 from fxfuser.partition.graph import Node
+from fxfuser.partition.layout import Layout
 from fxfuser.partition.regions import disjoint_union
-from fxfuser.partition.sizes import product, static
+from fxfuser.sizes import Size, Symbol, product, static
 
 _Access = tuple[Index, ir.Guard]
+_Known = Callable[[Size], int]
 _BATCH = 1 << 20
 
 
-def bytes_read(sections: Sequence[Section]) -> dict[Node, int]:
+def bytes_read(sections: Sequence[Section], values: Mapping[Symbol, int]) -> dict[Node, int]:
     """Exact, but for lookups: their indices are unknown, and are taken to be all different."""
-    return _bytes((load.buffer, (load.index, load.guard)) for section in sections for load in section.loads)
+    return _bytes(((load.buffer, (load.index, load.guard)) for s in sections for load in s.loads), values)
 
 
-def bytes_written(sections: Sequence[Section]) -> dict[Node, int]:
-    return _bytes((store.buffer, (store.index, ())) for section in sections for store in section.stores)
+def bytes_written(sections: Sequence[Section], values: Mapping[Symbol, int]) -> dict[Node, int]:
+    return _bytes(((store.buffer, (store.index, ())) for s in sections for store in s.stores), values)
 
 
-def _bytes(accesses: Iterable[tuple[Node, _Access]]) -> dict[Node, int]:
+def _bytes(accesses: Iterable[tuple[Node, _Access]], values: Mapping[Symbol, int]) -> dict[Node, int]:
+    known = functools.partial(sizes.evaluate, values=values)
     by_buffer: dict[Node, list[_Access]] = defaultdict(list)
-    for buffer, access in accesses:
-        by_buffer[buffer].append(access)
-    return {buffer: _elements(buffer, found) * buffer.tensor.dtype.itemsize for buffer, found in by_buffer.items()}
+    for buffer, (index, guard) in accesses:
+        by_buffer[buffer].append((index, guard))
+    return {
+        buffer: _elements(buffer, found, known) * buffer.tensor.dtype.itemsize for buffer, found in by_buffer.items()
+    }
 
 
-def _elements(buffer: Node, accesses: Sequence[_Access]) -> int:
-    whole = buffer.footprint
-    footprints = [None if guard else image(index) for index, guard in accesses]
+def _elements(buffer: Node, accesses: Sequence[_Access], known: _Known) -> int:
+    if buffer.tensor.batch:
+        return sum(static(member.numel) for member in buffer.tensor.batch)
+    shape, strides, offset = buffer.layout
+    whole = Layout(tuple(map(known, shape)), tuple(map(known, strides)), known(offset)).footprint()
+    footprints = [None if guard or _has_lookup(index, ()) else image(index.resized(known)) for index, guard in accesses]
     if whole in footprints and whole.is_nested:
         return static(whole.numel)
     if all(footprints) and (regions := disjoint_union(frozenset(filter(None, footprints)))):
         return sum(static(region.numel) for region in regions)
-    touched, looked_up = np.zeros(static(whole.span), np.bool_), 0
-    for index, guard in accesses:
-        if any(isinstance(v, ir.CheckedIndex) for v in ir.postorder([ir.Load(buffer, index, guard, ir.TRUE.dtype)])):
-            looked_up += _most_distinct(index)
-        else:
-            _mark(touched, index, guard)
+    looked_up = sum(_most_distinct(index, known) for index, guard in accesses if _has_lookup(index, guard))
+    direct = [access for access in accesses if not _has_lookup(*access)]
+    touched = np.zeros(static(whole.span) if direct else 0, np.bool_)
+    for index, guard in direct:
+        _mark(touched, index, guard, known)
     return min(int(touched.sum()) + looked_up, static(whole.numel))
 
 
-def _most_distinct(index: Index) -> int:
+def _has_lookup(index: Index, guard: ir.Guard) -> bool:
+    """Whether data decides where an access goes, or whether it is made."""
+    is_unknown = any(isinstance(value, (ir.Load, ir.Argument)) for value in ir.postorder(guard))
+    return is_unknown or any(isinstance(atom, Lookup) for atom in index.atoms())
+
+
+def _most_distinct(index: Index, known: _Known) -> int:
     ranges = product(atom.high + 1 for atom, _ in index.terms)
-    return min(static(ranges), static(product(variable.extent for variable in index.variables)))
+    return min(known(ranges), known(product(variable.extent for variable in index.variables)))
 
 
-def _mark(touched: Any, index: Index, guard: ir.Guard) -> None:
+def _mark(touched: Any, index: Index, guard: ir.Guard, known: _Known) -> None:
     variables = list(index.variables.union(*(condition.variables for condition in guard)))
-    count = static(product(variable.extent for variable in variables))
+    count = known(product(variable.extent for variable in variables))
     for first in range(0, count, _BATCH):
         rest, values = np.arange(first, min(first + _BATCH, count)), {}
         live = np.ones(len(rest), np.bool_)
         for variable in variables:
-            rest, values[variable] = np.divmod(rest, static(variable.extent))
+            rest, values[variable] = np.divmod(rest, known(variable.extent))
         for condition in ir.postorder(guard):
             if isinstance(condition, ir.InRange):
-                at = evaluate(condition.index, values)
-                live &= (at >= (condition.start or 0)) & (condition.stop is None or at < condition.stop)
-        touched[np.broadcast_to(evaluate(index, values), live.shape)[live]] = True
+                at = evaluate(condition.index, values, known)
+                live &= (at >= known(condition.start or 0)) & (condition.stop is None or at < known(condition.stop))
+        touched[np.broadcast_to(evaluate(index, values, known), live.shape)[live]] = True
 
 
-def evaluate(index: Index, values: dict[Var, Any]) -> Any:
+def evaluate(index: Index, values: dict[Var, Any], known: _Known = static) -> Any:
     """`index` at NumPy arrays of its variables."""
 
     def atom_value(atom: Atom) -> Any:
         assert not isinstance(atom, Lookup)
         if not isinstance(atom, Digit):
             return values[atom]  # type: ignore[index]
-        leading = evaluate(atom.of, values) // atom.unit
-        return leading if atom.base is None else leading % atom.base
+        leading = evaluate(atom.of, values, known) // known(atom.unit)
+        return leading if atom.base is None else leading % known(atom.base)
 
-    return sum((atom_value(atom) * scale for atom, scale in index.terms), start=index.constant)
+    return sum((atom_value(atom) * known(scale) for atom, scale in index.terms), start=known(index.constant))

@@ -10,25 +10,34 @@ from fxfuser.lowering import ir
 from fxfuser.lowering.element import dtype_of
 from fxfuser.lowering.index import Digit, Index, Lookup, Var, image
 from fxfuser.lowering.sections import Section
-from fxfuser.partition.sizes import product, static
+from fxfuser.lowering.size_class import SizeClass
 from fxfuser.runtime.primitives import VECTOR_BYTES
+from fxfuser.sizes import Size, ceil_div, product, quotient
 
 
 class Step(NamedTuple):
     """How an index moves from lane to lane: `first`, plus `stride` for each lane. None if irregular."""
 
     first: Index
-    stride: int | None
+    stride: Size | None
 
     def is_multiple_of(self, count: int) -> bool:
-        return all(static(scale) % count == 0 for scale in (self.first.constant, *(s for _, s in self.first.terms)))
+        return None not in (
+            quotient(scale, count) for scale in (self.first.constant, *(s for _, s in self.first.terms))
+        )
 
 
 @functools.lru_cache(maxsize=1 << 14)
-def _step(index: Index, variable: Var, width: int) -> Step:
-    vector, lane = Var("vector", -(-static(variable.extent) // width)), Var("lane", width)
+def _step(index: Index, variable: Var, width: int, sizes: SizeClass) -> Step:
+    if sizes.multiples:
+        first, stride = _step(
+            index.resized(sizes.factored), Var(variable.name, sizes.factored(variable.extent)), width, SizeClass()
+        )
+        if stride is None or isinstance(stride, int):
+            return Step(first, stride)
+    vector, lane = Var("vector", ceil_div(variable.extent, width)), Var("lane", width)
     split = index.substitute({variable: Index.of(vector) * width + Index.of(lane)})
-    stride = static(dict(split.terms).get(lane, 0))
+    stride = dict(split.terms).get(lane, 0)
     first = split - Index.of(lane) * stride
     return Step(first, None if lane in first.variables else stride)
 
@@ -37,7 +46,7 @@ class Lanes:
     """`width` consecutive values of `variable` in each thread, starting at a multiple of `width`."""
 
     def __init__(self, section: Section, variable: Var, width: int) -> None:
-        self.variable, self.width = variable, width
+        self.variable, self.width, self._sizes = variable, width, section.sizes
         self.varying: set[ir.Value] = set()
         """The values that differ from lane to lane."""
         for value in section.values if width > 1 else ():
@@ -52,17 +61,19 @@ class Lanes:
         if isinstance(value, ir.Scan) or not self.varying.isdisjoint(value.operands):
             return True
         if isinstance(value, ir.InRange) and self.is_vector(value.index, self.width):
-            return any(static(bound) % self.width for bound in (value.start, value.stop) if bound)
+            return None in (quotient(self._sizes.factored(n), self.width) for n in (value.start, value.stop) if n)
         return isinstance(value, ir.Indexed) and self.stride(value.index) != 0
 
-    def stride(self, index: Index) -> int | None:
+    def stride(self, index: Index) -> Size | None:
         if any(isinstance(atom, Lookup) and atom.value in self.varying for atom in index.atoms()):
             return None
-        return _step(index, self.variable, self.width).stride
+        return _step(index, self.variable, self.width, self._sizes).stride
 
     def is_vector(self, index: Index, alignment: int) -> bool:
         """Whether the lanes are adjacent, and the first lies at a multiple of `alignment`."""
-        return self.stride(index) == 1 and _step(index, self.variable, self.width).is_multiple_of(alignment)
+        return self.stride(index) == 1 and _step(index, self.variable, self.width, self._sizes).is_multiple_of(
+            alignment
+        )
 
     def is_vector_access(self, index: Index, itemsize: int) -> bool:
         return self.is_vector(index, min(self.width, VECTOR_BYTES // itemsize))
@@ -80,12 +91,13 @@ def accesses(section: Section, variable: Var) -> list[Access]:
     """The loads and stores that move along `variable`."""
     places = [(load.index, load.dtype.itemsize) for load in section.loads]
     places += [(store.index, dtype_of(store.buffer).itemsize) for store in section.stores]
-    return [Access(index, size, size * _elements(index)) for index, size in places if variable in index.variables]
+    moving = ((index, size) for index, size in places if variable in index.variables)
+    return [Access(index, size, size * section.sizes.estimate(_elements(index))) for index, size in moving]
 
 
-def _elements(index: Index) -> int:
+def _elements(index: Index) -> Size:
     footprint = image(index)
-    return static(footprint.numel if footprint else product(variable.extent for variable in index.variables))
+    return footprint.numel if footprint else product(variable.extent for variable in index.variables)
 
 
 def contiguous_traffic(accesses: Iterable[Access], variable: Var) -> int:
@@ -111,7 +123,7 @@ def choose_lanes(section: Section, variable: Var, most: int = VECTOR_BYTES) -> L
         lanes = Lanes(section, variable, width)
         good = (a for a in moving if lanes.stride(a.index) == 0 or lanes.is_vector_access(a.index, a.itemsize))
         if (
-            width <= min(most, static(variable.extent))
+            width <= min(most, section.sizes.estimate(variable.extent))
             and 2 * sum(access.traffic for access in good) >= by_size.total()
         ):
             return lanes

@@ -8,9 +8,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from fxfuser.partition.graph import HostNumber
 from fxfuser.runtime.dtypes import DType
-from fxfuser.runtime.kernel import Parameter
-from fxfuser.runtime.primitives import CONSTANTS, RULES, PointerType
+from fxfuser.runtime.kernel import Parameter, Scratch
+from fxfuser.runtime.primitives import CONSTANTS, RULES, Number, PointerType, TableType
+from fxfuser.sizes import Size, formula
 
 _RESERVED = {*RULES, *CONSTANTS, *keyword.kwlist, "range"} - {
     "add",
@@ -26,22 +28,18 @@ _RESERVED = {*RULES, *CONSTANTS, *keyword.kwlist, "range"} - {
 }
 
 
-@dataclass(frozen=True)
-class Scratch:
-    """Global memory for one launch. Tickets start at zero, and the kernel leaves them so."""
-
-    dtype: DType
-    count: int
-    is_tickets: bool = False
-    name: str = ""
-
-
 @dataclass
 class _Pointer:
     name: str
     dtype: DType
     writable: bool
+    members: int = 0
+    """For a list of tensors, the length of its table."""
     has_vectors: bool = False
+
+    @property
+    def parameter(self) -> str:
+        return f"{self.name}_table" if self.members else self.name
 
 
 @dataclass
@@ -50,6 +48,9 @@ class Writer:
     lines: list[str] = field(default_factory=list)
     pointers: dict[Any, _Pointer] = field(default_factory=dict)
     """By buffer: a graph node, or `Scratch`."""
+    numbers: dict[HostNumber, str] = field(default_factory=dict)
+    sizes: dict[Size | tuple[int, ...], str] = field(default_factory=dict)
+    """The parameters that hold symbolic sizes, and tables of known ones."""
     _names: Counter[str] = field(default_factory=Counter)
     _depth: int = 1
 
@@ -75,21 +76,55 @@ class Writer:
         yield
         self._depth -= 1
 
-    def declare(self, buffer: Any, name: str, dtype: DType, writable: bool) -> None:
-        self.pointers[buffer] = _Pointer(name, dtype, writable)
+    def declare(self, buffer: Any, hint: str, dtype: DType, writable: bool, members: int = 0) -> None:
+        self.pointers[buffer] = _Pointer(self.name(hint), dtype, writable, members)
 
-    def scratch(self, hint: str, dtype: DType, count: int, is_tickets: bool = False) -> Scratch:
-        buffer = Scratch(dtype, count, is_tickets, self.name(hint))
-        self.declare(buffer, buffer.name, dtype, writable=True)
+    def scratch(self, hint: str, dtype: DType, length: Size, is_tickets: bool = False) -> Scratch:
+        buffer = Scratch(f"{hint} {len(self.pointers)}", dtype, length, is_tickets)
+        self.declare(buffer, hint, dtype, writable=True)
         return buffer
+
+    def scratch_buffers(self) -> tuple[Scratch, ...]:
+        return tuple(buffer for buffer in self.pointers if isinstance(buffer, Scratch))
 
     def pointer(self, buffer: Any, width: int = 1) -> str:
         self.pointers[buffer].has_vectors |= width > 1
         return self.pointers[buffer].name
 
+    def select_member(self, member: str) -> None:
+        """Takes one pointer out of each table."""
+        for pointer in self.pointers.values():
+            if pointer.members:
+                self.line(f"{pointer.name} = {call('entry', pointer.parameter, member)}")
+
+    def size(self, size: Size | tuple[int, ...], hint: str = "size") -> str:
+        """A literal, or the parameter that holds `size`."""
+        if isinstance(size, int):
+            return str(size)
+        if size not in self.sizes:
+            text = "" if isinstance(size, tuple) else formula(size)
+            self.sizes[size] = self.name(text if re.fullmatch(r"[su]\d+", text) else hint)
+        return self.sizes[size]
+
+    def number(self, number: HostNumber) -> str:
+        if number not in self.numbers:
+            self.numbers[number] = self.name("scalar")
+        return self.numbers[number]
+
     def parameters(self) -> tuple[Parameter, ...]:
         """Only a pointer that moves vectors has to be aligned."""
-        return tuple(Parameter(p.name, PointerType(p.dtype, p.writable, p.has_vectors)) for p in self.pointers.values())
+        found: list[Parameter] = []
+
+        def add(name: str, type: PointerType | Number, length: int = 0) -> None:
+            found.append(Parameter(name, TableType(type, length, len(found)) if length else type))
+
+        for p in self.pointers.values():
+            add(p.parameter, PointerType(p.dtype, p.writable, p.has_vectors), p.members)
+        for number, name in self.numbers.items():
+            add(name, Number(DType.f64 if number.dtype.is_floating_point else DType.i64))
+        for size, name in self.sizes.items():
+            add(name, Number(DType.i64), len(size) if isinstance(size, tuple) else 0)
+        return tuple(found)
 
 
 def call(function: str, *arguments: object) -> str:
@@ -101,6 +136,6 @@ def access(width: int, mask: str | None) -> tuple[object, ...]:
     return (width, mask) if mask else (width,) if width > 1 else ()
 
 
-def linear(*terms: tuple[str, int]) -> str:
+def linear(*terms: tuple[str, int | str]) -> str:
     """A sum of multiples, leaving out those that are empty."""
-    return " + ".join(text if scale == 1 else f"{text} * {scale}" for text, scale in terms if text and scale)
+    return " + ".join(text if scale in (1, "1") else f"{text} * {scale}" for text, scale in terms if text and scale)

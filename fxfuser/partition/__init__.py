@@ -10,14 +10,13 @@ from fxfuser.partition.levels import earliest_slots
 from fxfuser.partition.placement import Placement
 from fxfuser.partition.plan import Plan, assemble
 from fxfuser.partition.refine import refine
-from fxfuser.partition.updates import inline_fill_values, narrow_updates
 
 
-def partition(module: fx.GraphModule, rules: Rules, skip_unused: bool = True, frees_arguments: bool = False) -> Plan:
-    """Plans an ATen graph: fewest kernels, then least I/O, then fewest ops in kernels."""
-    inline_fill_values(module)
-    narrow_updates(module.graph)
-    graph = read_graph(module, rules, frees_arguments)
+def partition(
+    fx_graph: fx.Graph, module: fx.GraphModule, rules: Rules, skip_unused: bool = True, frees_arguments: bool = False
+) -> Plan:
+    """Plans an ATen graph, whose constants `module` holds: fewest kernels, then least I/O, then fewest ops in kernels."""
+    graph = read_graph(fx_graph, module, rules, frees_arguments)
     demand = Demand(graph, rules, skip_unused)
     judge = Judge(rules)
     placement = Placement(graph, demand, earliest_slots(graph, demand, judge))

@@ -1,18 +1,20 @@
 """Reads an ATen FX graph into a `Graph`, telling views from compute by storage and strides."""
 
+import functools
 import itertools
 import operator
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import fx
 
-from fxfuser.partition.graph import Graph, Kind, Node, Rules
-from fxfuser.partition.layout import Layout, TensorType
-from fxfuser.partition.sizes import Size, monomial, product, quotient, typical
-from fxfuser.torch_internals import OpOverload, argument_names, mutated_arguments, size_factors, storage_identity
+from fxfuser.partition.graph import Graph, HostNumber, Kind, Node, Rules
+from fxfuser.partition.layout import Batch, Layout, TensorType
+from fxfuser.partition.symbols import Symbols
+from fxfuser.sizes import Symbolic, free_symbols, product, quotient, typical
+from fxfuser.torch_internals import OpOverload, argument_names, mutated_arguments, storage_identity
 
 aten = torch.ops.aten
 
@@ -25,29 +27,35 @@ _ALLOCATIONS = (
     aten.new_empty,
     aten.new_empty_strided,
 )
+_ITEM = aten._local_scalar_dense.default
+_NUMBER_TYPES = {torch.SymFloat: torch.float64, torch.SymInt: torch.int64, torch.SymBool: torch.bool}
+_NUMBER_TYPES.update({float: torch.float64, int: torch.int64, bool: torch.bool})  # type: ignore[dict-item]
 _STORAGE_READERS = (aten.as_strided, aten.as_strided_copy, aten.as_strided_scatter)
 
 
-def read_graph(module: fx.GraphModule, rules: Rules, frees_arguments: bool = False) -> Graph:
+def read_graph(fx_graph: fx.Graph, module: fx.GraphModule, rules: Rules, frees_arguments: bool = False) -> Graph:
     """Every node needs its fake value in `meta["val"]`, as AOTAutograd and `make_fx` leave it."""
-    reader = _Reader(module, rules)
+    reader = _Reader(fx_graph, module, rules)
     outputs: tuple[Any, ...] = ()
-    for fx_node in module.graph.nodes:
+    for fx_node in fx_graph.nodes:
         if fx_node.op == "output":
             outputs = tuple(reader.translate(fx_node.args[0]))
         else:
             reader.read(fx_node)
-    arguments = tuple(reader.nodes[fx_node] for fx_node in module.graph.find_nodes(op="placeholder"))
+    arguments = tuple(reader.nodes[fx_node] for fx_node in fx_graph.find_nodes(op="placeholder"))
     live = {*arguments, *reader.effects, *(output for output in outputs if isinstance(output, Node))}
     for node in reversed(reader.order):
         if node in live:
-            live.update(node.inputs)
+            live.update(node.inputs, node.numbers)
     nodes = tuple(node for node in reader.order if node in live)
     follows = _ordering(nodes, reader.effects, reader.writes)
     first: dict[int, int] = {}
     tensors = (node for node in arguments if node.type)
     traced = {node: first.setdefault(storage_identity(reader.values[node]), node.position) for node in tensors}
-    return Graph(nodes, arguments, outputs, follows, frozenset(reader.read_as_storage), traced, frees_arguments)
+    sources = {symbol: source for symbol, source in reader.symbols.sources.items() if source.node in live}
+    return Graph(
+        nodes, arguments, outputs, follows, frozenset(reader.read_as_storage), traced, sources, frees_arguments
+    )
 
 
 def _ordering(
@@ -60,8 +68,8 @@ def _ordering(
     readers: dict[Node, list[Node]] = {storage: [] for written in writes.values() for storage in written}
     writer: dict[Node, Node] = {}
     for node in nodes:
-        if node.kind in (Kind.COMPUTE, Kind.ATEN):
-            touched = [s for s in dict.fromkeys(need.storage for need in node.needs) if s in readers]
+        if node.kind in (Kind.COMPUTE, Kind.ATEN) or node.target is _ITEM:
+            touched = [s for s in dict.fromkeys(s for need in node.needs for s in need.storages) if s in readers]
             follows[node] += [writer[storage] for storage in touched if storage in writer]
             for storage in touched:
                 if storage in writes.get(node, ()):
@@ -72,8 +80,19 @@ def _ordering(
     return {node: tuple(earlier) for node, earlier in follows.items() if earlier}
 
 
-def _size(size: int | torch.SymInt) -> Size:
-    return size if isinstance(size, int) else monomial(*size_factors(size))
+def _found(kind: Any, arguments: Any) -> list[Any]:
+    """The instances of `kind` among nested arguments."""
+    found: list[Any] = []
+
+    def visit(item: Any) -> None:
+        if isinstance(item, kind):
+            found.append(item)
+        elif isinstance(item, (list, tuple, dict)):
+            for inner in item.values() if isinstance(item, dict) else item:
+                visit(inner)
+
+    visit(arguments)
+    return list(dict.fromkeys(found))
 
 
 def _tensors(value: Any) -> Iterator[torch.Tensor]:
@@ -92,20 +111,12 @@ def _storages(*fx_nodes: fx.Node) -> set[int]:
     return {storage_identity(t) for n in fx_nodes for t in _tensors(n.meta.get("val")) if _is_strided(t)}
 
 
-def _tensor_type(value: Any) -> TensorType | None:
-    """The type of `value`, taken as a base buffer."""
-    if not _is_strided(value) or value.is_neg() or value.is_conj() or value.is_quantized:
-        return None
-    layout = Layout(tuple(map(_size, value.shape)), tuple(map(_size, value.stride())))
-    return TensorType(value.dtype, value.device, layout, _size(value.storage_offset()))
-
-
 def _packet(fx_node: fx.Node) -> Any:
     return getattr(fx_node.target, "overloadpacket", None)
 
 
 def _is_builtin(target: Any) -> bool:
-    return isinstance(target, OpOverload) and target.namespace in ("aten", "prims")
+    return getattr(target, "namespace", None) in ("aten", "prims", "fxfuser")
 
 
 def _written(fx_node: fx.Node) -> list[fx.Node]:
@@ -117,7 +128,7 @@ def _written(fx_node: fx.Node) -> list[fx.Node]:
 
 
 class _Reader:
-    def __init__(self, module: fx.GraphModule, rules: Rules) -> None:
+    def __init__(self, fx_graph: fx.Graph, module: fx.GraphModule, rules: Rules) -> None:
         self.module, self.rules = module, rules
         self.nodes: dict[fx.Node, Node] = {}
         self.order: list[Node] = []
@@ -125,9 +136,11 @@ class _Reader:
         self.writes: dict[Node, list[Node]] = {}
         self.read_as_storage: set[Node] = set()
         self.values: dict[Node, Any] = {}
-        self._written = {fx_node: written for fx_node in module.graph.nodes if (written := _written(fx_node))}
+        traced = (t for fx_node in fx_graph.nodes for t in _tensors(fx_node.meta.get("val")))
+        self.symbols = Symbols(filter(_is_strided, traced))
+        self._written = {fx_node: written for fx_node in fx_graph.nodes if (written := _written(fx_node))}
         self._overwritten = _storages(*(target for written in self._written.values() for target in written))
-        self._restrided = _storages(*(n.args[0] for n in module.graph.nodes if _packet(n) in _STORAGE_READERS))
+        self._restrided = _storages(*(n.args[0] for n in fx_graph.nodes if _packet(n) in _STORAGE_READERS))
 
     def translate(self, argument: Any) -> Any:
         return fx.node.map_arg(argument, self.nodes.__getitem__)  # type: ignore[arg-type]
@@ -144,13 +157,20 @@ class _Reader:
             raise ValueError(f"expected an ATen graph, but {fx_node.name} is a {fx_node.op}")
         self.order.append(node)
         self.values[node] = value
+        if node.kind not in (Kind.COMPUTE, Kind.VIEW):
+            self.symbols.note(node, value)
         # An update's result is its destination; `follows` keeps later readers behind it.
         self.nodes[fx_node] = node.parent if node.updates_in_place and node.parent else node
 
-    @staticmethod
-    def _buffer(value: Any) -> dict[str, Any]:
-        size = sum(typical(product(map(_size, t.shape))) * t.itemsize for t in _tensors(value) if not t.is_nested)
-        return {"type": _tensor_type(value), "new_bytes": size}
+    def _buffer(self, value: Any, batch: Batch | None = None) -> dict[str, Any]:
+        """The type of `value`, taken as a base buffer, and its bytes."""
+        size, distance = self.symbols.size, functools.partial(self.symbols.size, is_distance=True)
+        count = sum(typical(product(map(size, t.shape))) * t.itemsize for t in _tensors(value) if not t.is_nested)
+        if not _is_strided(value) or value.is_neg() or value.is_conj() or value.is_quantized:
+            return {"type": None, "new_bytes": count}
+        layout = Layout(tuple(map(size, value.shape)), tuple(map(distance, value.stride())))
+        type = TensorType(value.dtype, value.device, layout, distance(value.storage_offset()), batch)
+        return {"type": type, "new_bytes": count}
 
     def _call(self, fx_node: fx.Node, value: Any) -> Node:
         target, written = fx_node.target, self._written.get(fx_node, [])
@@ -164,10 +184,10 @@ class _Reader:
             "kwargs": self.translate(fx_node.kwargs),
             "inputs": tuple(dict.fromkeys(self.nodes[n] for n in fx_node.all_input_nodes)),
             "origin": fx_node.meta.get("stack_trace") or "",
-            **self._buffer(value),
+            **self._buffer(value, fx_node.meta.get("batch")),
         }
-        if target is operator.getitem and (aliased is None or aliased.storage is aliased):
-            return Node(kind=Kind.META, **fields)
+        if target is list or (target is operator.getitem and (aliased is None or aliased.storage is aliased)):
+            return Node(kind=Kind.META, **{**fields, "new_bytes": fields["new_bytes"] * (target is not list)})
         if aliased is not None:
             fields.update(parent=aliased, new_bytes=0)
         if _packet(fx_node) in _STORAGE_READERS or not (_is_builtin(target) or target is operator.getitem):
@@ -175,56 +195,92 @@ class _Reader:
 
         is_random = _is_builtin(target) and torch.Tag.nondeterministic_seeded in target.tags  # type: ignore[union-attr]
         is_pure = (_is_builtin(target) or target is operator.getitem) and not written and not is_random
-        if is_pure and self._holds_nothing(fx_node, fields["type"], aliased) and not storages & self._restrided:
-            fields.update(target=torch.empty_strided, args=fields["type"].layout[:2], inputs=(), parent=None)
-            return Node(kind=Kind.META, **{**fields, "kwargs": {"dtype": value.dtype, "device": value.device}})
+        if is_pure and self._holds_nothing(fx_node, fields["type"], aliased):
+            layout = fields["type"].layout
+            fields.update(target=torch.empty_strided, args=layout[:2], inputs=(), parent=None)
+            fields.update(kwargs={"dtype": value.dtype, "device": value.device}, numbers=self._sources(layout))
+            return Node(kind=Kind.META, **fields)
         if is_pure and aliased is not None:
             return self._alias(fx_node, value, aliased, fields)
+        if _packet(fx_node) in _SIZE_QUERIES and fields["inputs"][0].base.kind is Kind.COMPUTE:
+            # Asking a result for its size must not force it into memory.
+            size = self.symbols.size(value)
+            if self.symbols.are_known(size):
+                fields.update(target=int, args=(size,), kwargs={}, inputs=(), numbers=self._sources(size))
+                return Node(kind=Kind.META, **fields)
 
-        touches_tensors = any(
-            any(True for _ in _tensors(n.meta.get("val"))) for n in (fx_node, *fx_node.all_input_nodes)
-        )
-        if _packet(fx_node) in _SIZE_QUERIES + _ALLOCATIONS or not touches_tensors:
+        if self._moves_no_data(fx_node):
             node = Node(kind=Kind.META, **fields)
-            has_effect = value is None
+            has_effect = value is None or is_random
         else:
             node = self._compute(fields, storages) or Node(kind=Kind.ATEN, **fields)
             has_effect = not is_pure or value is None
         if has_effect:
             self.effects.append(node)
         if written:
-            self.writes[node] = [self.nodes[destination].storage for destination in written]
+            self.writes[node] = [storage for destination in written for storage in self.nodes[destination].storages]
         return node
 
-    @staticmethod
-    def _holds_nothing(fx_node: fx.Node, type: TensorType | None, aliased: Node | None) -> bool:
-        if type is None or not type.layout.is_static or fx_node.kwargs.get("pin_memory"):
+    def _moves_no_data(self, fx_node: fx.Node) -> bool:
+        if fx_node.target is _ITEM:
+            (operand,) = fx_node.all_input_nodes
+            return operand.op == "placeholder" and operand.meta["val"].is_cpu
+        if _packet(fx_node) in _SIZE_QUERIES + _ALLOCATIONS or fx_node.meta.get("is_bookkeeping"):
+            return True
+        return not any(any(True for _ in _tensors(n.meta.get("val"))) for n in (fx_node, *fx_node.all_input_nodes))
+
+    def _holds_nothing(self, fx_node: fx.Node, type: TensorType | None, aliased: Node | None) -> bool:
+        if type is None or not self.symbols.are_known(*type.layout.numbers) or fx_node.kwargs.get("pin_memory"):
             return False
-        if aliased is not None:
-            return type.layout.numel == 0 and aliased.base.kind is Kind.COMPUTE
-        return type.layout.numel == 0 or _packet(fx_node) in _ALLOCATIONS
+        if _packet(fx_node) in _ALLOCATIONS:
+            return True
+        is_empty = type.layout.numel == 0 and not _storages(fx_node) & self._restrided
+        return is_empty and (aliased is None or aliased.base.kind is Kind.COMPUTE)
+
+    def _sources(self, *holders: Any) -> tuple[Node, ...]:
+        """The calls that must have run before the sizes and numbers in `holders` are known."""
+        sources = map(self.symbols.sources.get, free_symbols(*_found(Symbolic, holders)))
+        calls = [source.node for source in sources if source and source.node.kind is not Kind.INPUT]
+        return tuple(dict.fromkeys([*calls, *(number.node for number in _found(HostNumber, holders))]))
+
+    def _with_arguments(self, fields: dict[str, Any], replace: Callable[[Node], Any]) -> dict[str, Any]:
+        """`fields`, with each symbolic integer argument as a size, and each other node replaced."""
+
+        def argument(item: Any) -> Any:
+            if isinstance(item, (list, tuple)) and not isinstance(item, TensorType):
+                return tuple(map(argument, item)) if isinstance(item, tuple) else list(map(argument, item))
+            if not isinstance(item, Node):
+                return item
+            value = self.values[item]
+            is_size = type(value) in (int, torch.SymInt) and self.symbols.are_known(self.symbols.size(value))
+            return self.symbols.size(value) if is_size else replace(item)
+
+        args, kwargs = argument(fields["args"]), {name: argument(item) for name, item in fields["kwargs"].items()}
+        inputs = tuple(_found(Node, (args, kwargs)))
+        numbers = self._sources(args, kwargs, fields["type"])
+        return {**fields, "args": args, "kwargs": kwargs, "inputs": inputs, "numbers": numbers}
 
     def _alias(self, fx_node: fx.Node, value: Any, parent: Node, fields: dict[str, Any]) -> Node:
         base, own = parent.base, fields["type"]
         if base.type is None or (own is None and not isinstance(value, (list, tuple))):
             return self._pointer_of_its_own(parent, fields)
-        if own is None:
-            return Node(kind=Kind.VIEW, **fields)
-        base_value = self.values[base]
-        if base.kind is not Kind.COMPUTE:
-            # An argument's own offset changes from call to call, and so does what an absolute one means.
-            if own.dtype != base.tensor.dtype or _packet(fx_node) is aten.as_strided:
+        if own is not None:
+            if base.kind is not Kind.COMPUTE:
+                # An argument's own offset changes from call to call, and so does what an absolute one means.
+                if own.dtype != base.tensor.dtype or _packet(fx_node) is aten.as_strided:
+                    return self._pointer_of_its_own(parent, fields)
+            elif value.is_complex():
                 return self._pointer_of_its_own(parent, fields)
-        elif value.is_complex():
-            return self._pointer_of_its_own(parent, fields)
-        distance = _size(value.storage_offset() * value.itemsize - base_value.storage_offset() * base_value.itemsize)
-        offset = quotient(distance, value.itemsize)
-        if offset is None:
-            return self._pointer_of_its_own(parent, fields)
-        fields["type"] = own._replace(
-            layout=own.layout._replace(offset=offset), storage_offset=base.tensor.storage_offset
-        )
-        return Node(kind=Kind.VIEW, **fields)
+            distance = own.storage_offset * own.dtype.itemsize - base.tensor.storage_offset * base.tensor.dtype.itemsize
+            offset = quotient(distance, own.dtype.itemsize)
+            if offset is None or not self.symbols.are_known(offset, *own.layout.numbers):
+                return self._pointer_of_its_own(parent, fields)
+            layout = own.layout._replace(offset=offset)
+            fields["type"] = own._replace(layout=layout, storage_offset=base.tensor.storage_offset)
+        view = self._with_arguments(fields, lambda node: node)
+        if any(type(self.values[node]) in _NUMBER_TYPES for node in view["inputs"]):
+            return self._pointer_of_its_own(parent, {**fields, "type": own})
+        return Node(kind=Kind.VIEW, **view)
 
     def _pointer_of_its_own(self, parent: Node, fields: dict[str, Any]) -> Node:
         self.read_as_storage.add(parent.base)
@@ -232,11 +288,18 @@ class _Reader:
 
     def _compute(self, fields: dict[str, Any], storages: set[int]) -> Node | None:
         """The node as a compute op; or None, with the reason left in `fields`."""
-        ignored = self.rules.shape_only_arguments(fields["target"])
+        target, result = fields["target"], fields["type"]
+        takes_host_tensors = result and result.device.type != "cpu" and self.rules.takes_host_tensors(target)
+
+        def number_or_tensor(node: Node) -> Node | HostNumber:
+            if takes_host_tensors and node.type and node.type.device.type == "cpu" and not node.layout.sizes:
+                return HostNumber(node, node.type.dtype)
+            dtype = _NUMBER_TYPES.get(type(self.values[node]))
+            return HostNumber(node, dtype) if dtype else node
+
+        ignored = self.rules.shape_only_arguments(target)
         args = tuple(a.type if k in ignored and a.type else a for k, a in enumerate(fields["args"]))
-        inputs: list[Node] = []
-        fx.node.map_aggregate((args, fields["kwargs"]), lambda a: inputs.append(a) if isinstance(a, Node) else None)
-        node = Node(kind=Kind.COMPUTE, **{**fields, "args": args, "inputs": tuple(dict.fromkeys(inputs))})
+        node = Node(kind=Kind.COMPUTE, **self._with_arguments({**fields, "args": args}, number_or_tensor))
         reason = self.rules.why_not_lowered(node) or self._why_not_fusible(node, storages)
         if reason is None:
             return node
@@ -245,12 +308,16 @@ class _Reader:
 
     def _why_not_fusible(self, node: Node, storages: set[int]) -> str | None:
         layout = node.layout
+        layouts = [tensor.layout for operand in node.inputs for tensor in (operand, operand.base)]
+        if not self.symbols.are_known(*_found(Symbolic, (node.type, layouts))):
+            return "one of its sizes is not known before it runs"
         if not layout.is_nested:
             return "its result overlaps itself"
         if node.parent is not None:
-            if node.storage.kind is not Kind.INPUT:
+            is_list = node.tensor.batch is not None
+            if node.storage.kind is not Kind.INPUT and node.storage.target is not torch.empty_strided and not is_list:
                 return "it updates an intermediate"
-            if len(node.inputs) < 2 or any(operand.storage is node.storage for operand in node.operands):
+            if any(operand.storage is node.storage for operand in _found(Node, (node.args[1:], node.kwargs))):
                 return "it copies within one tensor"
         elif storages & self._overwritten:
             return "its result is updated in place"

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable
 from fxfuser.partition.graph import Graph, Group, Kind, Node, Rules, in_program_order
 from fxfuser.partition.layout import Layout
 from fxfuser.partition.regions import disjoint_union
-from fxfuser.partition.sizes import static
+from fxfuser.sizes import typical
 
 Footprints = frozenset[Layout]
 
@@ -32,7 +32,7 @@ class Demand:
         def export(tensors: Iterable[Node]) -> None:
             for tensor in tensors:
                 if tensor.base.kind is Kind.COMPUTE:
-                    is_partial = skip_unused and tensor.type is not None and tensor.layout.is_static
+                    is_partial = skip_unused and tensor.type is not None and graph.can_evaluate(tensor.layout)
                     self.exported[tensor.base] |= {(tensor if is_partial else tensor.base).footprint}
 
         export(graph.returned)
@@ -60,12 +60,12 @@ class Demand:
         return (op.footprint,) if regions is None or len(regions) > _MOST_REGIONS else regions
 
     def _bytes_written(self, op: Node, footprints: Footprints) -> int:
-        return sum(static(region.numel) for region in self.regions(op, footprints)) * op.tensor.dtype.itemsize
+        return sum(typical(region.numel) for region in self.regions(op, footprints)) * op.tensor.dtype.itemsize
 
     def _bytes_read(self, base: Node, footprints: Footprints) -> int:
         regions = (base.footprint,) if base.footprint in footprints else disjoint_union(footprints)
-        elements = sum(static(region.numel) for region in (footprints if regions is None else regions))
-        return min(elements, static(base.footprint.numel)) * base.tensor.dtype.itemsize
+        elements = sum(typical(region.numel) for region in (footprints if regions is None else regions))
+        return min(elements, typical(base.footprint.numel)) * base.tensor.dtype.itemsize
 
     def group(self, ops: Collection[Node]) -> Group:
         """`ops` as one kernel that stores whatever any other node needs of them."""

@@ -6,7 +6,11 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
+import torch
+
 from fxfuser.partition.layout import Layout, TensorType
+from fxfuser.partition.symbols import Source
+from fxfuser.sizes import Symbol, free_symbols
 
 
 class Kind(enum.Enum):
@@ -24,9 +28,12 @@ class Node:
     kind: Kind
     target: Any = None
     args: tuple[Any, ...] = ()
-    """As in FX, but a tensor that gives only its shape is replaced by its `TensorType`."""
+    """As in FX. But in views and ops a symbolic integer is a `Size`, any other number that varies is a
+    `HostNumber`, and a tensor that gives only its shape is its `TensorType`."""
     kwargs: Mapping[str, Any] = field(default_factory=dict)
     inputs: tuple["Node", ...] = ()
+    numbers: tuple["Node", ...] = ()
+    """The nodes that the host takes this one's sizes and numbers from."""
     type: TensorType | None = None
     """None for anything but one plain strided tensor."""
     parent: "Node | None" = None
@@ -45,7 +52,8 @@ class Node:
     """The nodes that must run first, looking through views."""
 
     def __post_init__(self) -> None:
-        needs = (need for node in self.inputs for need in (node.needs if node.kind is Kind.VIEW else (node,)))
+        sources = self.inputs + self.numbers
+        needs = (need for node in sources for need in (node.needs if node.kind is Kind.VIEW else (node,)))
         object.__setattr__(self, "needs", tuple(dict.fromkeys(needs)))
         object.__setattr__(self, "base", self.parent.base if self.parent and self.kind is Kind.VIEW else self)
         object.__setattr__(self, "storage", self.parent.storage if self.parent else self)
@@ -70,6 +78,13 @@ class Node:
         return self.layout.footprint()
 
     @property
+    def storages(self) -> tuple["Node", ...]:
+        """`storage`; and for a list that was gathered from other tensors, theirs too."""
+        storage = self.storage
+        is_gathered = storage.kind is Kind.META and storage.type is not None and storage.type.batch is not None
+        return (storage, *(member.storage for member in storage.inputs)) if is_gathered else (storage,)
+
+    @property
     def updates_in_place(self) -> bool:
         """Whether this op stores its value into `parent`, not into a buffer of its own."""
         return self.kind is Kind.COMPUTE and self.parent is not None
@@ -87,6 +102,14 @@ class Node:
             node = node.parent
 
 
+@dataclass(frozen=True)
+class HostNumber:
+    """A Python number that changes from call to call, or a 0-d CPU tensor beside a GPU's. Kernels take it by value."""
+
+    node: Node
+    dtype: torch.dtype
+
+
 def in_program_order(nodes: Any) -> list[Node]:
     return sorted(nodes, key=lambda node: node.position)
 
@@ -102,8 +125,14 @@ class Graph:
     """Buffers that `as_strided` or an unknown op may read beyond the view it is given."""
     traced_storage: Mapping[Node, int]
     """For each tensor argument, the position of the first that was traced on the same storage."""
+    sources: Mapping[Symbol, Source]
     frees_arguments: bool = False
     """A backward graph holds the last reference to its saved tensors."""
+
+    def can_evaluate(self, layout: Layout) -> bool:
+        """Whether `layout` is known from the arguments alone, before any step has run."""
+        sources = map(self.sources.get, free_symbols(*layout.numbers))
+        return all(source is not None and source.node.kind is Kind.INPUT for source in sources)
 
     @functools.cached_property
     def returned(self) -> tuple[Node, ...]:
@@ -146,6 +175,9 @@ class Rules(Protocol):
 
     def shape_only_arguments(self, target: Any) -> tuple[int, ...]:
         """The positions of tensor arguments whose values an op ignores."""
+
+    def takes_host_tensors(self, target: Any) -> bool:
+        """Whether an op on a GPU accepts a 0-d CPU tensor in place of a number."""
 
     def why_not_lowered(self, node: Node) -> str | None:
         """None promises that `node` can be a kernel by itself."""

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Container, Hashable, Iterable
 from typing import Any
 
-from fxfuser.partition.graph import Group, Node, Rules
+from fxfuser.partition.graph import Group, HostNumber, Node, Rules
 
 
 class Judge:
@@ -39,6 +39,8 @@ class Judge:
         def described(argument: Any) -> Any:
             if isinstance(argument, Node):
                 return op.inputs.index(argument), argument.type, argument.base.type
+            if isinstance(argument, HostNumber):
+                return HostNumber, argument.dtype
             return tuple(map(described, argument)) if isinstance(argument, (list, tuple)) else argument
 
         if op not in self._form_of:

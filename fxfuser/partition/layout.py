@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from fxfuser.partition.sizes import Size, at_most, product, quotient, typical
+from fxfuser.sizes import Size, at_most, product, quotient, typical
 
 
 class Layout(NamedTuple):
@@ -19,8 +19,12 @@ class Layout(NamedTuple):
         return product(self.sizes)
 
     @property
+    def numbers(self) -> tuple[Size, ...]:
+        return (*self.sizes, *self.strides, self.offset)
+
+    @property
     def is_static(self) -> bool:
-        return all(isinstance(size, int) for size in (*self.sizes, *self.strides, self.offset))
+        return all(isinstance(size, int) for size in self.numbers)
 
     @property
     def span(self) -> Size:
@@ -60,12 +64,18 @@ class Layout(NamedTuple):
         return Layout(tuple(sizes), tuple(strides), self.offset)
 
 
+Batch = tuple[Layout, ...]
+
+
 class TensorType(NamedTuple):
     dtype: torch.dtype
     device: torch.device
     layout: Layout
     storage_offset: Size = 0
     """Where the base buffer's first element lies in its storage."""
+    batch: Batch | None = None
+    """The members, if this tensor stands for a list: of dense tensors laid end to end, or of one scalar each."""
 
     def __str__(self) -> str:
-        return f"{str(self.dtype).removeprefix('torch.')}[{', '.join(map(str, self.layout.sizes))}]"
+        text = f"{str(self.dtype).removeprefix('torch.')}[{', '.join(map(str, self.layout.sizes))}]"
+        return f"{text} over {len(self.batch)} tensors" if self.batch else text

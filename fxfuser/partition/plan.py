@@ -6,6 +6,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
+import torch
+
 from fxfuser.partition.graph import Graph, Group, Kind, Node, in_program_order
 from fxfuser.partition.placement import Cost, Placement
 
@@ -47,7 +49,8 @@ def assemble(placement: Placement) -> Plan:
         if slot % 2 == 0:
             group = placement.group(slot)
             leading, inner = _split_views(group)
-            add_meta(leading | _allocations(tensor for op in group.ops for tensor in op.inputs))
+            numbers = _views(number for op in group.ops for number in op.numbers)
+            add_meta(leading | numbers | _allocations(tensor for op in group.ops for tensor in op.inputs))
             add(Partition("kernel", tuple(in_program_order([*group.ops, *inner])), group))
             continue
         for call in in_program_order(placement.members[slot]):
@@ -56,7 +59,11 @@ def assemble(placement: Placement) -> Plan:
             add_meta(_views(call.inputs) | _allocations(call.inputs))
             if call.kind is Kind.ATEN:
                 add(Partition("aten", (call,)))
-            elif call.target is operator.getitem and partitions and partitions[-1].nodes[0] is call.args[0]:
+            elif (
+                call.target is operator.getitem
+                and call.args[0].kind is Kind.ATEN
+                and partitions[-1].nodes[0] is call.args[0]
+            ):
                 partitions[-1] = Partition("aten", (*partitions[-1].nodes, call))
             else:
                 add_meta([call])
@@ -70,8 +77,8 @@ def _views(tensors: Iterable[Node]) -> set[Node]:
 
 
 def _is_allocation(node: Node) -> bool:
-    """It needs nothing, so it can wait until it is used."""
-    return node.kind is Kind.META and node.type is not None and not node.inputs
+    """It reads nothing, so it can wait until it is used."""
+    return node.kind is Kind.META and node.target is torch.empty_strided
 
 
 def _allocations(tensors: Iterable[Node]) -> set[Node]:

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator
 
 from fxfuser.partition.layout import Layout
-from fxfuser.partition.sizes import static
+from fxfuser.sizes import static
 
 # A half-open range for each stride of a common grid.
 _Box = tuple[tuple[int, int], ...]
@@ -19,6 +19,8 @@ def disjoint_union(footprints: frozenset[Layout]) -> tuple[Layout, ...] | None:
         return None
     if len(footprints) < 2:
         return tuple(footprints)
+    if not all(footprint.is_static for footprint in footprints):
+        return None
     grid = tuple(sorted({1, *(static(stride) for f in footprints for stride in f.strides)}, reverse=True))
     boxes: list[_Box] = []
     for footprint in sorted(footprints, key=lambda f: (-static(f.numel), f)):

@@ -1,6 +1,8 @@
 """The tensors that a program makes for its kernels."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
@@ -28,10 +30,28 @@ def allocate(
     return tensor
 
 
+def allocate_each(
+    layouts: Sequence[tuple[Sequence[int], Sequence[int]]], dtype: torch.dtype, device: torch.device
+) -> list[torch.Tensor]:
+    return [allocate(sizes, strides, 0, dtype, device) for sizes, strides in layouts]
+
+
+@functools.cache
+def for_each(op: Callable[..., torch.Tensor]) -> Callable[..., list[torch.Tensor]]:
+    """`op`, applied member by member to those of its arguments that are lists."""
+
+    def for_each(*args: Any, **kwargs: Any) -> list[torch.Tensor]:
+        count = next(len(arg) for arg in args if isinstance(arg, list))
+        return [op(*(arg[k] if isinstance(arg, list) else arg for arg in args), **kwargs) for k in range(count)]
+
+    return for_each
+
+
 def tickets(count: int, which: int, device: torch.device) -> torch.Tensor:
     """Zeroed counters. A kernel leaves them zero, so launches on one stream can take turns with them."""
     if device.type != "cuda" or torch.cuda.is_current_stream_capturing():
         return torch.zeros(count, dtype=torch.int32, device=device)
+    count = 1 << (count - 1).bit_length()
     key = (device, current_stream_handle(device.index), count, which)
     if key not in _tickets:
         _tickets[key] = torch.zeros(count, dtype=torch.int32, device=device)

@@ -8,7 +8,8 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from fxfuser.runtime.launcher import Launcher
-from fxfuser.runtime.program import Call, Launch, Program, Ref, references
+from fxfuser.runtime.program import Call, Launch, Program, Ref, references, symbol_ref
+from fxfuser.sizes import Symbolic, formula
 
 
 class Executable:
@@ -19,7 +20,9 @@ class Executable:
         self._globals: dict[str, Any] = {}
         self._variables: dict[str, str] = {}
         self._objects: dict[int, str] = {}
-        self._taken = Counter({"run": 1, "arguments": 1, "slice": 1, **dict.fromkeys(keyword.kwlist, 1)})
+        self._taken = Counter(
+            {"run": 1, "arguments": 1, "slice": 1, "min": 1, "max": 1, **dict.fromkeys(keyword.kwlist, 1)}
+        )
         self.launchers: dict[Launch, Launcher] = {}
         for name, value in program.constants.items():
             self._globals[self._variable(name)] = value
@@ -40,7 +43,7 @@ class Executable:
 
     def _variable(self, name: str) -> str:
         if name not in self._variables:
-            self._variables[name] = self._fresh(name)
+            self._variables[name] = self._fresh(name.removeprefix("size "))
         return self._variables[name]
 
     def _global(self, value: Any, hint: str) -> str:
@@ -52,6 +55,8 @@ class Executable:
     def _text(self, value: Any) -> str:
         if isinstance(value, Ref):
             return self._variable(value.name)
+        if isinstance(value, Symbolic):
+            return formula(value, lambda symbol: self._text(symbol_ref(symbol)))
         if value is None or type(value) in (bool, int):
             return repr(value)
         if isinstance(value, list):
@@ -66,7 +71,7 @@ class Executable:
         arguments = [self._text(argument) for argument in step.args]
         if isinstance(step, Launch):
             launcher = self.launchers[step] = Launcher(step, self._strict, lambda: self._fallback(step))
-            return f"{self._global(launcher, step.kernel.name if step.kernel else 'fallback')}({', '.join(arguments)})"
+            return f"{self._global(launcher, step.name)}({', '.join(arguments)})"
         if all(re.fullmatch(r"[A-Za-z_]\w*", key, re.ASCII) and not keyword.iskeyword(key) for key in step.kwargs):
             arguments += [f"{key}={self._text(value)}" for key, value in step.kwargs.items()]
         else:
@@ -79,21 +84,23 @@ class Executable:
         return lambda tensors: run(list(tensors))
 
     def _body(self, program: Program) -> list[str]:
+        uses = {id(s): [*references((s.args, s.kwargs if isinstance(s, Call) else ()))] for s in program.steps}
+        used = {ref.name for refs in uses.values() for ref in refs}
+        steps = [s for s in program.steps if not (isinstance(s, Call) and s.is_optional) or s.result in used]
         last_use = dict.fromkeys(program.arguments, -1)
-        for position, step in enumerate(program.steps):
-            used = [*references(step.args)] + (
-                [*references(step.kwargs), Ref(step.result)] if isinstance(step, Call) else []
-            )
-            last_use.update((ref.name, position) for ref in used)
+        for position, step in enumerate(steps):
+            last_use.update((ref.name, position) for ref in uses[id(step)])
+            if isinstance(step, Call):
+                last_use[step.result] = position
         kept = {ref.name for ref in references(program.outputs)} | set(program.constants)
         dying = defaultdict(list)
         for name, position in last_use.items():
-            if name not in kept:
+            if name not in kept and not name.startswith("size "):
                 dying[position].append(self._variable(name))
         lines = [f"[{', '.join(map(self._variable, program.arguments))}] = arguments", "arguments.clear()"]
-        for position in range(-1, len(program.steps)):
+        for position in range(-1, len(steps)):
             if position >= 0:
-                lines.append(self._statement(program.steps[position]))
+                lines.append(self._statement(steps[position]))
             if dying[position]:
                 lines.append(f"del {', '.join(dying[position])}")
         return [*lines, f"return {self._text(program.outputs)}"]

@@ -1,25 +1,55 @@
-"""A generated kernel: its source and how it is launched."""
+"""A generated kernel: its source, and how it is launched."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from fxfuser.runtime.primitives import PointerType
+from fxfuser.runtime.dtypes import DType
+from fxfuser.runtime.primitives import Number, PointerType, TableType
+from fxfuser.sizes import Size
 
 
 @dataclass(frozen=True)
 class Parameter:
     name: str
-    type: PointerType
+    type: PointerType | Number | TableType
+
+    @property
+    def pointer(self) -> PointerType | None:
+        """The type of the pointer that this is, or of those in its table."""
+        held = self.type.entry if isinstance(self.type, TableType) else self.type
+        return held if isinstance(held, PointerType) else None
 
 
 @dataclass(frozen=True)
 class Kernel:
-    """`source` defines one function, `name`, over the primitives. Equal kernels share a binary."""
+    """`source` defines one function, `name`, over the primitives. Equal kernels share a binary.
+
+    Parameters that hold pointers come before the others.
+    """
 
     name: str
     source: str
     parameters: tuple[Parameter, ...]
-    blocks: int
     threads: int
+
+
+class Scratch(NamedTuple):
+    """Global memory for one launch. Tickets start at zero, and the kernel leaves them so."""
+
+    name: str
+    dtype: DType
+    length: Size
+    is_tickets: bool = False
+
+
+@dataclass(frozen=True)
+class Variant:
+    """A kernel with its launch. It takes the program's tensors, `scratch`, the program's numbers, and `sizes`."""
+
+    kernel: Kernel
+    blocks: Size
+    scratch: tuple[Scratch, ...] = ()
+    sizes: tuple[Size | tuple[int, ...], ...] = ()
 
 
 class KernelBuildError(RuntimeError):

@@ -1,18 +1,25 @@
-"""Builds a launch's kernel for its device, and falls back to PyTorch if that fails."""
+"""Builds a launch's kernels for its device, and falls back to PyTorch if that fails."""
 
 import functools
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 
+from fxfuser.runtime import buffers
 from fxfuser.runtime.emulator import EmulatedKernel
-from fxfuser.runtime.kernel import Kernel, KernelBuildError
-from fxfuser.runtime.primitives import VECTOR_BYTES
+from fxfuser.runtime.kernel import Kernel, KernelBuildError, Parameter, Variant
+from fxfuser.runtime.primitives import VECTOR_BYTES, TableType
 from fxfuser.runtime.program import Launch
+from fxfuser.sizes import Symbol, evaluate
 
-Runner = Callable[[Sequence[torch.Tensor]], object]
+Runner = Callable[[Sequence[Any]], object]
+# Takes the number of blocks, the tensors, and the numbers.
+Built = Callable[[int, Sequence[Any], Sequence[Any]], None]
+
+_REMEMBERED_SIZES = 4096
 
 
 class EmulatorWarning(UserWarning):
@@ -29,7 +36,7 @@ def warn_once(category: type[Warning], message: str) -> None:
 
 
 @functools.cache
-def _build(kernel: Kernel, device: torch.device) -> Runner:
+def build(kernel: Kernel, device: torch.device) -> Built:
     if device.type == "cuda":
         # Numba takes a second to import, and the emulator does not need it.
         from fxfuser.runtime.gpu.driver import LoadedKernel
@@ -39,43 +46,89 @@ def _build(kernel: Kernel, device: torch.device) -> Runner:
     return EmulatedKernel(kernel)
 
 
+def _unaligned(parameter: Parameter) -> Parameter:
+    assert parameter.pointer is not None
+    pointer = replace(parameter.pointer, aligned=False)
+    return replace(
+        parameter, type=replace(parameter.type, entry=pointer) if isinstance(parameter.type, TableType) else pointer
+    )
+
+
+def _is_misaligned(argument: torch.Tensor | list[torch.Tensor]) -> bool:
+    if isinstance(argument, list):
+        return any(tensor.data_ptr() % VECTOR_BYTES for tensor in argument)
+    return argument.data_ptr() % VECTOR_BYTES != 0
+
+
 class Launcher:
-    """Holds a kernel as planned and, once a pointer turns up misaligned, a variant that allows for it."""
+    """Runs one launch. A kernel with known sizes is built at once, and any other when a call first needs it."""
 
     def __init__(self, launch: Launch, strict: bool, make_fallback: Callable[[], Runner]) -> None:
-        self._launch, self._strict, self._make_fallback = launch, strict, make_fallback
-        parameters = launch.kernel.parameters if launch.kernel else ()
-        self._checked = [k for k, p in enumerate(parameters) if p.type.aligned and launch.args[k] in launch.borrowed]
+        self._launch, self._strict, self._fallback = launch, strict, functools.cache(make_fallback)
+        first = len(launch.tensors) + len(launch.numbers)
+        self._symbols = slice(first, first + len(launch.symbols))
+        self._latest: tuple[int, ...] | None = None
         self.failure: str | None = None
         """Why the ops run in PyTorch, if they do."""
-        self._aligned = self._runner(launch.kernel)
+        self._runner = functools.lru_cache(_REMEMBERED_SIZES)(self._bind)
+        if not launch.symbols:
+            self._runner(())
 
-    @functools.cached_property
-    def _unaligned(self) -> Runner:
-        kernel = self._launch.kernel
-        assert kernel is not None
-        parameters = list(kernel.parameters)
-        for k in self._checked:
-            parameters[k] = replace(parameters[k], type=replace(parameters[k].type, aligned=False))
-        return self._runner(replace(kernel, parameters=tuple(parameters)))
+    @property
+    def latest_values(self) -> dict[Symbol, int] | None:
+        return None if self._latest is None else dict(zip(self._launch.symbols, self._latest, strict=True))
 
-    def _runner(self, kernel: Kernel | None) -> Runner:
+    def __call__(self, *args: Any) -> None:
+        self._latest = sizes = args[self._symbols]
+        self._runner(sizes)(args)
+
+    def _bind(self, sizes: tuple[int, ...], is_aligned: bool = True) -> Runner:
+        launch = self._launch
+        values, name = dict(zip(launch.symbols, sizes, strict=True)), "a kernel"
         try:
-            if kernel is None:
-                raise self._launch.failure or KernelBuildError("there is no kernel")
-            run, count = _build(kernel, self._launch.device), len(kernel.parameters)
+            if (variant := launch.choose(values)) is None:
+                return self._fallback()
+            name, parameters = variant.kernel.name, variant.kernel.parameters
+            pointers = ((k, parameters[k].pointer) for k, ref in enumerate(launch.tensors) if ref in launch.borrowed)
+            checked = [k for k, pointer in pointers if pointer and pointer.aligned]
+            if not is_aligned:
+                parameters = tuple(_unaligned(p) if k in checked else p for k, p in enumerate(parameters))
+            run = self._with_arguments(
+                build(replace(variant.kernel, parameters=parameters), launch.device), variant, values
+            )
         except Exception as error:
             self.failure = f"{type(error).__name__}: {error}"
-            problem = f"fxfuser could not build {kernel.name if kernel else 'a kernel'}"
             if self._strict:
-                raise KernelBuildError(f"{problem}: {self.failure}") from error
+                raise KernelBuildError(f"fxfuser could not build {name}: {self.failure}") from error
             warn_once(FallbackWarning, f"fxfuser could not build a kernel, so its ops run in PyTorch. {self.failure}")
-            return self._make_fallback()
-        return run if count == len(self._launch.args) else lambda tensors: run(tensors[:count])
+            return self._fallback()
+        if not (is_aligned and checked):
+            return run
 
-    def __call__(self, *tensors: torch.Tensor) -> None:
-        for k in self._checked:
-            if tensors[k].data_ptr() % VECTOR_BYTES:
-                self._unaligned(tensors)
-                return
-        self._aligned(tensors)
+        def run_if_aligned(args: Sequence[Any]) -> object:
+            for k in checked:
+                if _is_misaligned(args[k]):
+                    return self._runner(sizes, False)(args)
+            return run(args)
+
+        return run_if_aligned
+
+    def _with_arguments(self, built: Built, variant: Variant, values: dict[Symbol, int]) -> Runner:
+        launch, blocks = self._launch, evaluate(variant.blocks, values)
+        count, device = len(launch.tensors), launch.device
+        sizes = [size if isinstance(size, tuple) else evaluate(size, values) for size in variant.sizes]
+        scratch = [(s.is_tickets, evaluate(s.length, values), s.dtype.torch) for s in variant.scratch]
+        first_number = count + len(scratch)
+        numbers = variant.kernel.parameters[first_number : first_number + len(launch.numbers)]
+        converters = [(k, float if p.type.dtype.is_float else int) for k, p in enumerate(numbers, count)]  # type: ignore[union-attr]
+        if not scratch and not converters:
+            return lambda args: built(blocks, args[:count], sizes)
+
+        def run(args: Sequence[Any]) -> None:
+            spare = (
+                buffers.tickets(length, k, device) if is_tickets else torch.empty(length, dtype=dtype, device=device)
+                for k, (is_tickets, length, dtype) in enumerate(scratch)
+            )
+            built(blocks, [*args[:count], *spare], [*(convert(args[k]) for k, convert in converters), *sizes])
+
+        return run

@@ -1,4 +1,4 @@
-"""Notices arguments that share memory with one that a program updates."""
+"""Notices arguments that lie in memory otherwise than a program was planned for."""
 
 from collections.abc import Sequence
 
@@ -7,8 +7,13 @@ import torch
 from fxfuser.runtime.buffers import extent
 
 
-class ArgumentsOverlap(Exception):
-    """Raised before the program has done anything. It was planned for arguments that do not overlap."""
+class UnplannedArguments(Exception):
+    """Raised before the program has done anything. The message says what is different."""
+
+
+def refuse_offsets(tensors: Sequence[torch.Tensor], offsets: Sequence[int]) -> None:
+    if any(tensor.storage_offset() != offset for tensor, offset in zip(tensors, offsets, strict=True)):
+        raise UnplannedArguments("it addresses an argument's storage, in which that argument has moved")
 
 
 def refuse_overlap(tensors: Sequence[torch.Tensor], facts: Sequence[tuple[int | None, bool, int]]) -> None:
@@ -25,5 +30,5 @@ def refuse_overlap(tensors: Sequence[torch.Tensor], facts: Sequence[tuple[int | 
             continue
         open_ranges = [entry for entry in open_ranges if entry[0] > start]
         if open_ranges and any((is_updated or updated) and storage != other for _, updated, other in open_ranges):
-            raise ArgumentsOverlap
+            raise UnplannedArguments("it updates an argument that overlaps another")
         open_ranges.append((start + size, is_updated, storage))

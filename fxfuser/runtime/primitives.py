@@ -47,10 +47,19 @@ class PointerType:
 
 @dataclass(frozen=True)
 class Number:
-    """A Python number. `value` is known for an integer written in the source."""
+    """A Python number: a literal, a loop counter or a parameter. `value` is known for an integer written in the source."""
 
     dtype: DType
     value: int | None = None
+
+
+@dataclass(frozen=True)
+class TableType:
+    """An array of pointers or integers, passed by value as parameter `position`."""
+
+    entry: PointerType | Number
+    length: int
+    position: int
 
 
 Operand = TileType | Number
@@ -68,10 +77,13 @@ OPERATORS: dict[str, Callable[..., Any]] = {
 }
 COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 COMBINERS = {"sum": "add", "prod": "mul", "max": "maximum", "min": "minimum"}
+# Philox's multipliers, the steps of its key, and its rounds.
+PHILOX = (0xD2511F53, 0xCD9E8D57), (0x9E3779B9, 0xBB67AE85), 10
 MATH = (
     *("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sqrt", "rsqrt", "erf", "erfc"),
     *("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
     *("floor", "ceil", "trunc", "rint"),
+    *("lgamma", "erfinv", "erfcx", "normcdfinv", "i0", "i1"),
 )
 
 _FLOATS = ("float",)
@@ -88,7 +100,7 @@ ELEMENTWISE: dict[str, tuple[int, tuple[str, ...]]] = {
     **dict.fromkeys(("and_", "or_", "xor"), (2, _BITS)),
     **dict.fromkeys(("lshift", "rshift", "div_trunc"), (2, _INTEGERS)),
     **dict.fromkeys((*COMPARISONS, "maximum", "minimum"), (2, _ANY)),
-    **dict.fromkeys(("truediv", "atan2", "copysign"), (2, _FLOATS)),
+    **dict.fromkeys(("truediv", "atan2", "copysign", "hypot"), (2, _FLOATS)),
     **dict.fromkeys(("fmod", "power"), (2, _NUMBERS)),
     **dict.fromkeys((*MATH, "fast_sigmoid"), (1, _FLOATS)),
     "invert": (1, _BITS),
@@ -205,6 +217,37 @@ def store(
     access = _access(pointer, index, width, mask)
     _require(pointer.writable, "the pointer is read-only")
     _require(common_dtype(access, value) and broadcast(access.dtype, access, value) == access, f"cannot store {value}")
+
+
+@_primitive
+def scatter(
+    kind: str,
+    pointer: PointerType,
+    index: Operand,
+    value: TileType,
+    width: Number | None = None,
+    mask: Operand | None = None,
+) -> None:
+    """A store to places that other threads may hit too. With "assign" any one wins; the other kinds are atomic."""
+    access = _access(pointer, index, width, mask)
+    _require(pointer.writable and not pointer.shared, "expected writable global memory")
+    _require(kind == "assign" or (kind in COMBINERS and access.dtype.bits >= 32), f"cannot {kind} {access.dtype}")
+    broadcast(common_dtype(access, value), access, value)
+
+
+@_primitive
+def entry(table: TableType, position: TileType) -> TileType | PointerType:
+    """One entry of a table. The threads of a block must all ask for the same."""
+    _require(isinstance(table, TableType) and position == TileType(DType.u32), "expected a table and one u32")
+    return table.entry if isinstance(table.entry, PointerType) else TileType(table.entry.dtype)
+
+
+@_primitive
+def random_bits(seed: TileType, stream: Number, index: Operand, width: Number | None = None) -> TileType:
+    """Like a load from an endless table of random words: Philox 4x32-10, keyed by `seed`."""
+    _require(seed == TileType(DType.i64), f"expected one i64 as the seed, got {seed}")
+    _literal(stream)
+    return _access(PointerType(DType.u32), index, width, None)
 
 
 @_primitive

@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from fxfuser.runtime.kernel import Kernel
+from fxfuser.runtime.kernel import Variant
+from fxfuser.sizes import Symbol, Symbolic, free_symbols
 
 
 @dataclass(frozen=True)
@@ -14,28 +15,37 @@ class Ref:
     name: str
 
 
+def symbol_ref(symbol: Symbol) -> Ref:
+    return Ref(f"size {symbol.name}")  # No node's name holds a space.
+
+
 @dataclass(frozen=True)
 class Call:
-    """Arguments may hold `Ref`s, at any depth of lists, tuples and dicts."""
+    """Arguments may hold `Ref`s and symbolic sizes, at any depth of lists, tuples and dicts."""
 
     result: str
     function: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: Mapping[str, Any] = field(default_factory=dict)
+    is_optional: bool = False
+    """Whether it is left out if nothing uses its result."""
 
 
 @dataclass(frozen=True, eq=False)
 class Launch:
-    """The kernel takes the first of `args`. `fallback` takes them all, and writes the same results."""
+    """`args` begins with `tensors`, `numbers` and `symbols`. `fallback` takes them all, and writes the same results."""
 
-    kernel: Kernel | None
+    name: str
+    choose: Callable[[Mapping[Symbol, int]], Variant | None]
+    """The kernel for these sizes. None means that the fallback is the way to run them."""
     device: torch.device
+    tensors: tuple[Ref, ...]
+    numbers: tuple[Ref, ...]
+    symbols: tuple[Symbol, ...]
     args: tuple[Ref, ...]
     borrowed: frozenset[Ref]
     """Tensors that others allocated, and that may start at any address."""
     fallback: "Program"
-    failure: Exception | None = None
-    """Why there is no kernel."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +59,8 @@ class Program:
 def references(value: Any) -> Iterator[Ref]:
     if isinstance(value, Ref):
         yield value
+    elif isinstance(value, Symbolic):
+        yield from map(symbol_ref, free_symbols(value))
     elif isinstance(value, (list, tuple, Mapping)):
         for item in value.values() if isinstance(value, Mapping) else value:
             yield from references(item)

@@ -40,7 +40,7 @@ def describe_graph(graph: GraphReport) -> dict[str, Any]:
         }
 
     partitions = [
-        {"nodes": [describe_node(node, number) for node in partition.nodes], **_details(graph, partition, report)}
+        {"nodes": [describe_node(node, number) for node in partition.nodes], **_details(partition, report)}
         for number, (partition, report) in enumerate(zip(plan.partitions, graph.partitions, strict=True))
     ]
     shapes = [(p.kind, *((op_name(node), _type(node)) for node in p.nodes)) for p in plan.partitions]
@@ -57,16 +57,14 @@ def _type(node: Node) -> str:
     return str(node.type or "")
 
 
-def _details(graph: GraphReport, partition: Partition, report: PartitionReport) -> dict[str, Any]:
+def _details(partition: Partition, report: PartitionReport) -> dict[str, Any]:
     lines = dict.fromkeys(filter(None, map(_user_line, partition.nodes)))
     details: dict[str, Any] = {"kind": report.kind, "reasons": report.reasons, "lines": list(lines)}
-    lowered = graph.compiled.lowered.launches[partition][1] if report.kernel else None
-    if report.kernel and lowered:
-        buffers = zip(lowered.kernel.parameters, lowered.arguments, strict=True)
+    if report.kernel and (lowered := report.lowered):
+        buffers = zip(lowered.kernel.parameters, lowered.buffers, strict=False)
         rows = [
             (parameter.name, buffer.name, _type(buffer), lowered.reads.get(buffer, 0), lowered.writes.get(buffer, 0))
             for parameter, buffer in buffers
-            if isinstance(buffer, Node)
         ]
         rows.append(("total", "", "", report.kernel.bytes_read, report.kernel.bytes_written))
         traffic = [[*row[:3], *(byte_count(count) if count else "" for count in row[3:])] for row in rows]

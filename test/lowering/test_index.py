@@ -8,16 +8,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from fxfuser import sizes
 from fxfuser.lowering import ir
 from fxfuser.lowering.index import Digit, Index, Var, address, coordinates, dense, image, translate
 from fxfuser.lowering.inline import Inliner
 from fxfuser.lowering.ops import OPS
 from fxfuser.lowering.rules import KernelRules
-from fxfuser.partition import sizes
 from fxfuser.partition.aliasing import read_graph
 from fxfuser.partition.layout import Layout
 
-N, M = sizes.monomial(1, "n"), sizes.monomial(1, "m")
+N, M = (sizes.monomial(1, sizes.Symbol(name)) for name in "nm")
 
 
 def value(index, symbols, variables):
@@ -69,7 +69,7 @@ def test_known_sizes(data):
 @settings(max_examples=500, derandomize=True, database=None, deadline=None)
 @given(st.data(), st.integers(1, 5), st.integers(1, 5))
 def test_symbolic_sizes(data, n, m):
-    assert_simplified_rightly(data, [N, 2, M, 2 * N, 3, N * M], {"n": n, "m": m})
+    assert_simplified_rightly(data, [N, 2, M, 2 * N, 3, N * M, N + 1], {sizes.Symbol("n"): n, sizes.Symbol("m"): m})
 
 
 def test_a_round_trip_through_coordinates_cancels():
@@ -83,7 +83,7 @@ def test_the_op_table_lowers_symbolic_sizes():
         return ((x.t() + bias).exp().sum(1),)
 
     module = make_fx(fn, tracing_mode="symbolic")(torch.randn(5, 7), torch.randn(5))
-    graph = read_graph(module, KernelRules("cpu"))
+    graph = read_graph(module.graph, module, KernelRules("cpu"))
     x, bias = graph.arguments
     (rows, columns), (total,) = x.layout.sizes, graph.returned
     row, col = Index.of(Var("row", columns)), Index.of(Var("col", rows))

@@ -6,7 +6,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from support import DTYPES, FLOATS, INTEGERS, check, edge_values, run_compiled, tensors
+import fxfuser
+from fxfuser.runtime import launcher
+
+from support import DTYPES, FLOATS, INTEGERS, check, check_calls, edge_values, run_compiled, tensors
 
 
 def named(names):
@@ -298,3 +301,57 @@ def test_decompositions(device, dtype):
         assert report.kernels and not report.fallbacks
     else:
         check(composites, x, w, b)
+
+
+def test_norms_remove_a_large_common_offset(device):
+    def norms(x):
+        return (
+            F.layer_norm(x, (200,)),
+            F.group_norm(x, 2),
+            F.batch_norm(x, None, None, training=True),
+            F.instance_norm(x),
+            x.var(2),
+        )
+
+    x = torch.randn(3, 4, 200, dtype=torch.float64, device=device, requires_grad=True)
+    shifted, report = run_compiled(norms, x + 3e6)
+    gradients = [torch.autograd.grad(sum(y.sin().sum() for y in results), x) for results in (shifted, norms(x))]
+    torch.testing.assert_close((shifted, gradients[0]), (norms(x), gradients[1]))
+    assert not report.fallbacks
+
+
+def test_rms_norm_and_its_backward(device):
+    args = [torch.randn(shape, device=device, requires_grad=True) for shape in [(5, 3, 40), (40,)]]
+    check_calls(lambda x, w: (F.rms_norm(x, (40,), w), F.rms_norm(x, (3, 40), eps=0.1)), [args], dynamic=False)
+
+
+def test_an_empty_batch_flows_through_reductions(device):
+    def fn(x):
+        return x.argmax(2).reshape(len(x), 2, 3) + 1, x.softmax(2), x.sum((0, 2)), x.max(1), x.var(1)
+
+    check(fn, torch.randn(0, 6, 4, device=device), kernels=1)
+
+
+def test_a_write_shows_through_an_overlapping_argument(device):
+    def fn(upper, lower):
+        before = lower.sum(1)
+        upper.mul_(3)
+        return before, lower - 1
+
+    grid = torch.randn(9, 5, device=device)
+    expected = grid.clone()
+    results, report = run_compiled(fn, grid[:6], grid[3:])
+    torch.testing.assert_close((results, grid), (fn(expected[:6], expected[3:]), expected))
+    assert not report.fallbacks
+
+
+def test_as_strided_scatter_counts_from_the_start_of_the_storage(device):
+    def fn(x):
+        return x.as_strided_scatter(x.new_ones(2, 2), (2, 2), (4, 1), 9)
+
+    pool, compiled = torch.randn(32, device=device), torch.compile(fn, backend="fxfuser")
+    check(fn, pool[:16], kernels=1)
+    compiled(pool[:16])
+    with pytest.warns(fxfuser.FallbackWarning, match="has moved"):
+        launcher.warn_once.cache_clear()
+        torch.testing.assert_close(compiled(pool[8:24]), fn(pool[8:24]))

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from fxfuser.runtime.gpu.driver import compile_cubin
 from fxfuser.runtime.gpu.numba_binding import compile_ptx
 
-from support import kernels_of
+from support import kernels_of, run_compiled
 
 MATRIX, VECTOR = (4096, 1024), (1024,)
 PROGRAMS = {
@@ -53,3 +53,25 @@ def test_an_operand_that_cannot_be_aligned_is_read_element_by_element():
     (lowered,) = kernels_of(lambda x, y: x[:, 1:] + y, (4096, 1025), MATRIX)
     ptx = compile_ptx(lowered.kernel, (9, 0))
     assert ptx.count("ld.global.nc.b32") == 4 * ptx.count("ld.global.nc.v4.b32") > 0
+
+
+def launched(fn, *args, **options):
+    return [p.lowered.kernel for p in run_compiled(fn, *args, **options)[1].partitions if p.lowered]
+
+
+@pytest.mark.parametrize("name", ["symbolic sizes", "dropout", "scatter", "foreach"])
+def test_kernels_with_numbers_tables_and_atomics_assemble(name):
+    x = torch.randn(128, 1024)
+    kernels = {
+        "symbolic sizes": lambda: launched(
+            lambda x, k: ((x * k).softmax(1), x.sum(0), x[1:].t() + 1), x, 0.5, dynamic=True
+        ),
+        "dropout": lambda: launched(lambda x: F.dropout(x), x),
+        "scatter": lambda: launched(lambda x, i: x.index_add(0, i, x), x, torch.arange(128)),
+        "foreach": lambda: launched(lambda a, b: torch._foreach_mul([a, b], 2), x[:3], x[5]),
+    }[name]()
+    for kernel in kernels:
+        ptx = compile_ptx(kernel, (9, 0))
+        assert "ld.global.nc.v4.b32" in ptx and ".local" not in ptx
+        assert compile_cubin(kernel, (9, 0)).startswith(b"\x7fELF")
+    assert kernels

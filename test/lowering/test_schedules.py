@@ -2,11 +2,10 @@
 
 import pytest
 import torch
-import torch.nn.functional as F
 
 from fxfuser.runtime.dtypes import DType
 
-from support import check, kernels_of, run_compiled
+from support import check, kernels_of
 
 
 def whole_numbers(*shape, device, dtype=torch.float32):
@@ -135,7 +134,7 @@ def test_reductions_of_broadcast_values(device):
 
 @pytest.mark.parametrize("index_dtype", [DType.u32, DType.u64], ids=str)
 def test_sections_of_every_schedule_share_a_launch(device, index_dtype, monkeypatch):
-    monkeypatch.setattr("fxfuser.lowering.kernel._index_dtype", lambda sections: index_dtype)
+    monkeypatch.setattr("fxfuser.lowering.kernel.INDEX_LIMIT", 2**31 if index_dtype is DType.u32 else 0)
     args = [whole_numbers(*shape, device=device) for shape in [(300,), (20, 600), (3000, 40), (70_000,), (4, 50)]]
     report = check(lambda a, b, c, d, e: (a + 1, b.sum(1), c.sum(0), d.sum(), e.cumsum(1)), *args)
     assert_schedule(report, "", "# pointwise", "# row", "# column", "# full")
@@ -145,14 +144,3 @@ def test_indices_widen_only_past_32_bits():
     small, large = (kernels_of(lambda x: x + 1, (count,))[0].kernel.source for count in (2**31 - 8, 2**31 + 8))
     assert "u64" not in small
     assert "u64(block_id())" in large
-
-
-@pytest.mark.gpu
-def test_results_past_32_bits():
-    if torch.cuda.mem_get_info()[0] < 24 << 30:
-        pytest.skip("needs 24 GiB of free GPU memory")
-    x = torch.randint(100, (2**16 + 3, 2**16), dtype=torch.uint8, device="cuda")
-    rows = torch.tensor([0, 2**16 + 2], device="cuda")
-    (plus, peaks, picked), report = run_compiled(lambda x, rows: (x + 1, x.amax(1), F.embedding(rows, x)), x, rows)
-    assert not report.fallbacks
-    assert torch.equal(plus, x + 1) and torch.equal(peaks, x.amax(1)) and torch.equal(picked, x[rows])

@@ -153,7 +153,7 @@ def test_as_strided_on_an_argument_follows_its_offset(device):
 def cuts(fn, *shapes):
     module = trace(fn, *shapes)
     rules = kernel_rules(module)
-    return [cut.reason for cut in find_cuts(partition(module, rules), rules)]
+    return [cut.reason for cut in find_cuts(partition(module.graph, module, rules), rules)]
 
 
 BIG = (4096, 4096)

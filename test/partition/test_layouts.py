@@ -11,7 +11,7 @@ from fxfuser.partition import partition
 from fxfuser.partition.graph import Kind
 from fxfuser.partition.layout import Layout
 from fxfuser.partition.regions import disjoint_union
-from fxfuser.partition.sizes import at_most, evaluate, monomial, quotient
+from fxfuser.sizes import Symbol, at_most, evaluate, monomial, quotient
 
 quick = settings(max_examples=400, derandomize=True, database=None, deadline=None)
 
@@ -48,12 +48,12 @@ def test_adjacent_slices_join():
 
 
 def test_symbolic_arithmetic():
-    n, m = monomial(1, "n"), monomial(1, "m")
+    n, m = monomial(1, Symbol("n")), monomial(1, Symbol("m"))
     assert (n + 1) * (n - 1) - n * n == -1
     assert quotient(6 * n * m + 2 * n, 2 * n) == 3 * m + 1
     assert quotient(n * m + 1, n) is None
     assert at_most(n + m - 1, n * m) and not at_most(n, m) and not at_most(2, n)
-    assert evaluate(3 * n * m + n, {"n": 2, "m": 5}) == 32
+    assert evaluate(3 * n * m + n, {Symbol("n"): 2, Symbol("m"): 5}) == 32
 
 
 def test_views_are_known_by_their_strides_at_symbolic_sizes():
@@ -61,7 +61,7 @@ def test_views_are_known_by_their_strides_at_symbolic_sizes():
         return x.t()[1:], x.reshape(-1), x.t().reshape(-1)
 
     module = torch.fx.experimental.proxy_tensor.make_fx(fn, tracing_mode="symbolic")(torch.randn(5, 7))
-    sliced, flat, copied = partition(module, kernel_rules(module)).graph.returned
+    sliced, flat, copied = partition(module.graph, module, kernel_rules(module)).graph.returned
     rows, columns = sliced.base.layout.sizes
     assert sliced.base.kind is Kind.INPUT and (sliced.layout.strides, sliced.layout.offset) == ((1, columns), 1)
     assert flat.base is sliced.base and flat.layout == Layout((rows * columns,), (1,))

@@ -130,7 +130,7 @@ def io_of(plan, rules):
 def compare(seed):
     module = trace(random_program(seed), (SIDE, SIDE), (SIDE, SIDE), (1, SIDE))
     rules = kernel_rules(module)
-    plan = partition(module, rules)
+    plan = partition(module.graph, module, rules)
     assert sum(node.kind is Kind.COMPUTE for node in plan.graph.nodes) <= 8
     assert io_of(plan, rules) == plan.cost.io_bytes
     return (sum(p.kind == "kernel" for p in plan.partitions), plan.cost.io_bytes), Search(plan.graph, rules).best()

@@ -9,8 +9,8 @@ from support import handwritten
 
 
 def run(body, **arguments):
-    kernel, buffers = handwritten(body, **arguments)
-    EmulatedKernel(kernel)(buffers)
+    kernel, blocks, buffers = handwritten(body, **arguments)
+    EmulatedKernel(kernel)(blocks, buffers)
     return buffers[-1]
 
 

@@ -9,7 +9,19 @@ import torch
 from fxfuser.runtime.dtypes import DType
 from fxfuser.runtime.emulator import EmulatedKernel
 from fxfuser.runtime.gpu.driver import LoadedKernel, compile_cubin
-from fxfuser.runtime.primitives import COMBINERS, COMPARISONS, ELEMENTWISE, MATH, OPERATORS, RULES
+from fxfuser.runtime.kernel import Kernel, Parameter
+from fxfuser.runtime.launcher import build
+from fxfuser.runtime.primitives import (
+    COMBINERS,
+    COMPARISONS,
+    ELEMENTWISE,
+    MATH,
+    OPERATORS,
+    RULES,
+    Number,
+    PointerType,
+    TableType,
+)
 
 from support import edge_values, handwritten, replica
 
@@ -20,7 +32,10 @@ SIGNS = {
 }
 # CUDA documents errors of up to 5 units in the last place for its math functions, and NumPy up to 4.
 # `fast_sigmoid` also loses what rounding its exponent loses. All other primitives must agree exactly.
-ULPS = {**dict.fromkeys({*MATH, "atan2", "power"} - {"sqrt", "floor", "ceil", "trunc", "rint"}, 9), "fast_sigmoid": 64}
+ULPS = {
+    **dict.fromkeys({*MATH, "atan2", "power", "hypot"} - {"sqrt", "floor", "ceil", "trunc", "rint"}, 9),
+    "fast_sigmoid": 64,
+}
 ULPS["fma"] = 1  # The emulator rounds twice.
 
 
@@ -117,12 +132,41 @@ def last_block():
     return handwritten(body, threads=64, blocks=300, rows=rows, out_tickets=blank(DType.u32, 2), **outputs)
 
 
+def scatters(dtype):
+    """Factors of one and two, and sums of them, are exact in any order."""
+    lines = [
+        "i = block * 256 + thread * 4",
+        "x = load(data, i, 4)",
+        'scatter("assign", out_assign, 508 - i, x, 4, thread != 3)',
+    ]
+    outputs = {"out_assign": blank(dtype, 512)}
+    for kind in COMBINERS if dtype.bits >= 32 else ():
+        lines.append(f'scatter("{kind}", out_{kind}, (i + lanes(4)) * 7 % 61, x, 1, thread % 5 != 0)')
+        lines.append(f'scatter("{kind}", out_{kind}_vectors, thread % 16 * 4, x, 4)')
+        outputs |= {f"out_{kind}{form}": torch.randint(1, 4, (64,)).to(dtype.torch) for form in ("", "_vectors")}
+    data = torch.tensor([1, 2, 3] if dtype.kind == "uint" else [1, 2, -1])[torch.randint(3, (512,))].to(dtype.torch)
+    return handwritten("\n".join(lines), threads=64, blocks=2, data=data, **outputs)
+
+
+def random_block():
+    lines, outputs = ["seed = load(seeds, block)"], {}
+    for width in (1, 2, 4, 8):
+        lines.append(f"i{width} = (block * 64 + chunks(2) * 32 + thread) * {width}")
+        lines.append(f"store(out_{width}, i{width}, random_bits(seed, 3, u64(i{width}) + {2**35}, {width}), {width})")
+        outputs[f"out_{width}"] = blank(DType.u32, 128 * width)
+    lines.append("store(out_apart, i4, random_bits(seed, 0, i4 + lanes(4) * 3), 4)")
+    return handwritten(
+        "\n".join(lines), blocks=2, seeds=torch.tensor([-(3**39), 12345]), out_apart=blank(DType.u32, 512), **outputs
+    )
+
+
 CASES = {
     f"{make.__name__}-{dtype}": functools.partial(make, dtype)
     for make in (elementwise, accesses, collectives)
     for dtype in DType
 }
-CASES["last_block"] = last_block
+CASES.update({f"scatters-{dtype}": functools.partial(scatters, dtype) for dtype in DType})
+CASES.update(last_block=last_block, random_block=random_block)
 
 
 def disagreement(name, emulated, real):
@@ -141,12 +185,12 @@ def disagreement(name, emulated, real):
 @pytest.mark.gpu
 @pytest.mark.parametrize("case", CASES)
 def test_the_two_bodies_agree(case):
-    kernel, emulated = CASES[case]()
+    kernel, blocks, emulated = CASES[case]()
     real = [
         t.new_empty(0, device="cuda").set_(t.untyped_storage().cuda(), t.storage_offset(), t.shape) for t in emulated
     ]
-    EmulatedKernel(kernel)(emulated)
-    LoadedKernel(kernel, 0)(real)
+    EmulatedKernel(kernel)(blocks, emulated)
+    LoadedKernel(kernel, 0)(blocks, real)
     pairs = zip(kernel.parameters, emulated, real, strict=True)
     problems = [disagreement(p.name.removeprefix("out_"), a.flatten(), b.cpu().flatten()) for p, a, b in pairs]
     assert not any(problems), "\n".join(filter(None, problems))
@@ -154,9 +198,9 @@ def test_the_two_bodies_agree(case):
 
 @pytest.mark.parametrize("case", CASES)
 def test_each_case_runs_in_the_emulator(case):
-    kernel, buffers = CASES[case]()
+    kernel, blocks, buffers = CASES[case]()
     before = [replica(buffer) for buffer in buffers]
-    EmulatedKernel(kernel)(buffers)
+    EmulatedKernel(kernel)(blocks, buffers)
     changed = [not torch.equal(a.view(torch.uint8), b.view(torch.uint8)) for a, b in zip(before, buffers, strict=True)]
     assert sum(changed) > len(changed) / 4
     assert all(
@@ -175,4 +219,27 @@ def test_the_cases_use_every_primitive():
     trees = [ast.parse(make()[0].source) for make in CASES.values()]
     called = {node.func.id for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Call)}
     assert set(SIGNS) == set(OPERATORS) <= set(ELEMENTWISE)
-    assert set(RULES) - set(OPERATORS) <= called
+    assert set(RULES) - set(OPERATORS) - called == {"entry"}  # It needs tables, which the next test passes.
+
+
+def test_tables_and_numbers_as_parameters(device):
+    source = """
+def by_hand(out_table, factor, count, length_table):
+    out = entry(out_table, block_id())
+    for start in range(0, count, 32):
+        i = thread_id() + start
+        store(out, i, f32(i) * factor, 1, i < u32(entry(length_table, block_id())))
+"""
+    types = [
+        TableType(PointerType(DType.f32, True), 3, 0),
+        Number(DType.f64),
+        Number(DType.i64),
+        TableType(Number(DType.i64), 3, 3),
+    ]
+    kernel = Kernel(
+        "by_hand", source, tuple(map(Parameter, ["out_table", "factor", "count", "length_table"], types)), 32
+    )
+    outputs = [torch.zeros(length, device=device) for length in (5, 70, 33)]
+    build(kernel, outputs[0].device)(3, [outputs], [0.5, 70, (5, 70, 33)])
+    torch.testing.assert_close(outputs, [torch.arange(len(out), device=device) / 2 for out in outputs])
+    assert compile_cubin(kernel, (8, 0)).startswith(b"\x7fELF")

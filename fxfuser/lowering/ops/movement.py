@@ -1,76 +1,29 @@
-"""Ops that choose which element to read: lookups, joins, padding and writes into a view."""
+"""Ops that choose which element to read: joins, padding and writes into a view."""
 
 import functools
-import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
-
-import torch
 
 from fxfuser.lowering import ir
 from fxfuser.lowering.element import Element
-from fxfuser.lowering.index import ZERO, Index
-from fxfuser.lowering.ir import Scalar, Unsupported, Value, in_range, where
-from fxfuser.lowering.ops.table import MODERATE, aten, fitting, op
+from fxfuser.lowering.index import ZERO, Index, address, coordinates, dense
+from fxfuser.lowering.ir import Number, Unsupported, Value, in_range, where
+from fxfuser.lowering.ops.table import aten, fitting, op
 from fxfuser.partition.graph import Node
 from fxfuser.partition.layout import Layout
-from fxfuser.partition.sizes import Size, quotient, static
-from fxfuser.partition.updates import SCATTERED_VIEWS
-from fxfuser.runtime.dtypes import DType
+from fxfuser.sizes import Size, at_most, greatest, quotient
 
+SCATTERED_VIEWS = {
+    aten.slice_scatter.default: aten.slice.Tensor,
+    aten.select_scatter.default: aten.select.int,
+    aten.diagonal_scatter.default: aten.diagonal.default,
+}
 # Every element tests every piece, so a join of many is better left to one copy for each.
 _MOST_PIECES = 32
 
 
 def _replaced(items: Sequence[Index], position: int, item: Index) -> list[Index]:
     return [item if k == position % len(items) else other for k, other in enumerate(items)]
-
-
-def _indices(element: Element, indices: Node, dims: Sequence[int] | None = None) -> Value:
-    if indices.tensor.dtype not in (torch.int64, torch.int32):
-        raise Unsupported("its indices are a mask, or not integers")
-    return element.read(indices, DType.i64, dims)
-
-
-@op(aten.embedding.default, cost=MODERATE)
-def embedding(element: Element, weight: Node, indices: Node, *training_options: Any) -> Value:
-    row = _indices(element, indices, range(len(indices.layout.sizes)))
-    return element.read_at(weight, [element.lookup(row, weight.layout.sizes[0]), element.coordinates[-1]])
-
-
-@op(aten.index.Tensor, cost=MODERATE)
-def index(element: Element, x: Node, indices: Sequence[Node | None]) -> Value:
-    indexed = {dim: tensor for dim, tensor in enumerate(indices) if tensor is not None}
-    rank = max(len(tensor.layout.sizes) for tensor in indexed.values())
-    # The index tensors broadcast to `rank` dimensions. These lead the result, unless the indexed ones adjoin.
-    first = min(indexed) if max(indexed) - min(indexed) == len(indexed) - 1 else 0
-    sliced = iter(element.coordinates[:first] + element.coordinates[first + rank :])
-
-    def coordinate(dim: int, size: Size) -> Index:
-        if dim not in indexed:
-            return next(sliced)
-        dims = range(first + rank - len(indexed[dim].layout.sizes), first + rank)
-        return element.lookup(_indices(element, indexed[dim], dims), size, wraps=True)
-
-    return element.read_at(x, [coordinate(dim, size) for dim, size in enumerate(x.layout.sizes)])
-
-
-def _along(element: Element, x: Node, dim: int, position: Value) -> Value:
-    if not x.layout.sizes or not element.layout.sizes:
-        raise Unsupported("it indexes a scalar")
-    return element.read_at(x, _replaced(element.coordinates, dim, element.lookup(position, x.layout.sizes[dim])))
-
-
-@op(aten.gather.default, cost=MODERATE)
-def gather(element: Element, x: Node, dim: int, indices: Node, sparse_grad: bool = False) -> Value:
-    return _along(element, x, dim, _indices(element, indices))
-
-
-@op(aten.index_select.default, cost=MODERATE)
-def index_select(element: Element, x: Node, dim: int, indices: Node) -> Value:
-    if not x.layout.sizes:
-        raise Unsupported("it indexes a scalar")
-    return _along(element, x, dim, _indices(element, indices, [dim] * len(indices.layout.sizes)))
 
 
 def _join(element: Element, dim: int, pieces: Sequence[tuple[Node, Size]], stacked: bool) -> Value:
@@ -104,16 +57,12 @@ def stack(element: Element, tensors: Sequence[Node], dim: int = 0) -> Value:
     return _join(element, dim, [(tensor, 1) for tensor in tensors], stacked=True)
 
 
-def _all(conditions: Sequence[Value]) -> Value:
-    return functools.reduce(operator.and_, conditions, ir.TRUE)
-
-
 @op(aten.constant_pad_nd.default)
-def constant_pad_nd(element: Element, x: Node, pad: Sequence[int], value: Scalar = 0) -> Value:
+def constant_pad_nd(element: Element, x: Node, pad: Sequence[int], value: Number = 0) -> Value:
     sizes = x.layout.sizes
     before = [0] * (len(sizes) - len(pad) // 2) + list(reversed(pad[::2]))
     at = [coordinate - shift for coordinate, shift in zip(element.coordinates, before, strict=True)]
-    inside = _all([in_range(coordinate, 0, size) for coordinate, size in zip(at, sizes, strict=True)])
+    inside = ir.all_of(in_range(coordinate, 0, size) for coordinate, size in zip(at, sizes, strict=True))
     return where(inside, element.read_at(x, at, inside), fitting(value, element.dtype))
 
 
@@ -142,26 +91,74 @@ op(aten.tril.default)(functools.partial(_triangle, True))
 op(aten.triu.default)(functools.partial(_triangle, False))
 
 
-@functools.lru_cache(maxsize=1024)
-def _view_of(layout: Layout, view: Any, args: tuple[Any, ...], kwargs: tuple[tuple[str, Any], ...]) -> Layout:
-    sizes, strides = ([static(size) for size in part] for part in (layout.sizes, layout.strides))
-    result = view(torch.empty_strided(sizes, strides, device="meta"), *args, **dict(kwargs))
-    return Layout(tuple(result.shape), result.stride(), result.storage_offset())
+@op(aten.roll.default)
+def roll(element: Element, x: Node, shifts: Sequence[Size], dims: Sequence[int] = ()) -> Value:
+    at, sizes = element.coordinates, x.layout.sizes
+    if not dims:
+        flat = dense(sizes)
+        return element.read_at(x, coordinates((address(at, flat) - shifts[0]) % flat.numel, flat))
+    for shift, dim in zip(shifts, dims, strict=True):
+        at = _replaced(at, dim, (at[dim] - shift) % sizes[dim])
+    return element.read_at(x, at)
 
 
-def _scatter(view: Any, element: Element, x: Node, source: Node, *args: Any, **kwargs: Any) -> Value:
-    """`x`, with `source` in place of one of its views."""
-    part = _view_of(element.layout, view, args, tuple(kwargs.items()))
-    if part.numel == 0:
-        return element.read(x)
-    at, rest = [ZERO] * len(part.sizes), element.offset - part.offset
-    for dim in part.memory_order:
-        at[dim], rest = rest // part.strides[dim], rest % part.strides[dim]
-    inside = _all([*(in_range(c, 0, size) for c, size in zip(at, part.sizes, strict=True)), in_range(rest, 0, 1)])
-    if not part.is_nested or source.layout.sizes != part.sizes:
-        raise Unsupported("its source does not match the view")
+def _start(position: Size | None, size: Size) -> Size:
+    """A Python index, counted from the front."""
+    if position is None or (isinstance(position, Size) and at_most(0, position)):
+        return position or 0
+    if isinstance(position, Size) and at_most(position, -1):
+        return greatest(0, position + size)
+    raise Unsupported("the sign of its position is not known")
+
+
+def _overlay(element: Element, x: Node, source: Node, at: Sequence[Index], conditions: Iterable[Value]) -> Value:
+    """`x`, with `source` in place of the elements at which all `conditions` hold."""
+    inside = ir.all_of(conditions) if source.layout.numel != 0 else ir.FALSE
     return where(inside, element.read_at(source, at, inside).to(element.dtype), element.read(x))
 
 
-for _overload, _view in SCATTERED_VIEWS.items():
-    op(_overload)(functools.partial(_scatter, _view))
+@op(aten.slice_scatter.default)
+def slice_scatter(
+    element: Element, x: Node, source: Node, dim: int = 0, start: Size | None = None, end: Any = None, step: Size = 1
+) -> Value:
+    distance = element.coordinates[dim] - _start(start, x.layout.sizes[dim])
+    inside = in_range(distance, 0, source.layout.sizes[dim] * step), in_range(distance % step, 0, 1)
+    return _overlay(element, x, source, _replaced(element.coordinates, dim, distance // step), inside)
+
+
+@op(aten.select_scatter.default)
+def select_scatter(element: Element, x: Node, source: Node, dim: int, index: Size) -> Value:
+    at, position = list(element.coordinates), _start(index, x.layout.sizes[dim])
+    inside = in_range(at.pop(dim), position, position + 1)
+    return _overlay(element, x, source, at, [inside])
+
+
+@op(aten.diagonal_scatter.default)
+def diagonal_scatter(element: Element, x: Node, source: Node, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Value:
+    at = element.coordinates
+    row, col = at[dim1], at[dim2]
+    others = [coordinate for dim, coordinate in enumerate(at) if dim not in (dim1 % len(at), dim2 % len(at))]
+    return _overlay(
+        element, x, source, [*others, row if offset >= 0 else col], [in_range(col - row, offset, offset + 1)]
+    )
+
+
+@op(aten.as_strided_scatter.default)
+def as_strided_scatter(
+    element: Element, x: Node, source: Node, size: Sequence[Size], stride: Sequence[Size], offset: Size | None = None
+) -> Value:
+    part = Layout(tuple(size), tuple(stride), 0 if offset is None else offset)
+    starts_its_storage = x.layout.offset == x.tensor.storage_offset == 0
+    if not (
+        starts_its_storage
+        and part.is_nested
+        and x.layout == element.layout
+        and at_most(part.offset + part.span, x.layout.span)
+    ):
+        raise Unsupported("it writes beyond its operand, or to one place twice")
+    at, rest = [ZERO] * len(size), element.offset - part.offset
+    for dim in part.memory_order:
+        at[dim], rest = rest // stride[dim], rest % stride[dim]
+    return _overlay(
+        element, x, source, at, [*(in_range(c, 0, n) for c, n in zip(at, size, strict=True)), in_range(rest, 0, 1)]
+    )

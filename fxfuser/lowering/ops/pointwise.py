@@ -9,18 +9,18 @@ import torch
 
 from fxfuser.lowering import ir
 from fxfuser.lowering.element import Element, dtype_of
-from fxfuser.lowering.ir import Scalar, Unsupported, Value, apply, where
+from fxfuser.lowering.ir import Number, Scalar, Unsupported, Value, apply, where
 from fxfuser.lowering.ops.table import HEAVY, MODERATE, TRIVIAL, aten, fitting, op
-from fxfuser.partition.graph import Node
+from fxfuser.partition.graph import HostNumber, Node
 from fxfuser.runtime.dtypes import FROM_TORCH, DType
 from fxfuser.runtime.primitives import COMPARISONS
 
-Operand = Node | Scalar
+Operand = Node | Number
 
 
-def _math(element: Element, operand: Operand) -> Value:
+def operand_of(element: Element, operand: Operand) -> Value:
     """An operand in the type that eager computes in. A Python number skips the 16-bit rounding."""
-    return element.read(operand).widened() if isinstance(operand, Node) else ir.constant(operand, element.dtype.wide)
+    return element.read(operand).widened() if isinstance(operand, Node) else ir.number(operand, element.dtype.wide)
 
 
 def _formula(*overloads: Any, cost: int = TRIVIAL) -> Callable[[Callable[..., Value]], Callable[..., Value]]:
@@ -39,7 +39,7 @@ def _formula(*overloads: Any, cost: int = TRIVIAL) -> Callable[[Callable[..., Va
 for _cost, _names in {
     MODERATE: ("exp", "exp2", "sqrt", "rsqrt", "tanh"),
     HEAVY: (
-        *("expm1", "log", "log2", "log10", "log1p", "erf", "erfc", "atan2"),
+        *("expm1", "log", "log2", "log10", "log1p", "erf", "erfc", "atan2", "hypot", "lgamma", "erfinv", "i0"),
         *("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh"),
     ),
     TRIVIAL: ("neg", "maximum", "minimum"),
@@ -55,6 +55,15 @@ for _name, _primitive in {"left": "lshift", "right": "rshift"}.items():
     _shift, _operator = getattr(aten, f"bitwise_{_name}_shift"), getattr(aten, f"__{_primitive}__")
     _overloads = (_shift.Tensor, _shift.Tensor_Scalar, _shift.Scalar_Tensor, _operator.Tensor, _operator.Scalar)
     _formula(*_overloads)(functools.partial(apply, _primitive))
+
+for _name, _primitive in {
+    "erfcx": "erfcx",
+    "ndtri": "normcdfinv",
+    "i1": "i1",
+    "modified_bessel_i0": "i0",
+    "modified_bessel_i1": "i1",
+}.items():
+    _formula(getattr(aten, f"special_{_name}").default, cost=HEAVY)(functools.partial(apply, _primitive))
 
 _formula(aten.abs.default)(lambda x: x if x.dtype is DType.boolean else apply("absolute", x))
 _formula(aten.bitwise_not.default)(functools.partial(apply, "invert"))
@@ -96,34 +105,35 @@ def copy(element: Element, destination: Any, source: Node, non_blocking: bool = 
     return element.read(source)
 
 
-def _scaled_sum(a: Value, b: Value, alpha: Scalar) -> Value:
+def _scaled_sum(a: Value, b: Value, alpha: Number, sign: int = 1) -> Value:
     if a.dtype is DType.boolean:
-        return a | (b & bool(alpha))
+        return a | (b & alpha)
     if alpha in (1, -1):
-        return a + b if alpha == 1 else a - b
-    return apply("fma", b, alpha, a) if a.dtype.is_float else a + b * alpha
+        return a + b if alpha == sign else a - b
+    scale = ir.constant(alpha * sign, a.dtype) if isinstance(alpha, Scalar) else ir.number(alpha, a.dtype) * sign
+    return apply("fma", b, scale, a) if a.dtype.is_float else a + b * scale
 
 
 @op(aten.add.Tensor, aten.add.Scalar)
-def add(element: Element, a: Operand, b: Operand, alpha: Scalar = 1) -> Value:
-    if element.dtype.is_integer and isinstance(a, Node) and not isinstance(b, Node) and b == 0:
+def add(element: Element, a: Operand, b: Operand, alpha: Number = 1, sign: int = 1) -> Value:
+    if element.dtype.is_integer and isinstance(a, Node) and b == 0:
         return element.read(a)
-    return _scaled_sum(_math(element, a), _math(element, b), alpha)
+    return _scaled_sum(operand_of(element, a), operand_of(element, b), alpha, sign)
 
 
 @op(aten.sub.Tensor, aten.sub.Scalar)
-def sub(element: Element, a: Operand, b: Operand, alpha: Scalar = 1) -> Value:
-    return add(element, a, b, -alpha)
+def sub(element: Element, a: Operand, b: Operand, alpha: Number = 1) -> Value:
+    return add(element, a, b, alpha, sign=-1)
 
 
 @op(aten.rsub.Tensor, aten.rsub.Scalar)
-def rsub(element: Element, a: Operand, b: Operand, alpha: Scalar = 1) -> Value:
-    return add(element, b, a, -alpha)
+def rsub(element: Element, a: Operand, b: Operand, alpha: Number = 1) -> Value:
+    return add(element, b, a, alpha, sign=-1)
 
 
 @op(aten.mul.Tensor, aten.mul.Scalar)
 def mul(element: Element, a: Operand, b: Operand) -> Value:
-    return apply("and_" if element.dtype is DType.boolean else "mul", _math(element, a), _math(element, b))
+    return apply("and_" if element.dtype is DType.boolean else "mul", operand_of(element, a), operand_of(element, b))
 
 
 def _divide(x: Value, divisor: Operand, y: Value) -> Value:
@@ -137,7 +147,7 @@ def _needs_floor(remainder: Value, divisor: Value) -> Value:
 
 @op(aten.div.Tensor, aten.div.Scalar, aten.div.Tensor_mode, aten.div.Scalar_mode, cost=MODERATE)
 def div(element: Element, a: Operand, b: Operand, rounding_mode: str | None = None) -> Value:
-    x, y = _math(element, a), _math(element, b)
+    x, y = operand_of(element, a), operand_of(element, b)
     if not x.dtype.is_float:
         toward_zero = apply("div_trunc", x, y)
         if rounding_mode == "trunc":
@@ -169,8 +179,15 @@ def remainder(x: Value, y: Value) -> Value:
 
 
 @op(aten.pow.Tensor_Scalar, cost=MODERATE)
-def power(element: Element, base: Node, exponent: Scalar) -> Value:
-    x = _math(element, base)
+def power(element: Element, base: Node, exponent: Number) -> Value:
+    x = operand_of(element, base)
+    if not isinstance(exponent, Scalar):
+        if not x.dtype.is_float:
+            return apply("power", x, exponent)
+        given, result = ir.number(exponent, DType.f64), apply("power", x, element.read(exponent).widened())
+        for special in (2, 3, -2, 0.5, -0.5, -1):
+            result = where(given.eq(special), power(element, base, special), result)
+        return result
     if exponent in (0, 1):
         return x if exponent else ir.constant(1, x.dtype)
     if exponent < 0 and not x.dtype.is_float:
@@ -183,10 +200,13 @@ def power(element: Element, base: Node, exponent: Scalar) -> Value:
     return apply("power", x, fitting(exponent, element.dtype).widened())
 
 
-def _promoted(a: Node, b: Operand) -> DType:
+def _promoted(a: Operand, b: Operand) -> DType:
     def example(operand: Operand) -> Any:
+        if isinstance(operand, HostNumber):
+            is_tensor = operand.node.type is not None
+            return (operand.dtype, False) if is_tensor else {torch.float64: 1.0, torch.bool: True}.get(operand.dtype, 1)
         if not isinstance(operand, Node):
-            return type(operand)(1)
+            return type(operand)(1) if isinstance(operand, Scalar) else 1
         return operand.tensor.dtype, bool(operand.layout.sizes)
 
     return _result_type(torch.get_default_dtype(), example(a), example(b))
@@ -244,10 +264,10 @@ def masked_fill(element: Element, x: Node, mask: Node, value: Operand) -> Value:
 
 @op(aten.clamp.default, aten.clamp.Tensor, aten.clamp_min.default, aten.clamp_min.Tensor)
 def clamp(element: Element, x: Node, min: Operand | None = None, max: Operand | None = None) -> Value:
-    value = _math(element, x)
+    value = operand_of(element, x)
     for primitive, bound in (("maximum", min), ("minimum", max)):
         if bound is not None:
-            limit = _math(element, bound) if isinstance(bound, Node) else fitting(bound, value.dtype)
+            limit = operand_of(element, bound) if isinstance(bound, Node) else fitting(bound, value.dtype)
             value = apply(primitive, value, limit)
     return value
 
@@ -255,11 +275,6 @@ def clamp(element: Element, x: Node, min: Operand | None = None, max: Operand | 
 @op(aten.clamp_max.default, aten.clamp_max.Tensor)
 def clamp_max(element: Element, x: Node, max: Operand) -> Value:
     return clamp(element, x, None, max)
-
-
-@op(aten.hardtanh.default)
-def hardtanh(element: Element, x: Node, min_val: Scalar = -1, max_val: Scalar = 1) -> Value:
-    return clamp(element, x, min_val, max_val)
 
 
 @op(aten.nan_to_num.default)
@@ -276,58 +291,44 @@ def nan_to_num(
 
 
 @op(aten.addcmul.default)
-def addcmul(element: Element, x: Node, a: Node, b: Node, value: Scalar = 1) -> Value:
-    start, first, second = (_math(element, operand) for operand in (x, a, b))
+def addcmul(element: Element, x: Node, a: Node, b: Node, value: Number = 1) -> Value:
+    start, first, second = (operand_of(element, operand) for operand in (x, a, b))
     if value == 1 and start.dtype.is_float:
         return apply("fma", first, second, start)
     return _scaled_sum(start, first * second, value)
 
 
 @op(aten.addcdiv.default, cost=MODERATE)
-def addcdiv(element: Element, x: Node, a: Node, b: Node, value: Scalar = 1) -> Value:
-    return _scaled_sum(_math(element, x), _math(element, a) / _math(element, b), value)
+def addcdiv(element: Element, x: Node, a: Node, b: Node, value: Number = 1) -> Value:
+    return _scaled_sum(operand_of(element, x), operand_of(element, a) / operand_of(element, b), value)
 
 
 @op(aten.lerp.Scalar, aten.lerp.Tensor)
 def lerp(element: Element, start: Node, end: Node, weight: Operand) -> Value:
-    a, b, w = (_math(element, operand) for operand in (start, end, weight))
-    is_small = (
-        ir.constant(abs(w.value) < 0.5, DType.boolean) if isinstance(w, ir.Constant) else apply("absolute", w) < 0.5
-    )
+    a, b, w = (operand_of(element, operand) for operand in (start, end, weight))
+    is_small = (w > -0.5) & (w < 0.5)
     return where(is_small, apply("fma", w, b - a, a), apply("fma", a - b, 1 - w, b))
 
 
-# A 16-bit result hides the error of `fast_sigmoid`, which takes far fewer instructions.
-@op(aten.sigmoid.default, cost=MODERATE)
-def sigmoid(element: Element, x: Node) -> Value:
-    value = _math(element, x)
-    return apply("fast_sigmoid", value) if element.dtype.is_half else 1 / (1 + apply("exp", -value))
+@op(aten.round.decimals, cost=MODERATE)
+def round_to_decimals(element: Element, x: Node, decimals: int) -> Value:
+    value, scale = operand_of(element, x), 10.0 ** abs(decimals)
+    if not value.dtype.is_float:
+        raise Unsupported("it rounds integers")
+    return apply("rint", value * scale) / scale if decimals >= 0 else apply("rint", value / scale) * scale
 
 
-@op(aten.silu.default, cost=MODERATE)
-def silu(element: Element, x: Node) -> Value:
-    value = _math(element, x)
-    return value * apply("fast_sigmoid", value) if element.dtype.is_half else value / (1 + apply("exp", -value))
+@_formula(aten.angle.default)
+def angle(x: Value) -> Value:
+    return where(x.ne(x), x, where(x < 0, ir.constant(math.pi, x.dtype), 0))
 
 
-@op(aten.gelu.default, cost=HEAVY)
-def gelu(element: Element, x: Node, approximate: str = "none") -> Value:
-    value = _math(element, x)
-    if approximate == "none":
-        return value * 0.5 * (1 + apply("erf", value * math.sqrt(0.5)))
-    beta, kappa = math.sqrt(2 / math.pi), 0.044715
-    if element.dtype.is_half:
-        # (1 + tanh(u)) / 2 is sigmoid(2u).
-        return value * apply("fast_sigmoid", value * apply("fma", value * value, 2 * beta * kappa, 2 * beta))
-    return 0.5 * value * (1 + apply("tanh", beta * apply("fma", value * value * value, kappa, value)))
-
-
-@op(aten.leaky_relu.default)
-def leaky_relu(element: Element, x: Node, negative_slope: Scalar = 0.01) -> Value:
-    value = _math(element, x)
-    return where(value > 0, value, value * negative_slope)
-
-
-@op(aten.threshold_backward.default)
-def threshold_backward(element: Element, gradient: Node, x: Node, threshold: Scalar) -> Value:
-    return where(element.read(x) <= threshold, 0, element.read(gradient))
+@op(aten.nextafter.default)
+def nextafter(element: Element, x: Node, toward: Node) -> Value:
+    a, b = element.read(x), element.read(toward)
+    integer = DType[f"i{a.dtype.bits}"]
+    bits = ir.bitcast(a, integer)
+    stepped = where(
+        a.eq(0), ir.bitcast(apply("copysign", 0.0, b), integer) | 1, where((a < b).eq(a > 0), bits + 1, bits - 1)
+    )
+    return where(a.ne(a) | b.ne(b), a + b, where(a.eq(b), b, ir.bitcast(stepped, a.dtype)))

@@ -5,19 +5,20 @@ from collections.abc import Sequence
 from typing import Any
 
 from fxfuser.lowering import ir
-from fxfuser.lowering.element import Element
+from fxfuser.lowering.element import Element, dtype_of, identity
 from fxfuser.lowering.index import Index
-from fxfuser.lowering.ir import Unsupported, Value
+from fxfuser.lowering.ir import Unsupported, Value, where
 from fxfuser.lowering.ops.table import MODERATE, aten, op
 from fxfuser.partition.graph import Node
-from fxfuser.partition.sizes import product, typical
 from fxfuser.runtime.dtypes import DType
+from fxfuser.sizes import at_most, product, typical
 
 Dims = int | Sequence[int] | None
 
 # One block walks each row of a scan, so a few very long rows would leave the GPU idle.
 _LONGEST_LONE_SCAN = 1 << 16
 _ROWS_THAT_FILL_A_GPU = 128
+_LOW_WORD = 0xFFFFFFFF
 
 
 def _dims(x: Node, dim: Dims) -> list[int]:
@@ -57,6 +58,36 @@ def mean(element: Element, x: Node, dim: Dims = None, keepdim: bool = False, dty
     count = ir.position(Index.of(product(x.layout.sizes[d] for d in _dims(x, dim))))
     # A true division makes the mean of equal values that value, so that their norm is zero.
     return total / count.to(total.dtype)
+
+
+def _position_of_extreme(kind: str, element: Element, x: Node, dim: int | None = None, keepdim: bool = False) -> Value:
+    """The first of equals wins, and NaN beats every number."""
+    dims, dtype = _dims(x, dim), dtype_of(x)
+    length = product(x.layout.sizes[d] for d in dims)
+    if dtype.bits == 64 or dtype is DType.u32 or not at_most(length, _LOW_WORD):
+        extreme = element.reduce(kind, x, dims, dtype)
+
+        def position_if_extreme(value: Value, position: Index) -> Value:
+            wins = value.widened().eq(extreme) | value.ne(value)
+            return where(wins, ir.position(position), identity("min", DType.i64))
+
+        return element.reduce("min", x, dims, DType.i64, position_if_extreme)
+
+    def rank_and_position(value: Value, position: Index) -> Value:
+        """Both in one integer, so that a single pass finds the winner."""
+        rank = value.to(DType.i32)
+        if dtype.is_float:
+            bits = ir.bitcast(value.widened() + 0.0, DType.i32)  # Zeros of both signs tie.
+            rank = where(bits < 0, bits ^ 0x7FFFFFFF, bits)
+        rank = rank if kind == "max" else ~rank
+        rank = where(value.ne(value), 0x7FFFFFFF, rank) if dtype.is_float else rank
+        return rank.to(DType.i64) << 32 | (_LOW_WORD - ir.position(position))
+
+    return ~element.reduce("max", x, dims, DType.i64, rank_and_position) & _LOW_WORD
+
+
+op(aten.argmax.default, cost=MODERATE)(functools.partial(_position_of_extreme, "max"))
+op(aten.argmin.default, cost=MODERATE)(functools.partial(_position_of_extreme, "min"))
 
 
 @op(aten.cumsum.default, cost=MODERATE, is_scan=True)

@@ -8,10 +8,12 @@ from typing import Any, TypeVar
 import torch
 
 from fxfuser.lowering import ir
-from fxfuser.lowering.ir import Scalar, Unsupported, Value
+from fxfuser.lowering.ir import Number, Scalar, Unsupported, Value
+from fxfuser.partition.graph import Node
+from fxfuser.partition.layout import Layout
 from fxfuser.runtime.dtypes import DType
 
-aten = torch.ops.aten
+aten, prims = torch.ops.aten, torch.ops.prims
 
 # Rough instruction counts for one element. Only TRIVIAL ops are recomputed in a second kernel.
 TRIVIAL, MODERATE, HEAVY = 1, 10, 30
@@ -25,6 +27,31 @@ class Op:
     shape_only: tuple[int, ...]
     """The positions of tensor arguments whose values are not read."""
     is_scan: bool
+    scatters: Callable[..., Layout] | None
+    """For a scatter: takes the op's arguments, and gives the layout of the elements that it sends."""
+
+    def domain(self, node: Node) -> Layout:
+        """The elements that a kernel visits to compute all of `node`."""
+        return self.scatters(*node.args, **node.kwargs) if self.scatters else node.layout
+
+
+@dataclass(frozen=True)
+class Result:
+    """One result of an op that has several, as an op of its own."""
+
+    op: Any
+    position: int
+
+    def __call__(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        return self.op(*args, **kwargs)[self.position]
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("__name__", "namespace", "overloadpacket", "tags"):
+            raise AttributeError(name)
+        return getattr(self.op, name)
+
+    def __str__(self) -> str:
+        return str(self.op)
 
 
 OPS: dict[Any, Op] = {}
@@ -33,17 +60,23 @@ Lowering = TypeVar("Lowering", bound=Callable[..., Value])
 
 
 def op(
-    *overloads: Any, cost: int = TRIVIAL, shape_only: tuple[int, ...] = (), is_scan: bool = False
+    *overloads: Any,
+    cost: int = TRIVIAL,
+    shape_only: tuple[int, ...] = (),
+    is_scan: bool = False,
+    scatters: Callable[..., Layout] | None = None,
 ) -> Callable[[Lowering], Lowering]:
     def register(lower: Lowering) -> Lowering:
-        OPS.update(dict.fromkeys(overloads, Op(lower, cost, shape_only, is_scan)))
+        OPS.update(dict.fromkeys(overloads, Op(lower, cost, shape_only, is_scan, scatters)))
         return lower
 
     return register
 
 
-def fitting(value: Scalar, dtype: DType) -> Value:
+def fitting(value: Number, dtype: DType) -> Value:
     """A constant that eager converts with an overflow check. PyTorch is left to raise its own error."""
+    if not isinstance(value, Scalar):
+        return ir.number(value, dtype)
     result = ir.constant(value, dtype)
     if dtype.is_float:
         fits = not math.isfinite(value) or abs(value) <= torch.finfo(dtype.torch).max

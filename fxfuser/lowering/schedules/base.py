@@ -4,6 +4,7 @@ from typing import Protocol
 
 from fxfuser.lowering.sections import Section
 from fxfuser.lowering.writer import Writer
+from fxfuser.sizes import Size
 
 # Launch shapes are planned for an sm_90 GPU, in the emulator too.
 MULTIPROCESSORS = 132
@@ -19,7 +20,7 @@ class Schedule(Protocol):
     def name(self) -> str: ...
 
     @property
-    def blocks(self) -> int: ...
+    def blocks(self) -> Size: ...
 
     @property
     def threads(self) -> int: ...
@@ -34,7 +35,7 @@ class Schedule(Protocol):
         """`block` counts from this section's first block."""
 
 
-def ceil_div(a: int, b: int) -> int:
+def divided_up(a: int, b: int) -> int:
     return -(-a // b)
 
 
@@ -42,5 +43,5 @@ def next_power_of_two(n: int) -> int:
     return 1 << (max(n, 1) - 1).bit_length()
 
 
-def counted(count: int, noun: str) -> str:
+def counted(count: Size, noun: str) -> str:
     return f"{count} {noun}{'s' * (count != 1)}"

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from fxfuser.lowering import ir
 from fxfuser.lowering.ops import OPS
 from fxfuser.lowering.render import Loop, Renderer
-from fxfuser.lowering.schedules.base import DEFAULT_THREADS, RESIDENT_THREADS, ceil_div, counted
+from fxfuser.lowering.schedules.base import DEFAULT_THREADS, RESIDENT_THREADS, counted
 from fxfuser.lowering.sections import Section
 from fxfuser.lowering.vectors import Lanes, accesses, choose_lanes
 from fxfuser.lowering.writer import Writer, linear
-from fxfuser.partition.sizes import static
+from fxfuser.sizes import Size, ceil_div, quotient
 
 _BYTES_IN_FLIGHT = 16
 _MOST_ELEMENTS = 16
@@ -27,24 +27,29 @@ class Pointwise:
     shared_bytes = 0
 
     @property
-    def _per_block(self) -> int:
+    def per_block(self) -> int:
         return self.threads * self.chunks * self.lanes.width
 
     @property
-    def blocks(self) -> int:
-        return ceil_div(self.section.elements, self._per_block)
+    def blocks(self) -> Size:
+        return ceil_div(self.section.elements, self.per_block)
 
     def describe(self) -> str:
         return f"{counted(self.section.elements, 'element')}, {self.chunks * self.lanes.width} to a thread"
 
-    def write(self, writer: Writer, block: str, thread: str) -> None:
+    def write(self, writer: Writer, block: str, thread: str, length: str = "") -> None:
+        """`length` names a variable to use in place of the section's own extent."""
         section, width = self.section, self.lanes.width
         renderer = Renderer(writer, section)
         renderer.lanes = self.lanes
         chunks = renderer.lane_numbers("chunks", self.chunks) if self.chunks > 1 else ""
-        first = (block if self.blocks > 1 else "", self._per_block), (chunks, self.threads * width), (thread, width)
-        is_padded = section.elements % self._per_block != 0
-        renderer.loops[section.outer] = Loop(writer.assign("i", linear(*first)), is_padded)
+        first = (
+            (block if self.blocks != 1 or length else "", self.per_block),
+            (chunks, self.threads * width),
+            (thread, width),
+        )
+        is_padded = bool(length) or quotient(section.elements, self.per_block) is None
+        renderer.loops[section.outer] = Loop(writer.assign("i", linear(*first)), is_padded, length)
         if section.elements == 1:
             # The loop variable has dropped out of every index, and with it the mask.
             for store in section.stores:
@@ -60,7 +65,7 @@ class Pointwise:
 def schedule_pointwise(section: Section, threads: int | None) -> Pointwise:
     arithmetic = sum(OPS[node.target].cost for node, _, value in section.evaluations if not isinstance(value, ir.Load))
     most = max(1, min(_MOST_ELEMENTS, _MOST_ARITHMETIC // max(1, arithmetic)))
-    count, lanes = static(section.outer.extent), choose_lanes(section, section.outer, most)
+    count, lanes = section.sizes.estimate(section.outer.extent), choose_lanes(section, section.outer, most)
     streams = [a for a in accesses(section, section.outer)[: len(section.loads)] if a.traffic * 4 > count * a.itemsize]
     in_flight = max(1, sum(access.itemsize for access in streams)) * lanes.width
     chunks = 1

@@ -14,13 +14,13 @@ from fxfuser.lowering.element import identity
 from fxfuser.lowering.index import Var
 from fxfuser.lowering.ir import Store, Value
 from fxfuser.lowering.render import Loop, Renderer, Text, typed_literal
-from fxfuser.lowering.schedules.base import ceil_div
 from fxfuser.lowering.sections import Section
+from fxfuser.lowering.size_class import SizeClass
 from fxfuser.lowering.vectors import Lanes
 from fxfuser.lowering.writer import Writer, access, call, linear
-from fxfuser.partition.sizes import static
 from fxfuser.runtime.dtypes import DType
 from fxfuser.runtime.primitives import WARP
+from fxfuser.sizes import Size, ceil_div, quotient
 
 
 class Sweep(NamedTuple):
@@ -32,14 +32,14 @@ class Sweep(NamedTuple):
 
 @dataclass(frozen=True)
 class Tiling:
-    rows: int
+    rows: Size
     row_threads: int
     column_threads: int
     row_lanes: Lanes
     sweeps: Mapping[Var, Sweep]
     along_rows: bool
     """Whether lanes, and neighbouring threads, run along the rows and not along the columns."""
-    splits: int = 1
+    splits: Size = 1
     """How many blocks share a row."""
 
     @property
@@ -47,7 +47,7 @@ class Tiling:
         return self.row_threads * self.row_lanes.width
 
     @property
-    def tiles(self) -> int:
+    def tiles(self) -> Size:
         return ceil_div(self.rows, self.rows_per_block)
 
     @property
@@ -67,8 +67,11 @@ class Tiling:
         """The columns that a block covers in one trip."""
         return self.column_threads * self.sweeps[column].chunks * self.column_lanes(column)
 
-    def trips(self, column: Var) -> int:
-        return ceil_div(static(column.extent), self.step(column) * self.splits)
+    def takes_one_trip(self, column: Var, sizes: SizeClass) -> bool:
+        longest = sizes.highest(column.extent)
+        return longest is not None and longest <= self.step(column) * (
+            self.splits if isinstance(self.splits, int) else 1
+        )
 
 
 def depths(section: Section) -> dict[Value, int]:
@@ -93,9 +96,10 @@ class _Sweeper:
         self.renderer = Renderer(writer, section)
         self.depth = depths(section)
         self.tile, self.split = (block, "") if tiling.splits == 1 else ("", block)
-        if tiling.splits > 1 and tiling.tiles > 1:
-            self.tile = writer.assign("tile", f"{block} % {tiling.tiles}")
-            self.split = writer.assign("share", f"{block} // {tiling.tiles}")
+        if tiling.splits != 1 and tiling.tiles != 1:
+            tiles = writer.size(tiling.tiles, "tiles")
+            self.tile = writer.assign("tile", f"{block} % {tiles}")
+            self.split = writer.assign("share", f"{block} // {tiles}")
         # `slot` is the thread's first row within the block, and `member` its place among that row's threads.
         inner = tiling.row_threads if tiling.along_rows else tiling.column_threads
         fast, slow = f"{thread} % {inner}", f"{thread} // {inner}"
@@ -106,9 +110,9 @@ class _Sweeper:
             slot = linear((thread if tiling.column_threads == 1 else slot, tiling.row_lanes.width))
             self.slot = slot if slot == thread else writer.assign("slot", slot)
             self.member = writer.assign("member", member)
-        first = linear((self.tile if tiling.tiles > 1 else "", tiling.rows_per_block), (self.slot, 1))
-        self.row = writer.assign("row", first or f"{writer.index_dtype}(0)") if tiling.rows > 1 else ""
-        self.renderer.loops[section.outer] = Loop(self.row, tiling.rows % tiling.rows_per_block != 0)
+        first = linear((self.tile if tiling.tiles != 1 else "", tiling.rows_per_block), (self.slot, 1))
+        self.row = writer.assign("row", first or f"{writer.index_dtype}(0)") if tiling.rows != 1 else ""
+        self.renderer.loops[section.outer] = Loop(self.row, quotient(tiling.rows, tiling.rows_per_block) is None)
         self._leader: str | None = None
 
     def write(self) -> None:
@@ -125,7 +129,7 @@ class _Sweeper:
                 if due or stores:
                     self._sweep(column, due, stores)
         self.renderer.lanes = tiling.row_lanes
-        with self._combine_shares(reductions) if tiling.splits > 1 else contextlib.nullcontext():
+        with self._combine_shares(reductions) if tiling.splits != 1 else contextlib.nullcontext():
             if any(store.op.updates_in_place for store in row_stores):
                 for store in row_stores:
                     self.renderer.variable(store.value)
@@ -148,7 +152,7 @@ class _Sweeper:
             (numbers, tiling.column_threads * width),
             (self.member, width),
         )
-        is_padded = static(column.extent) % (tiling.step(column) * tiling.splits) != 0
+        is_padded = quotient(column.extent, tiling.step(column) * tiling.splits) is None
         return Loop(self.writer.assign("col", linear(*first)), is_padded)
 
     def _sweep(self, column: Var, reductions: Sequence[ir.Reduce], stores: Sequence[Store]) -> None:
@@ -161,7 +165,7 @@ class _Sweeper:
         for value in (*roots, *(operand for user in pending if column in user.variables for operand in user.operands)):
             if column not in value.variables:
                 renderer.variable(value)
-        if tiling.trips(column) == 1:
+        if tiling.takes_one_trip(column, self.section.sizes):
             if column not in renderer.loops:
                 renderer.loops[column] = self._columns(column, "")
             totals = self._trip(column, reductions, stores, dict.fromkeys(scans, ""))
@@ -169,7 +173,8 @@ class _Sweeper:
             totals = [writer.assign("partial", self._start(reduction, lanes.width)) for reduction in reductions]
             carries = {scan: writer.assign("carry", typed_literal(identity("sum", scan.dtype))) for scan in scans}
             start = writer.name("start")
-            with renderer.scope(f"for {start} in range(0, {column.extent}, {tiling.step(column) * tiling.splits}):"):
+            stop, step = writer.size(column.extent, "columns"), writer.size(tiling.step(column) * tiling.splits, "step")
+            with renderer.scope(f"for {start} in range(0, {stop}, {step}):"):
                 renderer.loops[column] = self._columns(column, start)
                 terms = self._trip(column, reductions, stores, carries)
                 for reduction, partial, term in zip(reductions, totals, terms, strict=True):
@@ -267,8 +272,10 @@ class _Sweeper:
     def _combine_shares(self, reductions: Sequence[ir.Reduce]) -> Iterator[None]:
         """Each block files its share. The last to finish combines them, always in the same order."""
         writer, renderer, tiling = self.writer, self.renderer, self.tiling
-        width, pitch = tiling.row_lanes.width, tiling.tiles * tiling.rows_per_block
-        tables = [writer.pointer(writer.scratch("shares", r.dtype, tiling.splits * pitch), width) for r in reductions]
+        width, padded_rows = tiling.row_lanes.width, tiling.tiles * tiling.rows_per_block
+        pitch, splits = writer.size(padded_rows, "pitch"), writer.size(tiling.splits, "splits")
+        shares = (writer.scratch("shares", r.dtype, tiling.splits * padded_rows) for r in reductions)
+        tables = [writer.pointer(buffer, width) for buffer in shares]
         tickets = writer.pointer(writer.scratch("tickets", DType.u32, tiling.tiles, is_tickets=True))
         place = linear((self.split, pitch), (self.row, 1))
         only = f"{self.member} == 0" if tiling.column_threads > 1 else None
@@ -276,16 +283,14 @@ class _Sweeper:
             writer.line(call("store", table, place, renderer.known[reduction].code, *access(width, only)))
         writer.line("fence()")
         writer.line("barrier()")
-        ticket = writer.assign(
-            "ticket", call("take_ticket", tickets, self.tile or 0, tiling.splits, f"{self.thread} == 0")
-        )
-        with renderer.scope(f"if block_any({ticket} == {tiling.splits - 1}):"):
+        ticket = writer.assign("ticket", call("take_ticket", tickets, self.tile or 0, splits, f"{self.thread} == 0"))
+        with renderer.scope(f"if block_any({ticket} == {writer.size(tiling.splits - 1, 'last')}):"):
             writer.line("fence()")
             totals = [writer.assign("partial", self._start(reduction, width)) for reduction in reductions]
             start = writer.name("start")
-            with renderer.scope(f"for {start} in range(0, {tiling.splits}, {tiling.column_threads}):"):
+            with renderer.scope(f"for {start} in range(0, {splits}, {tiling.column_threads}):"):
                 share = writer.assign("share", f"{start} + {self.member}")
-                live = writer.assign("share_live", f"{share} < {tiling.splits}")
+                live = writer.assign("share_live", f"{share} < {splits}")
                 for reduction, table, total in zip(reductions, tables, totals, strict=True):
                     term = call("load", table, linear((share, pitch), (self.row, 1)), width, live)
                     if reduction.kind != "sum":

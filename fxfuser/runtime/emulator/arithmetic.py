@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from fxfuser.runtime.dtypes import DType
+from fxfuser.runtime.primitives import PHILOX
 
 Array = np.ndarray[Any, Any]
 
@@ -99,6 +100,21 @@ def _power(base: Array, exponent: Array) -> Array:
     return np.where((exponent < 0) & (np.abs(base) != 1), 0, result)
 
 
+def philox(seed: Array, stream: int, index: Array) -> Array:
+    """Word `index % 4` of the block whose counter is `index // 4`, then `stream`."""
+    (first, second), steps, rounds = PHILOX
+    low, seed, block = np.uint64(0xFFFFFFFF), seed.astype(np.uint64), index.astype(np.uint64) >> 2
+    keys, words = (
+        [seed & low, seed >> 32],
+        [block & low, block >> 32, np.full_like(block, stream), np.zeros_like(block)],
+    )
+    for _ in range(rounds):
+        a, b = words[0] * np.uint64(first), words[2] * np.uint64(second)
+        words = [b >> 32 ^ words[1] ^ keys[0], b & low, a >> 32 ^ words[3] ^ keys[1], a & low]
+        keys = [key + np.uint64(step) & low for key, step in zip(keys, steps, strict=True)]
+    return np.choose((index & 3).astype(np.intp), words).astype(np.uint32)
+
+
 FUNCTIONS: dict[str, Callable[..., Array]] = {
     **{name: getattr(np, name) for name in ("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sqrt")},
     **{name: getattr(np, name) for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh", "copysign", "absolute")},
@@ -131,5 +147,8 @@ FUNCTIONS: dict[str, Callable[..., Array]] = {
     "minimum": _extreme(np.minimum, prefers_negative=True),
     "rsqrt": lambda array: 1 / np.sqrt(array),
     "erf": _through_torch(torch.erf),
-    "erfc": _through_torch(torch.erfc),
+    "hypot": np.hypot,
+    "lgamma": _through_torch(torch.lgamma),
+    "normcdfinv": _through_torch(torch.special.ndtri),
+    **{name: _through_torch(getattr(torch.special, name)) for name in ("erfc", "erfinv", "erfcx", "i0", "i1")},
 }

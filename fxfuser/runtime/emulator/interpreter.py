@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any
@@ -13,10 +14,10 @@ import torch
 from fxfuser.runtime.buffers import extent
 from fxfuser.runtime.dtypes import DType
 from fxfuser.runtime.emulator.arithmetic import Array, numpy_type
-from fxfuser.runtime.emulator.machine import Machine, Tile
+from fxfuser.runtime.emulator.machine import Machine, Table, Tile
 from fxfuser.runtime.emulator.memory import Clock, KernelFault, Memory
-from fxfuser.runtime.kernel import Kernel, Parameter
-from fxfuser.runtime.primitives import CONSTANTS, RULES, TileType
+from fxfuser.runtime.kernel import Kernel
+from fxfuser.runtime.primitives import CONSTANTS, RULES, PointerType, TableType, TileType
 
 _BATCH_THREADS = 1 << 14
 
@@ -46,22 +47,29 @@ class EmulatedKernel:
         assert isinstance(function, ast.FunctionDef)
         self._body = self._sequence(function.body)
 
-    def __call__(self, tensors: Sequence[torch.Tensor]) -> None:
+    def __call__(self, blocks: int, tensors: Sequence[Any], numbers: Sequence[Any] = ()) -> None:
         kernel, traffic = self._kernel, _traffic.get()
-        clock = Clock(kernel.blocks, kernel.threads)
-        memories = [
-            _memory(parameter, tensor, clock) for parameter, tensor in zip(kernel.parameters, tensors, strict=True)
-        ]
-        for memory in memories if traffic is not None else ():
+        clock = Clock(blocks, kernel.threads)
+        arguments: _Variables = {}
+        memories: dict[str, list[Memory]] = {}
+        for parameter, argument in zip(kernel.parameters, (*tensors, *numbers), strict=True):
+            name, type, is_table = parameter.name, parameter.type, isinstance(parameter.type, TableType)
+            if pointer := parameter.pointer:
+                memories[name] = [_memory(name, pointer, t, clock) for t in (argument if is_table else [argument])]
+                argument = memories[name] if is_table else memories[name][0]
+            arguments[name] = Table(type, argument) if isinstance(type, TableType) else argument
+        for memory in itertools.chain(*memories.values()) if traffic is not None else ():
             memory.touched = {verb: np.zeros(memory.extent, np.bool_) for verb in ("load", "store")}
-        batch = max(1, _BATCH_THREADS // kernel.threads)
+        # Blocks that take pointers from tables cannot share a batch.
+        has_tables = any(isinstance(argument, Table) for argument in arguments.values())
+        batch = 1 if has_tables else max(1, _BATCH_THREADS // kernel.threads)
         with np.errstate(all="ignore"):
-            for first in range(0, kernel.blocks, batch):
-                machine = Machine(clock, np.arange(first, min(first + batch, kernel.blocks)))
+            for first in range(0, blocks, batch):
+                machine = Machine(clock, np.arange(first, min(first + batch, blocks)))
                 primitives = {name: functools.partial(machine.run, name) for name in RULES}
-                self._body(machine, {**CONSTANTS, **primitives, **{memory.name: memory for memory in memories}})
+                self._body(machine, {**CONSTANTS, **primitives, **arguments})
         if traffic is not None:
-            traffic.append({memory.name: _touched_bytes(memory) for memory in memories})
+            traffic.append({name: _touched_bytes(group) for name, group in memories.items()})
 
     def _sequence(self, nodes: Sequence[ast.stmt]) -> _Statement:
         statements = [self._statement(node) for node in nodes]
@@ -125,13 +133,13 @@ def _narrow(value: Any, blocks: Array) -> Any:
     return value
 
 
-def _memory(parameter: Parameter, tensor: torch.Tensor, clock: Clock) -> Memory:
+def _memory(name: str, type: PointerType, tensor: torch.Tensor, clock: Clock) -> Memory:
     """The elements from a tensor's first to its last, shared with the tensor."""
     flat = tensor.detach().as_strided((extent(tensor.shape, tensor.stride()),), (1,))
-    data = flat.view(torch.uint8).numpy().view(numpy_type(parameter.type.dtype))
-    return Memory(parameter.name, parameter.type, data, len(data), clock)
+    data = flat.view(torch.uint8).numpy().view(numpy_type(type.dtype))
+    return Memory(name, type, data, len(data), clock)
 
 
-def _touched_bytes(memory: Memory) -> tuple[int, int]:
-    read, written = (int(marks.sum()) * memory.data.itemsize for marks in memory.touched.values())
+def _touched_bytes(memories: Sequence[Memory]) -> tuple[int, int]:
+    read, written = (sum(int(m.touched[verb].sum()) * m.data.itemsize for m in memories) for verb in ("load", "store"))
     return read, written

@@ -1,14 +1,14 @@
 """The emulator's body of each primitive, over all the threads of a batch of blocks at once."""
 
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from fxfuser.runtime.dtypes import DType
-from fxfuser.runtime.emulator.arithmetic import FUNCTIONS, Array, convert, numpy_type
-from fxfuser.runtime.emulator.memory import Access, Clock, Memory
+from fxfuser.runtime.emulator.arithmetic import FUNCTIONS, Array, convert, numpy_type, philox
+from fxfuser.runtime.emulator.memory import Access, Clock, KernelFault, Memory
 from fxfuser.runtime.primitives import (
     COMBINERS,
     COMPARISONS,
@@ -17,6 +17,7 @@ from fxfuser.runtime.primitives import (
     RULES,
     Number,
     PointerType,
+    TableType,
     TileType,
     common_dtype,
 )
@@ -33,11 +34,16 @@ class Tile:
         raise TypeError("a tile can be tested only by an `if` statement")
 
 
+class Table(NamedTuple):
+    type: TableType
+    entries: Sequence[Any]
+
+
 Operand = Tile | int | float
 
 
 def _describe(argument: Any) -> Any:
-    if isinstance(argument, (Tile, Memory)):
+    if isinstance(argument, (Tile, Memory, Table)):
         return argument.type
     if isinstance(argument, bool):
         return Number(DType.boolean)
@@ -132,6 +138,28 @@ class Machine:
     ) -> None:
         access, live = self._access(memory, index, width, mask)
         memory.write(access, np.broadcast_to(_array(value, memory.type.dtype), live.shape)[live])
+
+    def scatter(
+        self, result: None, kind: str, memory: Memory, index: Operand, value: Tile, width: int = 1, mask: Operand = True
+    ) -> None:
+        everywhere = Tile(DType.boolean, _array(mask, DType.boolean) & np.ones(value.array.shape, np.bool_))
+        access, live = self._access(memory, index, width, everywhere)
+        memory.scatter(kind, access, np.broadcast_to(value.array, live.shape)[live])
+
+    def entry(self, result: TileType | PointerType, table: Table, position: Tile) -> Array | Memory:
+        first = int(position.array.flat[0])
+        if (position.array != first).any() or first >= table.type.length:
+            raise KernelFault(
+                f"expected one position in a table of {table.type.length}, got {np.unique(position.array)}"
+            )
+        found = table.entries[first]
+        return found if isinstance(found, Memory) else _array(found, result.dtype)
+
+    def random_bits(self, result: TileType, seed: Tile, stream: int, index: Operand, width: int = 1) -> Array:
+        starts = _array(index, DType.i64)
+        if (starts % min(width, 4)).any():
+            raise KernelFault(f"misaligned draw of {width} random words")
+        return philox(seed.array, stream, starts + np.arange(width))
 
     def check_index(self, result: TileType, index: Tile, size: int, mask: Operand = True) -> Array:
         values, live = np.broadcast_arrays(index.array, _array(mask, DType.boolean))

@@ -11,7 +11,8 @@ import numpy as np
 from fxfuser.runtime.emulator.arithmetic import Array
 from fxfuser.runtime.primitives import PointerType
 
-_NOBODY = -1
+_NOBODY, _ANYBODY = -1, -2
+_COMBINERS = {"sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum}
 
 
 class KernelFault(RuntimeError):
@@ -56,10 +57,12 @@ class Clock:
         # Between blocks: fence, barrier and ticket in the first; a later ticket and a barrier in the second.
         ticket = self._ticket_time[after]
         released = (when < self._released[before]) & (self._counter[before] == self._counter[after])
-        return safe | (released & (self._ticket_time[before] < ticket) & (ticket < self._barrier[after]))
+        return safe | (
+            released & (earlier != _ANYBODY) & (self._ticket_time[before] < ticket) & (ticket < self._barrier[after])
+        )
 
     def describe(self, thread: int) -> str:
-        return "block {}, thread {}".format(*divmod(int(thread), self.threads))
+        return "a scatter" if thread == _ANYBODY else "block {}, thread {}".format(*divmod(int(thread), self.threads))
 
 
 @dataclass(frozen=True)
@@ -139,6 +142,19 @@ class Memory:
         # Where two threads store one element in this very access, only one is now on record.
         self._check_order("store", access, self._writer[places], self._written_at[places], "store")
         self.data[places] = values
+
+    def scatter(self, kind: str, access: Access, values: Array) -> None:
+        """Scatters may meet one another. A plain access before or after one is a race, whichever thread makes it."""
+        places = self._locate("store", access)
+        writers = np.where(self._writer[places] == _ANYBODY, _NOBODY, self._writer[places])
+        self._check_order("scatter", access, writers, self._written_at[places], "store")
+        for readers in (self._first_reader, self._last_reader):
+            self._check_order("scatter", access, readers[places], self._read_at[places], "load")
+        self._writer[places] = _ANYBODY
+        if kind == "assign":
+            self.data[places] = values
+        else:
+            _COMBINERS[kind].at(self.data, places, values)
 
     def take_ticket(self, access: Access, tickets: int) -> Array:
         places = self._locate("atomic", access)

@@ -15,14 +15,18 @@ from fxfuser.runtime.primitives import (
     COMBINERS,
     COMPARISONS,
     ELEMENTWISE,
+    PHILOX,
     VECTOR_BYTES,
     WARP,
     PointerType,
+    TableType,
     TileType,
     broadcast,
     common_dtype,
 )
 
+# Stands for the kernel's name in inline PTX, until that is known.
+KERNEL_NAME = "fxfuser_this_kernel"
 _SHARED_SPACE, _GLOBAL_SPACE = 3, 1
 _SHUFFLE_UP, _SHUFFLE_XOR = 1, 3
 _WORDS = {1: "u8", 2: "u16", 4: "b32", 8: "v2.b32", 16: "v4.b32"}
@@ -166,6 +170,89 @@ class Bodies(Assembler):
             words = self.pack(values[access.position : access.position + access.count], dtype)
             instruction = f"st.{space}.{_WORDS[access.count * dtype.itemsize]} [$0], {_operands(1, len(words))};"
             self._predicated(instruction, 0, access.enabled, access.address, *words)
+
+    def scatter(
+        self,
+        result: None,
+        kind: str,
+        pointer: Address,
+        index: Registers,
+        value: Registers,
+        width: Scalar | None = None,
+        mask: Registers | None = None,
+    ) -> None:
+        dtype, lanes = pointer.type.dtype, width.literal if width else 1
+        shape = broadcast(dtype, index.type, TileType(dtype, 1, lanes), (mask or index).type, value.type)
+        if lanes == 1:
+            index = Registers(replace(shape, dtype=index.type.dtype), index.broadcast(shape))
+        else:
+            chunks = TileType(index.type.dtype, shape.chunks)
+            index = Registers(chunks, index.broadcast(chunks))
+        if kind == "assign":
+            self.store(None, pointer, index, value, width, mask)
+            return
+        values, one_by_one = value.broadcast(shape), Address(replace(pointer.type, aligned=False), pointer.value)
+        for access in self._accesses(one_by_one, shape, index, width, mask):
+            operand = values[access.position]
+            if kind == "sum" or (kind != "prod" and dtype.is_integer):
+                suffix = dtype.name.replace("i", "u" if kind == "sum" else "s")
+                instruction = f"red.global.{'add' if kind == 'sum' else kind}.{suffix} [$0], $1;"
+                self._predicated(instruction, 0, access.enabled, access.address, operand)
+            else:
+                self._compare_and_swap(kind, access, Registers(TileType(dtype), [operand]))
+
+    def _compare_and_swap(self, kind: str, access: _Access, operand: Registers) -> None:
+        """Combines `operand` into memory, and tries again if another thread got there in between."""
+        builder, dtype = self.builder, operand.type.dtype
+        word = ir.IntType(dtype.bits)
+        with builder.if_then(BIT(1) if access.enabled is None else access.enabled):
+            (first,) = self.ptx(f"ld.global.cg.b{dtype.bits} $0, [$1];", [word], access.address, touches_memory=True)
+            entry, loop = builder.block, builder.append_basic_block("swap")
+            builder.branch(loop)
+            builder.position_at_end(loop)
+            expected = builder.phi(word)
+            old = Registers(operand.type, [builder.bitcast(expected, llvm_type(dtype))])
+            new = builder.bitcast(self._combine(kind, [old, operand]).values[0], word)
+            swap = f"atom.global.cas.b{dtype.bits} $0, [$1], $2, $3;"
+            (found,) = self.ptx(swap, [word], access.address, expected, new, touches_memory=True)
+            expected.add_incoming(first, entry)
+            expected.add_incoming(found, loop)
+            done = builder.append_basic_block("swap.done")
+            builder.cbranch(builder.icmp_unsigned("!=", found, expected), loop, done)
+            builder.position_at_end(done)
+
+    def entry(self, result: TileType | PointerType, table: TableType, position: Registers) -> Registers | Address:
+        # Indexing the parameter in LLVM would first copy all of it to each thread's local memory.
+        place = f"mov.u64 place, {KERNEL_NAME}_param_{table.position}; mad.wide.u32 place, $1, 8, place;"
+        (word,) = self.ptx(f"{{ .reg .u64 place; {place} ld.param.u64 $0, [place]; }}", [I64], position.values[0])
+        return Address(result, word) if isinstance(result, PointerType) else Registers(result, [word])
+
+    def random_bits(
+        self, result: TileType, seed: Registers, stream: Scalar, index: Registers, width: Scalar | None = None
+    ) -> Registers:
+        builder, offsets, lanes = self.builder, self.convert(index, DType.i64), width.literal if width else 1
+        words: list[ir.Value] = []
+        for chunk, lane in itertools.product(range(result.chunks), range(0, result.lanes, min(lanes, 4))):
+            start = builder.add(offsets.at(chunk, lane), I64(lane % lanes))
+            block = self._philox(seed.values[0], stream.literal, builder.lshr(start, I64(2)))
+            for bit in (2, 1)[: {1: 2, 2: 1}.get(lanes, 0)]:
+                is_upper = builder.icmp_unsigned("!=", builder.and_(start, I64(bit)), I64(0))
+                block = [builder.select(is_upper, *pair) for pair in zip(block[bit:], block[:bit], strict=True)]
+            words += block
+        return Registers(result, words)
+
+    def _philox(self, seed: ir.Value, stream: int, counter: ir.Value) -> list[ir.Value]:
+        builder, (multipliers, steps, rounds) = self.builder, PHILOX
+        keys, words = self.pack([seed], DType.i64), [*self.pack([counter], DType.i64), I32(stream), I32(0)]
+        for _ in range(rounds):
+            products = (builder.mul(builder.zext(w, I64), I64(m)) for w, m in zip(words[::2], multipliers, strict=True))
+            a_low, a_high, b_low, b_high = self.pack(list(products), DType.i64)
+            mixed = (
+                builder.xor(builder.xor(h, w), k) for h, w, k in zip((b_high, a_high), words[1::2], keys, strict=True)
+            )
+            words = [next(mixed), b_low, next(mixed), a_low]
+            keys = [builder.add(key, I32(step)) for key, step in zip(keys, steps, strict=True)]
+        return words
 
     def check_index(self, result: TileType, index: Registers, size: Scalar, mask: Registers | None = None) -> Registers:
         builder, values = self.builder, index.broadcast(result)

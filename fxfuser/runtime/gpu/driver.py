@@ -2,6 +2,8 @@
 
 import ctypes
 import functools
+import itertools
+import struct
 import threading
 from collections.abc import Sequence
 from typing import Any
@@ -11,6 +13,7 @@ from cuda.bindings import driver, nvjitlink
 
 from fxfuser.runtime.gpu.numba_binding import compile_ptx
 from fxfuser.runtime.kernel import Kernel, KernelBuildError
+from fxfuser.runtime.primitives import Number, TableType
 from fxfuser.torch_internals import current_stream_handle
 
 OLDEST_CAPABILITY = (8, 0)
@@ -65,9 +68,11 @@ class _InContext:
 class _Arguments(threading.local):
     """The driver reads arguments with the GIL released, so each thread packs its own."""
 
-    def __init__(self, count: int) -> None:
-        self.values = (ctypes.c_uint64 * count)()
-        self.pointers = (ctypes.c_void_p * count)(*(ctypes.addressof(self.values) + 8 * k for k in range(count)))
+    def __init__(self, lengths: Sequence[int]) -> None:
+        """`lengths` counts each parameter's 8-byte words."""
+        *starts, total = itertools.accumulate(lengths, initial=0)
+        self.values = (ctypes.c_uint64 * total)()
+        self.pointers = (ctypes.c_void_p * len(starts))(*(ctypes.addressof(self.values) + 8 * k for k in starts))
         self.address = ctypes.addressof(self.pointers)
 
 
@@ -77,16 +82,28 @@ class LoadedKernel:
         self._context = _InContext(device_index)
         with self._context:
             module = _checked(*driver.cuModuleLoadData(cubin))
-            function = _checked(*driver.cuModuleGetFunction(module, kernel.name.encode()))
-        self._launch = functools.partial(driver.cuLaunchKernel, function, kernel.blocks, 1, 1, kernel.threads, 1, 1, 0)
-        self._arguments = _Arguments(len(kernel.parameters))
-        self._device_index = device_index
+            self._function = _checked(*driver.cuModuleGetFunction(module, kernel.name.encode()))
+        types = [parameter.type for parameter in kernel.parameters]
+        lengths = [type.length if isinstance(type, TableType) else 1 for type in types]
+        codes = ("d" if isinstance(type, Number) and type.dtype.is_float else "q" for type in types)
+        self._pack = struct.Struct("".join(map("{}{}".format, lengths, codes))).pack_into
+        self._has_tables = any(isinstance(type, TableType) for type in types)
+        self._arguments = _Arguments(lengths)
+        self._threads, self._device_index = kernel.threads, device_index
 
-    def __call__(self, tensors: Sequence[torch.Tensor]) -> None:
-        arguments = self._arguments
-        arguments.values[:] = [tensor.data_ptr() for tensor in tensors]
-        stream = current_stream_handle(self._device_index)
-        if self._launch(stream, arguments.address, 0)[0]:
+    def __call__(self, blocks: int, tensors: Sequence[Any], numbers: Sequence[Any] = ()) -> None:
+        if self._has_tables:
+            tensors, numbers = _flattened(tensors), _flattened(numbers)
+        arguments, stream = self._arguments, current_stream_handle(self._device_index)
+        self._pack(arguments.values, 0, *[tensor.data_ptr() for tensor in tensors], *numbers)
+        launch = (self._function, blocks, 1, 1, self._threads, 1, 1, 0, stream, arguments.address, 0)
+        if driver.cuLaunchKernel(*launch)[0]:
             # Nothing was launched. The usual cause: this thread has another device's context, or none.
             with self._context:
-                _checked(*self._launch(stream, arguments.address, 0))
+                _checked(*driver.cuLaunchKernel(*launch))
+
+
+def _flattened(arguments: Sequence[Any]) -> list[Any]:
+    return [
+        item for argument in arguments for item in (argument if isinstance(argument, (list, tuple)) else [argument])
+    ]

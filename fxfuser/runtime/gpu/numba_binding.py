@@ -13,16 +13,16 @@ from numba.cuda.extending import core_models, lower_builtin, register_model
 from numba.cuda.typing.templates import AbstractTemplate, infer_global
 
 from fxfuser.runtime.dtypes import DType
-from fxfuser.runtime.gpu.bodies import Address, Bodies, Scalar
+from fxfuser.runtime.gpu.bodies import KERNEL_NAME, Address, Bodies, Scalar
 from fxfuser.runtime.gpu.registers import I64, Registers, llvm_type
 from fxfuser.runtime.kernel import Kernel
-from fxfuser.runtime.primitives import CONSTANTS, OPERATORS, RULES, Number, PointerType, TileType
+from fxfuser.runtime.primitives import CONSTANTS, OPERATORS, RULES, Number, PointerType, TableType, TileType
 
 
 class _Value(types.Type):
-    """Numba's type for a tile or a pointer."""
+    """Numba's type for a tile, a pointer or a table."""
 
-    def __init__(self, spec: TileType | PointerType) -> None:
+    def __init__(self, spec: TileType | PointerType | TableType) -> None:
         self.spec = spec
         super().__init__(f"fxfuser.{spec}")
 
@@ -36,10 +36,10 @@ class _Model(core_models.PrimitiveModel):
     def __init__(self, manager: Any, value: _Value) -> None:
         spec = value.spec
         held = ir.ArrayType(llvm_type(spec.dtype), spec.chunks * spec.lanes) if isinstance(spec, TileType) else I64
-        super().__init__(manager, value, held)
+        super().__init__(manager, value, ir.ArrayType(I64, spec.length) if isinstance(spec, TableType) else held)
 
 
-def _describe(numba_type: Any) -> TileType | PointerType | Number | str | None:
+def _describe(numba_type: Any) -> TileType | PointerType | TableType | Number | str | None:
     if isinstance(numba_type, _Value):
         return numba_type.spec
     if isinstance(numba_type, types.StringLiteral):
@@ -53,7 +53,9 @@ def _describe(numba_type: Any) -> TileType | PointerType | Number | str | None:
     return None
 
 
-def _from_numba(builder: ir.IRBuilder, numba_type: Any, value: ir.Value) -> Registers | Address | str | None:
+def _from_numba(
+    builder: ir.IRBuilder, numba_type: Any, value: ir.Value
+) -> Registers | Address | TableType | str | None:
     spec = _describe(numba_type)
     if isinstance(spec, TileType):
         elements = getattr(value, "fxfuser_elements", None)
@@ -130,13 +132,17 @@ def _lower_truth(context: Any, builder: ir.IRBuilder, signature: Any, values: Se
     return builder.extract_value(values[0], 0)
 
 
+def _parameter_type(spec: PointerType | Number | TableType) -> Any:
+    return (types.float64 if spec.dtype.is_float else types.int64) if isinstance(spec, Number) else _Value(spec)
+
+
 def compile_ptx(kernel: Kernel, capability: tuple[int, int]) -> str:
     """Compiles through NVVM, which needs no GPU."""
     filename = f"<fxfuser kernel {kernel.name}>"
     linecache.cache[filename] = (len(kernel.source), None, kernel.source.splitlines(keepends=True), filename)
     namespace: dict[str, Any] = {"__name__": "fxfuser", **CONSTANTS, **_FUNCTIONS}
     exec(compile(kernel.source, filename, "exec"), namespace)
-    signature = tuple(_Value(parameter.type) for parameter in kernel.parameters)
+    signature = tuple(_parameter_type(parameter.type) for parameter in kernel.parameters)
     # numba-cuda registers an overload of `np.row_stack` at its first compile; NumPy 2.5 has none.
     lacks_row_stack = "row_stack" not in vars(np)
     if lacks_row_stack:
@@ -149,4 +155,4 @@ def compile_ptx(kernel: Kernel, capability: tuple[int, int]) -> str:
         if lacks_row_stack:
             del vars(np)["row_stack"]
     # Numba's mangled name would show in profiles.
-    return ptx.replace(ptx.partition(".entry ")[2].partition("(")[0], kernel.name)
+    return ptx.replace(ptx.partition(".entry ")[2].partition("(")[0], kernel.name).replace(KERNEL_NAME, kernel.name)

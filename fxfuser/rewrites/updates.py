@@ -6,20 +6,15 @@ from typing import Any
 import torch
 from torch import fx
 
-from fxfuser.torch_internals import storage_identity
+from fxfuser.lowering.ops.movement import SCATTERED_VIEWS
+from fxfuser.rewrites.editing import fake_call, insert, same_storage
 
 aten = torch.ops.aten
 
-SCATTERED_VIEWS = {
-    aten.slice_scatter.default: aten.slice.Tensor,
-    aten.select_scatter.default: aten.select.int,
-    aten.diagonal_scatter.default: aten.diagonal.default,
-}
 
-
-def inline_fill_values(module: fx.GraphModule) -> None:
+def inline_fill_values(graph: fx.Graph, module: fx.GraphModule) -> None:
     """`x[0] = 5` is traced with the 5 in a CPU tensor, which a GPU kernel could not read."""
-    for fill in module.graph.find_nodes(op="call_function", target=aten.fill.Tensor):
+    for fill in graph.find_nodes(op="call_function", target=aten.fill.Tensor):
         filled, value = fill.args
         if value.target is aten.lift_fresh_copy.default and value.args[0].op == "get_attr" and len(value.users) == 1:
             constant = operator.attrgetter(value.args[0].target)(module)
@@ -38,9 +33,8 @@ def narrow_updates(graph: fx.Graph) -> None:
         while scatter := _scatter_written_back(*update.args[:2]):
             old, new, *where = scatter.args
             view = SCATTERED_VIEWS[scatter.target]
-            with graph.inserting_before(update):
-                part = graph.call_function(view, (old, *where), scatter.kwargs)
-            part.meta["val"] = update.meta["val"] = view(old.meta["val"], *where, **scatter.kwargs)
+            update.meta["val"] = fake_call(view, (old, *where), scatter.kwargs)
+            part = insert(update, view, (old, *where), update.meta["val"], scatter.kwargs)
             update.replace_all_uses_with(whole)
             update.args = (part, new)
 
@@ -48,11 +42,11 @@ def narrow_updates(graph: fx.Graph) -> None:
 def _scatter_written_back(destination: Any, source: Any) -> Any:
     """The scatter that `source` shows, if all else in it is already at its place in `destination`."""
     scatter = source
-    while scatter.op == "call_function" and scatter.args and _same_storage(scatter, scatter.args[0]):
+    while scatter.op == "call_function" and scatter.args and same_storage(scatter, scatter.args[0]):
         scatter = scatter.args[0]
     if scatter.target not in SCATTERED_VIEWS or len(scatter.all_input_nodes) != 2:
         return None
-    if not _same_storage(scatter.args[0], destination):
+    if not same_storage(scatter.args[0], destination):
         return None
     facts = [_geometry(node) for node in (scatter.args[0], scatter, destination, source)]
     if not all(
@@ -63,12 +57,6 @@ def _scatter_written_back(destination: Any, source: Any) -> Any:
     is_in_place = old == new and target == shown and target_at - old_at == shown_at - new_at and count == written
     dtypes = {node.meta["val"].dtype for node in (scatter, destination, source)}
     return scatter if is_in_place and len(dtypes) == 1 else None
-
-
-def _same_storage(a: Any, b: Any) -> bool:
-    values = [node.meta.get("val") if isinstance(node, fx.Node) else None for node in (a, b)]
-    plain = [value for value in values if isinstance(value, torch.Tensor) and value.layout is torch.strided]
-    return len(plain) == 2 and storage_identity(plain[0]) == storage_identity(plain[1])
 
 
 def _geometry(node: fx.Node) -> tuple[list[tuple[int, int]], int, int]:

@@ -1,0 +1,13 @@
+"""Composite ops, written as ops of the table so that the partitioners can cut between their parts."""
+
+from collections.abc import Callable
+from typing import Any
+
+from fxfuser.decompositions import borrowed, dropout, indexing, losses, norms, reductions, strides
+from fxfuser.decompositions.registry import DECOMPOSITIONS, aten
+
+__all__ = ["borrowed", "decompositions", "dropout", "indexing", "losses", "norms", "reductions", "strides"]
+
+
+def decompositions(eager_random: bool = False) -> dict[Any, Callable[..., Any]]:
+    return {op: f for op, f in DECOMPOSITIONS.items() if not (eager_random and op is aten.native_dropout.default)}

@@ -1,0 +1,68 @@
+"""Registration of decompositions, and what they share.
+
+Each gives eager's strides and dtypes, and rounds only its results. It returns `NotImplemented` to leave an op whole.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, statically_known_true
+from torch.fx.node import map_aggregate
+
+from fxfuser.runtime.dtypes import FROM_TORCH
+
+aten = torch.ops.aten
+
+DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {}
+
+Decomposition = TypeVar("Decomposition", bound=Callable[..., Any])
+
+
+def _kernels_can_hold(argument: Any) -> bool:
+    if isinstance(argument, Tensor):
+        return argument.dtype in FROM_TORCH and argument.layout is torch.strided and not argument.is_nested
+    return argument in FROM_TORCH if isinstance(argument, torch.dtype) else not isinstance(argument, complex)
+
+
+def decomposes(*overloads: Any, floats_only: bool = False) -> Callable[[Decomposition], Decomposition]:
+    """`floats_only` is about the first argument. PyTorch is left to refuse any other type."""
+
+    def register(decompose: Decomposition) -> Decomposition:
+        def if_lowerable(*args: Any, **kwargs: Any) -> Any:
+            verdicts: list[bool] = []
+            map_aggregate((args, kwargs), lambda argument: verdicts.append(_kernels_can_hold(argument)))
+            if not all(verdicts) or (floats_only and not args[0].is_floating_point()):
+                return NotImplemented
+            try:
+                return decompose(*args, **kwargs)
+            except GuardOnDataDependentSymNode:
+                return NotImplemented
+
+        DECOMPOSITIONS.update(dict.fromkeys(overloads, if_lowerable))
+        return decompose
+
+    return register
+
+
+def is_empty(x: Tensor) -> bool:
+    return any(statically_known_true(size == 0) for size in x.shape)
+
+
+def widened(x: Tensor) -> Tensor:
+    return x.float() if x.is_floating_point() and x.itemsize == 2 else x
+
+
+def laid_out(value: Tensor, model: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """`value` in the strides that `empty_like(model)` has. The copy fuses, and `model` is never read."""
+    wanted = torch.empty_like(model, dtype=dtype or value.dtype)
+    pairs = zip(wanted.stride(), value.stride(), strict=True)
+    if wanted.shape == value.shape and all(statically_known_true(a == b) for a, b in pairs):
+        return value.to(wanted.dtype)
+    return aten.copy.default(wanted, value)
+
+
+def along(vector: Tensor, dim: int, rank: int) -> Tensor:
+    """`vector`, shaped to broadcast along one dimension of `rank`."""
+    return vector.reshape(-1, *[1] * (rank - 1 - dim))

@@ -1,0 +1,110 @@
+"""The few kernels that serve a group with symbolic sizes, and the choice among them at a call.
+
+| variant | right for | made when |
+| --- | --- | --- |
+| tuned | sizes up to the next powers of two, aligned as the first large call's were | a large call first comes |
+| aligned | any length that is so aligned | a large call misses the tuned one |
+| general | everything | a call is small, or misses both |
+"""
+
+import threading
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from torch.fx.node import map_aggregate
+
+from fxfuser.lowering.ir import Unsupported
+from fxfuser.lowering.kernel import INDEX_LIMIT, LoweredKernel, lower_kernel
+from fxfuser.lowering.schedules import SMALL_WORK
+from fxfuser.lowering.size_class import SizeClass, class_of
+from fxfuser.partition.graph import Group
+from fxfuser.runtime.kernel import Kernel, Variant
+from fxfuser.sizes import Size, Symbol, Symbolic, evaluate, free_symbols, typical
+
+_GENERAL = SizeClass(least_estimate=1024)
+
+
+@dataclass
+class _Ladder:
+    """The choices so far. Layers that do the same work share one, and so share their variants."""
+
+    chosen: dict[SizeClass, tuple[SizeClass, Variant]] = field(default_factory=dict)
+    rungs: dict[int, Kernel] = field(default_factory=dict)
+
+
+_ladders: dict[Any, _Ladder] = {}
+_choosing = threading.Lock()
+
+
+def sizes_of(group: Group) -> list[Symbolic]:
+    """Every symbolic number in the group's layouts and arguments."""
+    found: list[Any] = []
+    for op in group.ops:
+        for node in (
+            op,
+            *(view for tensor in (*op.inputs, *op.numbers) for view in (*tensor.view_chain(), tensor.base)),
+        ):
+            found += node.layout.numbers if node.type else ()
+            if node is op or node.base is not node:
+                map_aggregate((node.args, node.kwargs), found.append)
+    return [size for size in dict.fromkeys(item for item in found if isinstance(item, Symbolic))]
+
+
+class Variants:
+    def __init__(self, group: Group) -> None:
+        self._group, self._sizes = group, sizes_of(group)
+        self.general = lower_kernel(group, _GENERAL)
+        layouts = [tensor.layout for op in group.ops for tensor in (op, *op.inputs)]
+        layouts += [region for _, regions in group.stores for region in regions]
+        self._extents = {size for layout in layouts for size in layout.sizes if isinstance(size, Symbolic)}
+        self._strides = {size for layout in layouts for size in layout.strides if isinstance(size, Symbolic)}
+
+    def choose(self, values: Mapping[Symbol, int]) -> Variant | None:
+        """None where a tensor turns out empty, which the index algebra does not allow for."""
+        if not self._sizes:
+            return self.general.variant
+        return self._choice(values)[1] if self._holds(values) else None
+
+    def lowered(self, values: Mapping[Symbol, int] | None) -> LoweredKernel | None:
+        """The kernel of a call with these values, to report on. With no values, the general one at the hints."""
+        if not self._sizes:
+            return self.general
+        if values is None:
+            return replace(self.general, values={symbol: symbol.hint for symbol in free_symbols(*self._sizes)})
+        return (
+            replace(lower_kernel(self._group, self._choice(values)[0]), values=values) if self._holds(values) else None
+        )
+
+    def _holds(self, values: Mapping[Symbol, int]) -> bool:
+        return (
+            all(value >= symbol.lowest for symbol, value in values.items())
+            and all(evaluate(size, values) > 0 for size in self._extents)
+            and all((evaluate(stride, values) > 0) == (typical(stride) > 0) for stride in self._strides)
+        )
+
+    def _choice(self, values: Mapping[Symbol, int]) -> tuple[SizeClass, Variant]:
+        def largest(sizes: tuple[Size, ...]) -> int:
+            return max(evaluate(size, values) for size in sizes)
+
+        general = replace(_GENERAL, is_wide=largest(self.general.index_bounds) >= INDEX_LIMIT)
+        if not general.is_wide and largest(tuple(s.section.elements for s in self.general.schedules)) < SMALL_WORK:
+            return general, self.general.variant
+        narrowest = class_of(self._sizes, values, general)
+        with _choosing:
+            ladder = _ladders.setdefault((self.general.variant, frozenset(self._sizes), general), _Ladder())
+            if narrowest not in ladder.chosen:
+                ladder.chosen[narrowest] = self._climb(ladder, narrowest, general)
+            return ladder.chosen[narrowest]
+
+    def _climb(self, ladder: _Ladder, narrowest: SizeClass, general: SizeClass) -> tuple[SizeClass, Variant]:
+        last = lower_kernel(self._group, general).variant if general.is_wide else self.general.variant
+        for rung, size_class in enumerate((narrowest, narrowest.without_ceilings())):
+            try:
+                variant = lower_kernel(self._group, size_class).variant
+            except Unsupported:
+                continue
+            is_known = variant.kernel in (last.kernel, *ladder.rungs.values())
+            if is_known or ladder.rungs.setdefault(rung, variant.kernel) is variant.kernel:
+                return size_class, variant
+        return general, last

@@ -1,0 +1,76 @@
+"""Turns torch's symbolic integers into sizes, and finds where each symbol's value comes from."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import sympy
+import torch
+
+from fxfuser.sizes import UNBOUNDED, Size, Symbol, derived, free_symbols, monomial, product
+from fxfuser.torch_internals import expression_of, hint_and_lower_bound
+
+_OPERATIONS = {"FloorDiv": "//", "CleanDiv": "//", "Mod": "%", "PythonMod": "%", "Max": "max", "Min": "min"}
+# Data-dependent sizes have no hint.
+_GUESS = 1024
+
+
+class Source(NamedTuple):
+    """A symbol is `node`'s value; or with a `query`, that function of it and `arguments`."""
+
+    node: Any
+    query: Any = None
+    arguments: tuple[int, ...] = ()
+
+
+class Symbols:
+    def __init__(self, tensors: Iterable[torch.Tensor]) -> None:
+        self.sources: dict[Symbol, Source] = {}
+        self._sizes: dict[tuple[Any, bool], Size] = {}
+        symbolic = {expression_of(n) for tensor in tensors for n in tensor.shape if isinstance(n, torch.SymInt)}
+        self._parts_of_sizes = {part for size in symbolic for part in sympy.preorder_traversal(size)}
+
+    def size(self, number: int | torch.SymInt, is_distance: bool = False) -> Size:
+        """Strides and offsets hold a `Max(1, size)` for the sake of empty tensors. No kernel runs on those."""
+        if isinstance(number, int):
+            return number
+        key = expression_of(number), is_distance
+        if key not in self._sizes:
+            self._sizes[key] = self._convert(key[0], number, is_distance)
+        return self._sizes[key]
+
+    def _convert(self, expression: Any, number: torch.SymInt, is_distance: bool) -> Size:
+        if expression.is_Integer:
+            return int(expression)
+        name, parts = type(expression).__name__, expression.args
+        is_power = expression.is_Pow and expression.exp.is_Integer and expression.exp > 0
+        is_arithmetic = expression.is_Add or expression.is_Mul or is_power or name in _OPERATIONS
+        if not (is_arithmetic and all(part.is_integer for part in parts)):
+            hint, bound = hint_and_lower_bound(number, expression)
+            bound = UNBOUNDED if bound is None else max(bound, UNBOUNDED)
+            return monomial(1, Symbol(str(expression), max(_GUESS, bound) if hint is None else hint, bound))
+        sizes = [self._convert(part, number, is_distance) for part in parts]
+        if name not in _OPERATIONS:
+            return sum(sizes) if expression.is_Add else product(sizes[:1] * int(parts[1]) if is_power else sizes)
+        if is_distance and name == "Max" and len(sizes) == 2 and 1 in sizes and expression not in self._parts_of_sizes:
+            return sizes[sizes[0] == 1]
+        result = sizes[0]
+        for size in sizes[1:]:
+            result = derived(_OPERATIONS[name], result, size)
+        return result
+
+    def note(self, node: Any, value: Any) -> None:
+        """`node` is there at run time without a kernel's help, and so are the symbols that it shows."""
+        shown: list[tuple[Any, Source]] = [(value, Source(node))]
+        if isinstance(value, torch.Tensor) and value.layout is torch.strided and not value.is_nested:
+            for query in (torch.Tensor.size, torch.Tensor.stride):
+                shown += [(n, Source(node, query, (dim,))) for dim, n in enumerate(query(value))]  # type: ignore[operator]
+            shown.append((value.storage_offset(), Source(node, torch.Tensor.storage_offset)))
+        for number, source in shown:
+            if isinstance(number, torch.SymInt):
+                size = self.size(number)
+                for symbol in free_symbols(size):
+                    if size == monomial(1, symbol):
+                        self.sources.setdefault(symbol, source)
+
+    def are_known(self, *sizes: Size) -> bool:
+        return all(symbol in self.sources for symbol in free_symbols(*sizes))

@@ -1,0 +1,25 @@
+"""Rewrites an ATen graph into the forms that the op table lowers. Every node keeps a fake value."""
+
+from torch import fx
+
+from fxfuser.rewrites.foreach import batch_foreach_ops
+from fxfuser.rewrites.results import split_results
+from fxfuser.rewrites.scatters import scatter_in_place
+from fxfuser.rewrites.seeds import share_seeds
+from fxfuser.rewrites.updates import inline_fill_values, narrow_updates
+from fxfuser.rewrites.views import retrace_views
+
+
+def rewritten(module: fx.GraphModule) -> fx.Graph:
+    """A copy of `module`'s graph, whose constants are still attributes of `module`."""
+    graph = fx.Graph()
+    graph.output(graph.graph_copy(module.graph, {}))
+    retrace_views(graph)
+    inline_fill_values(graph, module)
+    narrow_updates(graph)
+    scatter_in_place(graph)
+    batch_foreach_ops(graph)
+    split_results(graph)
+    retrace_views(graph)
+    share_seeds(graph)
+    return graph

@@ -1,0 +1,45 @@
+"""What the rewrites share."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import fx
+
+from fxfuser.torch_internals import fake_mode_of, storage_identity
+
+
+def insert(
+    before: fx.Node, target: Any, args: tuple[Any, ...], value: Any, kwargs: Mapping[str, Any] | None = None
+) -> fx.Node:
+    """A new call with that fake value, and the source lines of `before`."""
+    with before.graph.inserting_before(before):
+        node = before.graph.call_function(target, args, dict(kwargs or {}))
+    node.meta.update(val=value, stack_trace=before.meta.get("stack_trace"))
+    return node
+
+
+def fake_call(target: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
+    """`target` on the fake values of its arguments, of which at least one is a tensor."""
+    values: list[Any] = []
+
+    def value(node: fx.Node) -> Any:
+        values.append(node.meta["val"])
+        return values[-1]
+
+    fake_args, fake_kwargs = fx.node.map_arg((args, dict(kwargs)), value)
+    tensor = next(
+        t for v in values for t in (v if isinstance(v, (list, tuple)) else [v]) if isinstance(t, torch.Tensor)
+    )
+    with fake_mode_of(tensor):
+        return target(*fake_args, **fake_kwargs)
+
+
+def storage_of(node: Any) -> int | None:
+    value = node.meta.get("val") if isinstance(node, fx.Node) else None
+    value = value[0] if isinstance(value, (list, tuple)) and value else value
+    return storage_identity(value) if isinstance(value, torch.Tensor) and value.layout is torch.strided else None
+
+
+def same_storage(a: Any, b: Any) -> bool:
+    return storage_of(a) is not None and storage_of(a) == storage_of(b)

@@ -1,0 +1,211 @@
+"""Turns pointwise `foreach` ops into plain ops on tensors that each stand for a whole list.
+
+An optimizer step is then planned and compiled once, however many parameters it has.
+"""
+
+import itertools
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch.fx.experimental.symbolic_shapes import is_concrete_int
+
+from fxfuser.lowering.ops import OPS
+from fxfuser.partition.layout import Layout
+from fxfuser.rewrites.editing import fake_call, insert
+from fxfuser.torch_internals import fake_mode_of
+
+aten = torch.ops.aten
+
+# A kernel's arguments have room for a dozen tables of this many pointers.
+_MOST_MEMBERS = 256
+_FILLS = (aten.full_like.default, aten.zeros_like.default, aten.ones_like.default, aten.copy.default)
+_PLAIN_OPS = {
+    "zero": {"default": aten.zeros_like.default},
+    "copy": {"default": aten.copy.default},
+    "lerp": {"Scalar": aten.lerp.Scalar, "List": aten.lerp.Tensor},
+    "pow": {"Scalar": aten.pow.Tensor_Scalar, "List": aten.pow.Tensor_Tensor, "ScalarAndTensor": aten.pow.Scalar},
+    **{name: {"Scalar": getattr(aten, name).default} for name in ("addcmul", "addcdiv")},
+    **{
+        name: dict.fromkeys(("Scalar", "List", "Tensor"), getattr(aten, name).Tensor)
+        for name in ("add", "sub", "mul", "div")
+    },
+    **{name: {"Scalar": aten.clamp_min.default, "List": aten.maximum.default} for name in ("clamp_min", "maximum")},
+    **{name: {"Scalar": aten.clamp_max.default, "List": aten.minimum.default} for name in ("clamp_max", "minimum")},
+}
+
+Members = tuple[fx.Node, ...]
+
+
+class _Uneven(Exception):
+    """The members of a list cannot be walked as one."""
+
+
+def batch_foreach_ops(graph: fx.Graph) -> None:
+    batcher = _Batcher()
+    for node in list(graph.nodes):
+        if form := _plain_form(node):
+            batcher.replace(node, *form)
+    batcher.merge_write_backs(graph)
+
+
+def _plain_form(node: fx.Node) -> tuple[Any, tuple[Any, ...], dict[str, Any]] | None:
+    """The op that a `foreach` op applies to each member, with its arguments."""
+    if getattr(node.target, "namespace", None) != "aten" or not node.target.__name__.startswith("_foreach_"):  # type: ignore[union-attr]
+        return None
+    name, overload = node.target.__name__.removeprefix("_foreach_").split(".")  # type: ignore[union-attr]
+    args, kwargs = list(node.args), dict(node.kwargs)
+    if overload == "ScalarList" and isinstance(args[-1], Sequence) and len({(type(n), n) for n in args[-1]}) == 1:
+        overload, args[-1] = "Scalar", args[-1][0]
+    target = _PLAIN_OPS.get(name, {}).get(overload)
+    if name not in _PLAIN_OPS and overload == "default":
+        unary = getattr(getattr(aten, name, None), "default", None)
+        target = unary if unary in OPS and torch.Tag.pointwise in unary.tags else None
+    if name.startswith("addc") and len(args) == 4:
+        kwargs["value"] = args.pop()
+    return (target, tuple(args), kwargs) if target else None
+
+
+def _layouts(values: Sequence[Any]) -> tuple[Layout, ...]:
+    """Of dense tensors of one type."""
+    if not all(isinstance(value, torch.Tensor) and value.layout is torch.strided for value in values):
+        raise _Uneven
+    if (
+        len({(v.dtype, v.device, v.is_neg(), v.is_conj()) for v in values}) > 1
+        or values[0].is_neg()
+        or values[0].is_conj()
+    ):
+        raise _Uneven
+    if not all(is_concrete_int(n) for value in values for n in (*value.shape, *value.stride())):
+        raise _Uneven
+    layouts = tuple(Layout(tuple(map(int, value.shape)), tuple(map(int, value.stride()))) for value in values)
+    if not all(layout.numel and layout.is_nested and layout.span == layout.numel for layout in layouts):
+        raise _Uneven
+    return layouts
+
+
+def _walks(layouts: Sequence[Layout]) -> list[Any]:
+    return [(layout.sizes, layout.memory_order) for layout in layouts]
+
+
+class _Batcher:
+    def __init__(self) -> None:
+        self._lists: dict[Members, fx.Node] = {}
+        self._computed: list[Members] = []
+
+    def replace(self, node: fx.Node, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        values, picks = node.meta["val"], {user.args[1]: user for user in node.users if user.target is operator.getitem}
+        if len(picks) < len(node.users):
+            return
+        pieces = -(-len(values) // _MOST_MEMBERS)
+        parts = [slice(*pair) for pair in itertools.pairwise(len(values) * k // pieces for k in range(pieces + 1))]
+        try:
+            results = [self._apply(node, target, _sliced(args, part), kwargs, values[part]) for part in parts]
+        except _Uneven:
+            return
+        for result, part in zip(results, parts, strict=True):
+            members = [result]
+            if len(values) > 1:
+                members = [insert(node, operator.getitem, (result, k), value) for k, value in enumerate(values[part])]
+                self._lists[tuple(members)] = result
+                self._computed.append(tuple(members))
+            for position, member in enumerate(members, part.start):
+                if position in picks:
+                    picks[position].replace_all_uses_with(member)
+
+    def _apply(
+        self, at: fx.Node, target: Any, args: Sequence[Any], kwargs: dict[str, Any], values: Sequence[Any]
+    ) -> fx.Node:
+        """`target` over the lists among `args`. `values` are the results that were traced."""
+        if len(values) == 1:
+            return insert(
+                at, target, tuple(arg[0] if isinstance(arg, list) else arg for arg in args), values[0], kwargs
+            )
+        layouts, operands = _layouts(values), []
+        for arg in args:
+            operand = self._list_of(tuple(arg), at) if isinstance(arg, list) else arg
+            is_tensor = isinstance(operand, fx.Node) and isinstance(operand.meta.get("val"), torch.Tensor)
+            if is_tensor and operand.meta["val"].dim() and _walks(operand.meta.get("batch", ())) != _walks(layouts):
+                raise _Uneven
+            operands.append(operand)
+        stand_in = fake_call(target, tuple(operands), kwargs)
+        if (stand_in.dtype, stand_in.device, bool(stand_in.dim())) != (
+            values[0].dtype,
+            values[0].device,
+            any(v.dim() for v in values),
+        ):
+            raise _Uneven
+        result = insert(at, target, tuple(operands), stand_in, kwargs)
+        result.meta["batch"] = layouts
+        return result
+
+    def _list_of(self, members: Members, at: fx.Node) -> fx.Node:
+        if members not in self._lists:
+            self._lists[members] = self._lifted(members, at) or self._gathered(members, at)
+        return self._lists[members]
+
+    def _lifted(self, members: Members, at: fx.Node) -> fx.Node | None:
+        """Members that one plain op made alike, as Dynamo writes parts of `foreach` ops, are that op on lists."""
+        first = members[0]
+        if first.target not in OPS or not (first.target in _FILLS or torch.Tag.pointwise in first.target.tags):  # type: ignore[union-attr]
+            return None
+        if any(
+            (m.target, m.kwargs, len(m.args), len(m.users)) != (first.target, first.kwargs, len(first.args), 1)
+            for m in members
+        ):
+            return None
+        args = []
+        for column in zip(*(member.args for member in members), strict=True):
+            is_shared = all(arg is column[0] or (type(arg), arg) == (type(column[0]), column[0]) for arg in column)
+            if not is_shared and not all(isinstance(arg, fx.Node) for arg in column):
+                return None
+            args.append(column[0] if is_shared else list(column))
+        if not any(isinstance(arg, list) for arg in args):
+            return None
+        try:
+            return self._apply(at, first.target, args, dict(first.kwargs), [member.meta["val"] for member in members])
+        except _Uneven:
+            return None
+
+    @staticmethod
+    def _gathered(members: Members, at: fx.Node) -> fx.Node:
+        values = [member.meta.get("val") for member in members]
+        layouts, first = _layouts(values), members[0].meta["val"]
+        with fake_mode_of(first):
+            stand_in = first.new_empty(
+                [sum(layout.numel for layout in layouts)] * any(layout.sizes for layout in layouts)
+            )
+        node = insert(at, list, (list(members),), stand_in)
+        node.meta["batch"] = layouts
+        return node
+
+    def merge_write_backs(self, graph: fx.Graph) -> None:
+        """Makes one `copy_` of those that write the members of a list back to arguments."""
+        positions = {node: position for position, node in enumerate(graph.nodes)} if self._computed else {}
+        for members in self._computed:
+            found = [
+                [u for u in member.users if u.target is aten.copy_.default and u.args[1] is member]
+                for member in members
+            ]
+            copies = [users[0] for users in found if users]
+            destinations: Any = tuple(copy.args[0] for copy in copies)
+            if len(set(destinations)) < len(members) or any(node.op != "placeholder" for node in destinations):
+                continue
+            source, last = self._lists[members], max(copies, key=positions.__getitem__)
+            try:
+                target = self._list_of(destinations, last)
+            except _Uneven:
+                continue
+            if _walks(target.meta["batch"]) == _walks(source.meta["batch"]):
+                insert(last, aten.copy_.default, (target, source), target.meta["val"]).meta["batch"] = target.meta[
+                    "batch"
+                ]
+                for copy in copies:
+                    copy.replace_all_uses_with(copy.args[0])
+                    graph.erase_node(copy)
+
+
+def _sliced(args: Sequence[Any], part: slice) -> list[Any]:
+    return [list(arg[part]) if isinstance(arg, (list, tuple)) else arg for arg in args]

@@ -1,0 +1,18 @@
+"""Gives each result of an op with several its own node. Those in one kernel still share their work."""
+
+import operator
+
+from torch import fx
+
+from fxfuser.lowering.ops import OPS
+from fxfuser.lowering.ops.table import Result
+
+
+def split_results(graph: fx.Graph) -> None:
+    for pick in graph.find_nodes(op="call_function", target=operator.getitem):
+        call, position = pick.args
+        if call.op == "call_function" and isinstance(position, int) and Result(call.target, position) in OPS:
+            with graph.inserting_before(pick):
+                result = graph.call_function(Result(call.target, position), call.args, call.kwargs)
+            result.meta.update(call.meta, val=pick.meta["val"])
+            pick.replace_all_uses_with(result)
