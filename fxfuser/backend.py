@@ -25,7 +25,7 @@ from fxfuser.torch_internals import (
     no_autocast,
     register_backend,
 )
-from fxfuser.tracing_faults import keep_copies, keep_strides, save_what_reads_updated_arguments
+from fxfuser.tracing_faults import keep_channels_last, keep_copies, keep_strides, save_what_reads_updated_arguments
 
 NAME = "fxfuser"
 
@@ -47,6 +47,7 @@ def compile_module(
     """Splits a graph from Dynamo into ATen graphs, compiles each, and has `runner` say how it is called."""
     keep_copies(module)
     keep_strides(module)
+    keep_channels_last(module)
 
     @hidden_from_dynamo
     def compile_aten(role: str, aten_module: fx.GraphModule, example_inputs: Sequence[Any]) -> Runner:

@@ -112,7 +112,7 @@ def _partition(graph: CompiledGraph, partition: Partition) -> PartitionReport:
         reason = (
             f"its kernel could not be built: {launcher.failure}"
             if launcher.failure or not variants
-            else "a tensor is empty in this call"
+            else "a tensor is empty in this call, or has its strides in another order"
         )
         return PartitionReport("aten", partition.ops, None, left, [reason])
     kernel = KernelReport(

@@ -67,8 +67,8 @@ def mutated_arguments(op: OpOverload) -> list[str]:
     return [a.name for a in op._schema.arguments if a.alias_info is not None and a.alias_info.is_write]
 
 
-def expression_of(number: torch.SymInt) -> Any:
-    """The SymPy expression behind `number`."""
+def expression_of(number: Any) -> Any:
+    """The SymPy expression behind a `SymInt`."""
     return number.node.expr
 
 
@@ -80,7 +80,7 @@ def hint_and_lower_bound(number: torch.SymInt, part: Any) -> tuple[int | None, i
 
 
 def floats_stay_numbers() -> contextlib.AbstractContextManager[Any]:
-    """AOTAutograd turns a changing Python float into a CPU tensor where it can, and compiles for each value elsewhere."""
+    """Left alone, AOTAutograd makes a changing Python float a CPU tensor, or else compiles for each value."""
     return mock.patch.object(graph_compile, "tensorify_python_scalars", lambda *arguments: None)
 
 

@@ -5,9 +5,10 @@ from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
 from fxfuser.rewrites.views import is_view
-from fxfuser.torch_internals import has_storage, storage_identity
+from fxfuser.torch_internals import has_storage, memory_format_of, storage_identity
 
 _VIEW_OR_COPY = {"contiguous", "reshape", "reshape_as", "flatten", "ravel"}
+_UPSAMPLING = ("interpolate", "upsample", "_upsample")
 # Their forms that are not in place give a contiguous result, whatever the operand's strides.
 _LOSES_STRIDES = {
     *("zero_", "masked_fill_", "masked_scatter_", "tril_", "triu_", "cumsum_", "cumprod_"),
@@ -34,6 +35,13 @@ def _may_update(node: fx.Node) -> bool:
     return node.op.startswith("call") and (result is None or any(result is _value(n) for n in node.all_input_nodes))
 
 
+def _copy_result(node: fx.Node, memory_format: torch.memory_format) -> None:
+    with node.graph.inserting_after(node):
+        copy = node.graph.call_function(torch.clone, (node,), {"memory_format": memory_format})
+    copy.meta.update(node.meta)
+    node.replace_all_uses_with(copy, lambda user: user is not copy)
+
+
 def keep_copies(module: fx.GraphModule) -> None:
     """Makes each `reshape` or `contiguous` of an updated argument copy where eager copies.
 
@@ -49,10 +57,7 @@ def keep_copies(module: fx.GraphModule) -> None:
         if source is None or result is None or storage_identity(source) not in updated - {storage_identity(result)}:
             continue
         memory_format = torch.preserve_format if _name(node) == "contiguous" else torch.contiguous_format
-        with module.graph.inserting_after(node):
-            copy = module.graph.call_function(torch.clone, (node,), {"memory_format": memory_format})
-        copy.meta.update(node.meta)
-        node.replace_all_uses_with(copy, lambda user, copy=copy: user is not copy)
+        _copy_result(node, memory_format)
     if calls:
         module.recompile()
 
@@ -71,6 +76,21 @@ def keep_strides(module: fx.GraphModule) -> None:
                 added.meta.update(node.meta, example_value=None)
             node.target, node.args, node.kwargs = "copy_", (node.args[0], result), {}
             module.recompile()
+
+
+def keep_channels_last(module: fx.GraphModule) -> None:
+    """On a GPU, the upsampling of a few channels is traced as contiguous, where eager keeps the input's format."""
+    for node in [n for n in module.graph.nodes if n.op == "call_function" and _name(n).startswith(_UPSAMPLING)]:
+        source, result = _value(next(iter(node.all_input_nodes), None)), _value(node)
+        if (
+            source is None
+            or result is None
+            or not source.is_cuda
+            or memory_format_of(source) is torch.contiguous_format
+        ):
+            continue
+        _copy_result(node, memory_format_of(source))
+        module.recompile()
 
 
 def save_what_reads_updated_arguments(joint: fx.GraphModule) -> None:

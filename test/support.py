@@ -72,12 +72,12 @@ def run_compiled(fn, *args, dynamic=False, **kwargs):
     return results, Report(ran)
 
 
-def check(fn, *args, kernels=None, fallbacks=(), **tolerance):
+def check(fn, *args, kernels=None, fallbacks=(), dynamic=False, **tolerance):
     """Holds `fn` to eager's values, layouts, aliasing and updates, with all but `fallbacks` in our kernels."""
     ours, eagers = ([replica(arg) for arg in args] for _ in range(2))
     expected = fn(*eagers)
     with record_traffic() as launches:
-        actual, report = run_compiled(fn, *ours)
+        actual, report = run_compiled(fn, *ours, dynamic=dynamic)
     torch.testing.assert_close(actual, expected, equal_nan=True, **tolerance)
     storages = ([whole_storage(t) for t in tensors(given)] for given in (ours, eagers))
     torch.testing.assert_close(*storages, equal_nan=True, **tolerance)

@@ -38,11 +38,18 @@ PROGRAMS = {
 }
 
 
+def graphs_of(name):
+    """Torch 2.11 itself compiles pooling again for each size."""
+    return None if name == "pooling" and torch.__version__ < "2.13" else 1
+
+
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_one_graph_serves_every_size(device, name):
     """Small calls take the general kernel, and the large ones a tuned and an aligned variant."""
     shapes = [(6, 9), (7, 12), (33, 70), (160, 512), (64, 1200), (131, 515)]
-    check_calls(PROGRAMS[name], [(whole(device, *shape),) for shape in shapes], rtol=1e-5, atol=1e-5)
+    check_calls(
+        PROGRAMS[name], [(whole(device, *shape),) for shape in shapes], graphs=graphs_of(name), rtol=1e-5, atol=1e-5
+    )
 
 
 @pytest.mark.parametrize("name", ["slices", "softmax", "norm", "joins", "padding", "lookups", "pooling"])
@@ -51,6 +58,7 @@ def test_gradients_at_every_size(device, name):
     check_calls(
         PROGRAMS[name],
         [(torch.randn(shape, device=device, requires_grad=True),) for shape in shapes],
+        graphs=graphs_of(name),
         rtol=1e-4,
         atol=1e-4,
     )
@@ -63,6 +71,14 @@ def test_updates_in_place(device):
         return x.sum(1)
 
     check_calls(fn, [(whole(device, *shape), whole(device, *shape)) for shape in [(5, 8), (9, 21)]])
+
+
+def test_an_update_of_a_slice_writes_only_that_slice(device):
+    def fn(cache, new, start):
+        cache[:, start : start + new.shape[1]] = new * 2
+
+    calls = [(whole(device, 3, width), whole(device, 3, 4), start) for width, start in [(50, 7), (91, 30)]]
+    assert check_calls(fn, calls).bytes_written == 3 * 4 * 4
 
 
 def test_strides_and_offsets_change(device):

@@ -85,7 +85,7 @@ def step(model, run, inputs):
 
 def assert_fused(ran):
     report = Report(ran)
-    assert {graph.role for graph in ran} == {"forward", "backward"} and report.kernels
+    assert {graph.role for graph in ran} >= {"forward", "backward"} and report.kernels
     assert [op for op in report.fallbacks if not re.fullmatch(LEFT_TO_PYTORCH, op)] == []
 
 

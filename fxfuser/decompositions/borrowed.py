@@ -4,8 +4,8 @@ from fxfuser.decompositions.registry import aten, decomposes
 from fxfuser.torch_internals import functional_overloads, torch_decomposition
 
 _POINTWISE = """
-    celu deg2rad rad2deg frac heaviside isneginf isposinf logaddexp logaddexp2 logit logit_backward mvlgamma sinc
-    special_entr special_log_ndtr special_xlog1py xlogy
+    celu deg2rad rad2deg frac heaviside isneginf isposinf logaddexp logaddexp2 logit logit_backward sinc
+    special_entr special_xlog1py xlogy
     glu glu_backward hardshrink softshrink hardsigmoid hardsigmoid_backward hardswish hardswish_backward mish
     mish_backward log_sigmoid_forward log_sigmoid_backward _prelu_kernel _prelu_kernel_backward
 """

@@ -88,7 +88,7 @@ def embedding_backward(gradient: Tensor, indices: Tensor, rows: int, padding: in
 
 
 def _pad_backward(reflects: bool, gradient: Tensor, x: Tensor, padding: Sequence[int]) -> Any:
-    sources = []
+    sources: list[Tensor] = []
     for dim, before in zip(range(-1, -x.dim(), -1), padding[::2], strict=False):
         last, at = x.shape[dim] - 1, torch.arange(gradient.shape[dim], device=x.device) - before
         source = last - (last - at.abs()).abs() if reflects else at.clamp(0, last)

@@ -78,7 +78,10 @@ def _rows(operand: Layout, dims: tuple[int, ...], result: Layout) -> _Rows:
 
 
 class Element:
-    """The element of `op` at `offset` in `layout`, which is its own unless it scatters. It is needed only where all of `guard` holds."""
+    """The element of `op` at `offset`. It is needed only where all of `guard` holds.
+
+    `layout` is the op's own; for a scatter, that of the elements that it sends.
+    """
 
     def __init__(self, source: Source, op: Node, offset: Index, guard: Guard, layout: Layout) -> None:
         self.source, self.op, self.offset, self.guard = source, op, offset, guard

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 import struct
 import threading
 import weakref
@@ -257,7 +258,7 @@ def where(condition: Value, chosen: Value | Number, otherwise: Value | Number) -
 
 
 def all_of(conditions: Iterable[Value]) -> Value:
-    return functools.reduce(functools.partial(apply, "and_"), conditions, TRUE)
+    return functools.reduce(operator.and_, conditions, TRUE)
 
 
 def reciprocal(value: Value) -> Value:
@@ -286,7 +287,8 @@ def in_range(index: Index, start: Size, stop: Size) -> Value:
     if lower is None and upper is None:
         return TRUE
     if not index.terms:
-        return (position(index) >= start) & (position(index) < stop)
+        gaps = (index.constant - start, stop - 1 - index.constant)
+        return all_of(number(gap, DType.i64) >= 0 for gap in gaps if not at_most(0, gap))
     # The comparison is unsigned, so a bound that may be negative is raised to zero.
     bounds = (None if bound is None else greatest(0, bound) for bound in (lower, upper))
     return InRange(index - index.low, *bounds)

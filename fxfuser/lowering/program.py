@@ -15,7 +15,7 @@ from fxfuser.partition.plan import Partition, Plan
 from fxfuser.runtime import buffers
 from fxfuser.runtime.overlap import refuse_offsets, refuse_overlap
 from fxfuser.runtime.program import Call, Launch, Program, Ref, symbol_ref
-from fxfuser.sizes import free_symbols, static
+from fxfuser.sizes import Symbol, free_symbols, static
 
 aten = torch.ops.aten
 
@@ -47,7 +47,7 @@ def _call(node: Node) -> Call:
 def _allocation(name: str, type: TensorType) -> Call:
     sizes, strides, _ = type.layout
     if type.batch:
-        layouts = tuple(member[:2] for member in type.batch)
+        layouts: Any = tuple(member[:2] for member in type.batch)
         return Call(name, functools.partial(buffers.allocate_each, layouts), (type.dtype, type.device))
     if type.device.type == "cuda" and not type.storage_offset:
         return Call(name, torch.empty_strided, (sizes, strides), {"dtype": type.dtype, "device": type.device})
@@ -72,15 +72,16 @@ class _Lowering:
         self.laid_out = {need for node in users for need in node.needs}
         updates = (node for node in graph.nodes if node.parent and node.kind in (Kind.COMPUTE, Kind.ATEN))
         self.updated = {storage for node in updates for storage in node.storages}
-        self.symbols_of: dict[Node, list[Call]] = {}
-        for symbol, (node, query, arguments) in graph.sources.items():
-            call = Call(symbol_ref(symbol).name, query or int, (Ref(node.name), *arguments), is_optional=True)
-            self.symbols_of.setdefault(node, []).append(call)
+        self.defined: set[Symbol] = set()
+        self.symbols_of: dict[Node, list[Symbol]] = {}
+        for symbol, source in graph.sources.items():
+            self.symbols_of.setdefault(source.node, []).append(symbol)
 
     def run(self) -> LoweredPlan:
         graph = self.plan.graph
         inputs = [node for node in graph.nodes if node.kind is Kind.INPUT]
-        self.steps += [call for node in inputs for call in self.symbols_of.get(node, ())]
+        for node in inputs:
+            self._define_symbols(node)
         if graph.frees_arguments:
             # Dynamo has checked the types of a forward graph's arguments, but nobody those of saved tensors.
             self._check_types(graph.arguments)
@@ -94,7 +95,8 @@ class _Lowering:
                 continue
             for node in partition.nodes:
                 if node.kind is not Kind.VIEW or node in self.built_views:
-                    self.steps += [_call(node), *self.symbols_of.get(node, ())]
+                    self.steps.append(_call(node))
+                    self._define_symbols(node)
                     self._check_types([node])
         constants = {node.name: node.target for node in inputs if node.target is not None}
         arguments = tuple(node.name for node in graph.arguments)
@@ -124,13 +126,17 @@ class _Lowering:
         for node in nodes:
             is_relied_on = node in self.laid_out and node.parent is None and node not in self.updated
             if is_relied_on and node.type and not node.type.batch and node.target is not torch.empty_strided:
-                sources = [self.plan.graph.sources.get(symbol) for symbol in free_symbols(*node.layout.numbers)]
-                if all(s and (s.node.kind is Kind.INPUT or s.node is node or self._has_run(s.node)) for s in sources):
+                if self.defined.issuperset(free_symbols(*node.layout.numbers)):
                     traced = (*node.layout[:2], node.tensor.dtype)
                     self.steps.append(Call(node.name, buffers.as_traced, (Ref(node.name), *traced, node.name)))
 
-    def _has_run(self, node: Node) -> bool:
-        return any(isinstance(step, Call) and step.result == node.name for step in self.steps)
+    def _define_symbols(self, node: Node) -> None:
+        for symbol in self.symbols_of.get(node, ()):
+            _, query, arguments = self.plan.graph.sources[symbol]
+            self.steps.append(
+                Call(symbol_ref(symbol).name, query or int, (Ref(node.name), *arguments), is_optional=True)
+            )
+            self.defined.add(symbol)
 
     def _launch(self, partition: Partition, group: Group) -> None:
         device, fresh = group.ops[0].tensor.device, [op for op, _ in group.stores if not op.updates_in_place]
@@ -140,7 +146,7 @@ class _Lowering:
             variants = Variants(group)
             choose = variants.choose
         except Exception as error:
-            choose = functools.partial(_raise, error)  # type: ignore[assignment]
+            choose = functools.partial(_raise, error)
         outside = [need for op in group.ops for need in (*op.needs, *op.numbers) if need not in group.ops]
         loose = [node for node in (*outside, *fresh) if node.kind is not Kind.COMPUTE or node.tensor.storage_offset]
         tensors = _references(variants.general.buffers if variants else ())

@@ -59,7 +59,8 @@ def class_of(sizes: Sequence[Symbolic], values: Mapping[Symbol, int], base: Size
         symbol = symbols(size)[0]
         if isinstance(shift := size - monomial(1, symbol), int):
             shifts[symbol].add(shift)
-    ceilings, multiples = [], []
+    ceilings: list[tuple[Symbol, int]] = []
+    multiples: list[tuple[Symbol, int, int]] = []
     for symbol, candidates in shifts.items():
         value = evaluate(monomial(1, symbol), values)
         if value >= 0:

@@ -60,7 +60,7 @@ def _elements(buffer: Node, accesses: Sequence[_Access], known: _Known) -> int:
 
 def _has_lookup(index: Index, guard: ir.Guard) -> bool:
     """Whether data decides where an access goes, or whether it is made."""
-    is_unknown = any(isinstance(value, (ir.Load, ir.Argument)) for value in ir.postorder(guard))
+    is_unknown = any(isinstance(value, ir.Load) for value in ir.postorder(guard))
     return is_unknown or any(isinstance(atom, Lookup) for atom in index.atoms())
 
 
@@ -81,6 +81,8 @@ def _mark(touched: Any, index: Index, guard: ir.Guard, known: _Known) -> None:
             if isinstance(condition, ir.InRange):
                 at = evaluate(condition.index, values, known)
                 live &= (at >= known(condition.start or 0)) & (condition.stop is None or at < known(condition.stop))
+            elif isinstance(condition, ir.Argument):  # `in_range` of sizes alone tests that this is not negative.
+                live &= known(condition.source) >= 0  # type: ignore[arg-type]
         touched[np.broadcast_to(evaluate(index, values, known), live.shape)[live]] = True
 
 

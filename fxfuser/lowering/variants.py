@@ -7,6 +7,7 @@
 | general | everything | a call is small, or misses both |
 """
 
+import functools
 import threading
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -48,7 +49,7 @@ def sizes_of(group: Group) -> list[Symbolic]:
             found += node.layout.numbers if node.type else ()
             if node is op or node.base is not node:
                 map_aggregate((node.args, node.kwargs), found.append)
-    return [size for size in dict.fromkeys(item for item in found if isinstance(item, Symbolic))]
+    return list(dict.fromkeys(item for item in found if isinstance(item, Symbolic)))
 
 
 class Variants:
@@ -59,9 +60,10 @@ class Variants:
         layouts += [region for _, regions in group.stores for region in regions]
         self._extents = {size for layout in layouts for size in layout.sizes if isinstance(size, Symbolic)}
         self._strides = {size for layout in layouts for size in layout.strides if isinstance(size, Symbolic)}
+        self._unproven = {op.layout for op in group.ops if not op.layout.is_nested}
 
     def choose(self, values: Mapping[Symbol, int]) -> Variant | None:
-        """None where a tensor turns out empty, which the index algebra does not allow for."""
+        """None where a tensor turns out empty, or an updated one has its strides in another order."""
         if not self._sizes:
             return self.general.variant
         return self._choice(values)[1] if self._holds(values) else None
@@ -77,10 +79,13 @@ class Variants:
         )
 
     def _holds(self, values: Mapping[Symbol, int]) -> bool:
+        """What the index algebra takes for granted."""
+        known = functools.partial(evaluate, values=values)
         return (
             all(value >= symbol.lowest for symbol, value in values.items())
-            and all(evaluate(size, values) > 0 for size in self._extents)
-            and all((evaluate(stride, values) > 0) == (typical(stride) > 0) for stride in self._strides)
+            and all(known(size) > 0 for size in self._extents)
+            and all((known(stride) > 0) == (typical(stride) > 0) for stride in self._strides)
+            and all(layout.is_nested_at(known) for layout in self._unproven)
         )
 
     def _choice(self, values: Mapping[Symbol, int]) -> tuple[SizeClass, Variant]:

@@ -15,7 +15,7 @@ from fxfuser.partition.refine import refine
 def partition(
     fx_graph: fx.Graph, module: fx.GraphModule, rules: Rules, skip_unused: bool = True, frees_arguments: bool = False
 ) -> Plan:
-    """Plans an ATen graph, whose constants `module` holds: fewest kernels, then least I/O, then fewest ops in kernels."""
+    """Fewest kernels, then least I/O, then fewest ops in kernels. `module` holds the graph's constants."""
     graph = read_graph(fx_graph, module, rules, frees_arguments)
     demand = Demand(graph, rules, skip_unused)
     judge = Judge(rules)

@@ -28,8 +28,11 @@ _ALLOCATIONS = (
     aten.new_empty_strided,
 )
 _ITEM = aten._local_scalar_dense.default
-_NUMBER_TYPES = {torch.SymFloat: torch.float64, torch.SymInt: torch.int64, torch.SymBool: torch.bool}
-_NUMBER_TYPES.update({float: torch.float64, int: torch.int64, bool: torch.bool})  # type: ignore[dict-item]
+_NUMBER_TYPES: dict[Any, torch.dtype] = {
+    **dict.fromkeys((float, torch.SymFloat), torch.float64),
+    **dict.fromkeys((int, torch.SymInt), torch.int64),
+    **dict.fromkeys((bool, torch.SymBool), torch.bool),
+}
 _STORAGE_READERS = (aten.as_strided, aten.as_strided_copy, aten.as_strided_scatter)
 
 
@@ -292,8 +295,9 @@ class _Reader:
         takes_host_tensors = result and result.device.type != "cpu" and self.rules.takes_host_tensors(target)
 
         def number_or_tensor(node: Node) -> Node | HostNumber:
-            if takes_host_tensors and node.type and node.type.device.type == "cpu" and not node.layout.sizes:
-                return HostNumber(node, node.type.dtype)
+            held = node.type
+            if takes_host_tensors and held and held.device.type == "cpu" and not (held.layout.sizes or held.batch):
+                return HostNumber(node, held.dtype)
             dtype = _NUMBER_TYPES.get(type(self.values[node]))
             return HostNumber(node, dtype) if dtype else node
 
@@ -311,7 +315,8 @@ class _Reader:
         layouts = [tensor.layout for operand in node.inputs for tensor in (operand, operand.base)]
         if not self.symbols.are_known(*_found(Symbolic, (node.type, layouts))):
             return "one of its sizes is not known before it runs"
-        if not layout.is_nested:
+        # Where that depends on the sizes, each call checks it again.
+        if not layout.is_nested_at(typical):
             return "its result overlaps itself"
         if node.parent is not None:
             is_list = node.tensor.batch is not None

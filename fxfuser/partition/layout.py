@@ -1,5 +1,6 @@
 """Which elements of a buffer a tensor addresses."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -40,9 +41,12 @@ class Layout(NamedTuple):
     @property
     def is_nested(self) -> bool:
         """Whether each dimension steps over all the inner ones, so that no element is addressed twice."""
+        return self.is_nested_at(lambda size: size)
+
+    def is_nested_at(self, value: Callable[[Size], Size]) -> bool:
         span: Size = 1
         for dim in reversed(self.memory_order):
-            if not at_most(span, self.strides[dim]):
+            if not at_most(value(span), value(self.strides[dim])):
                 return False
             span += (self.sizes[dim] - 1) * self.strides[dim]
         return True

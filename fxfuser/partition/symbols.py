@@ -26,7 +26,7 @@ class Symbols:
     def __init__(self, tensors: Iterable[torch.Tensor]) -> None:
         self.sources: dict[Symbol, Source] = {}
         self._sizes: dict[tuple[Any, bool], Size] = {}
-        symbolic = {expression_of(n) for tensor in tensors for n in tensor.shape if isinstance(n, torch.SymInt)}
+        symbolic = {expression_of(n) for tensor in tensors for n in tensor.shape if not isinstance(n, int)}
         self._parts_of_sizes = {part for size in symbolic for part in sympy.preorder_traversal(size)}
 
     def size(self, number: int | torch.SymInt, is_distance: bool = False) -> Size:
@@ -63,7 +63,7 @@ class Symbols:
         shown: list[tuple[Any, Source]] = [(value, Source(node))]
         if isinstance(value, torch.Tensor) and value.layout is torch.strided and not value.is_nested:
             for query in (torch.Tensor.size, torch.Tensor.stride):
-                shown += [(n, Source(node, query, (dim,))) for dim, n in enumerate(query(value))]  # type: ignore[operator]
+                shown += [(n, Source(node, query, (dim,))) for dim, n in enumerate(query(value))]
             shown.append((value.storage_offset(), Source(node, torch.Tensor.storage_offset)))
         for number, source in shown:
             if isinstance(number, torch.SymInt):

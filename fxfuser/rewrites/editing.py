@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from fxfuser.torch_internals import fake_mode_of, storage_identity
 
@@ -43,3 +44,14 @@ def storage_of(node: Any) -> int | None:
 
 def same_storage(a: Any, b: Any) -> bool:
     return storage_of(a) is not None and storage_of(a) == storage_of(b)
+
+
+def same_shape_and_strides(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """For certain: this adds no guard."""
+    return a.dim() == b.dim() and statically_known_true(sym_eq((*a.shape, *a.stride()), (*b.shape, *b.stride())))
+
+
+def erase_update(update: Any) -> None:
+    """Takes out a `copy_`, whose result is its destination."""
+    update.replace_all_uses_with(update.args[0])
+    update.graph.erase_node(update)

@@ -14,7 +14,7 @@ from torch.fx.experimental.symbolic_shapes import is_concrete_int
 
 from fxfuser.lowering.ops import OPS
 from fxfuser.partition.layout import Layout
-from fxfuser.rewrites.editing import fake_call, insert
+from fxfuser.rewrites.editing import erase_update, fake_call, insert
 from fxfuser.torch_internals import fake_mode_of
 
 aten = torch.ops.aten
@@ -61,7 +61,7 @@ def _plain_form(node: fx.Node) -> tuple[Any, tuple[Any, ...], dict[str, Any]] | 
         overload, args[-1] = "Scalar", args[-1][0]
     target = _PLAIN_OPS.get(name, {}).get(overload)
     if name not in _PLAIN_OPS and overload == "default":
-        unary = getattr(getattr(aten, name, None), "default", None)
+        unary: Any = getattr(getattr(aten, name, None), "default", None)
         target = unary if unary in OPS and torch.Tag.pointwise in unary.tags else None
     if name.startswith("addc") and len(args) == 4:
         kwargs["value"] = args.pop()
@@ -203,8 +203,7 @@ class _Batcher:
                     "batch"
                 ]
                 for copy in copies:
-                    copy.replace_all_uses_with(copy.args[0])
-                    graph.erase_node(copy)
+                    erase_update(copy)
 
 
 def _sliced(args: Sequence[Any], part: slice) -> list[Any]:

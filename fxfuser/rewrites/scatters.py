@@ -4,10 +4,10 @@ from collections import defaultdict
 
 import torch
 from torch import fx
-from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from fxfuser.lowering.ops.scatters import IN_PLACE
-from fxfuser.rewrites.editing import insert, same_storage, storage_of
+from fxfuser.rewrites.editing import erase_update, insert, same_shape_and_strides, same_storage, storage_of
 from fxfuser.rewrites.views import retrace_views
 
 aten = torch.ops.aten
@@ -28,8 +28,7 @@ def scatter_in_place(graph: fx.Graph) -> None:
         write_back = _write_back(scatter, aliases[storage_of(old)], views, positions)
         if write_back:
             destination = old
-            write_back.replace_all_uses_with(write_back.args[0])
-            graph.erase_node(write_back)
+            erase_update(write_back)
         else:
             destination = insert(scatter, aten.empty_like.default, (old,), value)
             insert(scatter, aten.copy_.default, (destination, old), value)
@@ -63,7 +62,6 @@ def _write_back(
     ):
         return None
     before, target, new = (node.meta["val"] for node in (old, later[0].args[0], scatter))  # type: ignore[union-attr]
-    geometries = [(*t.shape, *t.stride()) for t in (before, target, new)]
-    is_same = sym_eq(geometries[0], geometries[1]) & sym_eq(geometries[0], geometries[2])
-    is_same &= before.storage_offset() == target.storage_offset()
-    return later[0] if same_storage(old, later[0]) and statically_known_true(is_same) else None
+    is_same = same_shape_and_strides(before, target) and same_shape_and_strides(before, new)
+    is_same = is_same and statically_known_true(before.storage_offset() == target.storage_offset())
+    return later[0] if is_same and same_storage(old, later[0]) else None

@@ -5,9 +5,10 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from fxfuser.lowering.ops.movement import SCATTERED_VIEWS
-from fxfuser.rewrites.editing import fake_call, insert, same_storage
+from fxfuser.rewrites.editing import fake_call, insert, same_shape_and_strides, same_storage
 
 aten = torch.ops.aten
 
@@ -44,21 +45,17 @@ def _scatter_written_back(destination: Any, source: Any) -> Any:
     scatter = source
     while scatter.op == "call_function" and scatter.args and same_storage(scatter, scatter.args[0]):
         scatter = scatter.args[0]
-    if scatter.target not in SCATTERED_VIEWS or len(scatter.all_input_nodes) != 2:
+    if scatter.target not in SCATTERED_VIEWS or scatter.args[0] is scatter.args[1]:
         return None
     if not same_storage(scatter.args[0], destination):
         return None
-    facts = [_geometry(node) for node in (scatter.args[0], scatter, destination, source)]
-    if not all(
-        isinstance(number, int) for shape, offset, count in facts for number in (*sum(shape, ()), offset, count)
-    ):
-        return None
-    (old, old_at, count), (new, new_at, _), (target, target_at, written), (shown, shown_at, _) = facts
-    is_in_place = old == new and target == shown and target_at - old_at == shown_at - new_at and count == written
-    dtypes = {node.meta["val"].dtype for node in (scatter, destination, source)}
-    return scatter if is_in_place and len(dtypes) == 1 else None
-
-
-def _geometry(node: fx.Node) -> tuple[list[tuple[int, int]], int, int]:
-    value = node.meta["val"]
-    return list(zip(value.shape, value.stride(), strict=True)), value.storage_offset(), value.numel()
+    old, new, target, shown = (node.meta["val"] for node in (scatter.args[0], scatter, destination, source))
+    is_in_place = (
+        same_shape_and_strides(old, new)
+        and same_shape_and_strides(target, shown)
+        and statically_known_true(
+            target.storage_offset() - old.storage_offset() == shown.storage_offset() - new.storage_offset()
+        )
+        and statically_known_true(old.numel() == target.numel())
+    )
+    return scatter if is_in_place and new.dtype == target.dtype == shown.dtype else None

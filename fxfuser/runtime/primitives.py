@@ -47,7 +47,7 @@ class PointerType:
 
 @dataclass(frozen=True)
 class Number:
-    """A Python number: a literal, a loop counter or a parameter. `value` is known for an integer written in the source."""
+    """A literal, a loop counter or a parameter. `value` is known for an integer written in the source."""
 
     dtype: DType
     value: int | None = None
@@ -83,7 +83,7 @@ MATH = (
     *("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sqrt", "rsqrt", "erf", "erfc"),
     *("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
     *("floor", "ceil", "trunc", "rint"),
-    *("lgamma", "erfinv", "erfcx", "normcdfinv", "i0", "i1"),
+    *("erfinv", "normcdfinv"),
 )
 
 _FLOATS = ("float",)
@@ -100,7 +100,7 @@ ELEMENTWISE: dict[str, tuple[int, tuple[str, ...]]] = {
     **dict.fromkeys(("and_", "or_", "xor"), (2, _BITS)),
     **dict.fromkeys(("lshift", "rshift", "div_trunc"), (2, _INTEGERS)),
     **dict.fromkeys((*COMPARISONS, "maximum", "minimum"), (2, _ANY)),
-    **dict.fromkeys(("truediv", "atan2", "copysign", "hypot"), (2, _FLOATS)),
+    **dict.fromkeys(("truediv", "atan2", "copysign"), (2, _FLOATS)),
     **dict.fromkeys(("fmod", "power"), (2, _NUMBERS)),
     **dict.fromkeys((*MATH, "fast_sigmoid"), (1, _FLOATS)),
     "invert": (1, _BITS),

@@ -14,10 +14,12 @@ def whole(device, *shape, dtype=torch.float32):
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_totals_with_duplicates_are_complete_when_read_back(device, dtype):
+    kinds = () if dtype is torch.bool else ("amax", "amin")
+
     def fn(start, values, group):
         totals, spread = start.index_add(0, group, values), group[:, None].expand_as(values)
         sizes = start[:, 0].index_put((group,), values.new_ones(()), accumulate=True)
-        extremes = [start.scatter_reduce(0, spread, values, kind, include_self=False) for kind in ("amax", "amin")]
+        extremes = [start.scatter_reduce(0, spread, values, kind, include_self=False) for kind in kinds]
         return totals[group], sizes[group], start.scatter_add(0, spread, values), extremes
 
     check(

@@ -4,7 +4,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from support import DTYPES, FLOATS, check, check_calls, edge_values
+from fxfuser.report import Report
+
+from support import DTYPES, FLOATS, check, check_calls, edge_values, logging_backend, observe
 
 
 def extremes(x):
@@ -61,7 +63,14 @@ POOLS = {
 @pytest.mark.parametrize("name", POOLS)
 def test_images_forward_and_backward(device, name, memory_format):
     x = torch.randn(2, 4, 12, 14, device=device).to(memory_format=memory_format).requires_grad_()
-    check_calls(POOLS[name], [(x,)], dynamic=False)
+    if (name, device, memory_format) != ("average", "cuda", torch.channels_last):
+        check_calls(POOLS[name], [(x,)], dynamic=False)
+        return
+    # Eager's own gradient is wrong here (pytorch/pytorch#188344), so the reference is the CPU's.
+    ran = []
+    actual = observe(torch.compile(POOLS[name], backend=logging_backend(ran)), [x])
+    torch.testing.assert_close(actual, observe(POOLS[name], [x.detach().cpu().requires_grad_()]), check_device=False)
+    assert len(ran) == 2 and not Report(ran).fallbacks
 
 
 def test_max_pooling_over_ties_nan_and_minus_infinity(device):

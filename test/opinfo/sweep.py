@@ -2,7 +2,7 @@
 
 cd test && python -m opinfo.sweep [--table coverage.md] [--most 3] [--entries 60] [-k softmax] [--dynamic]
 
-It exits with 1 if any result is wrong. Importing `op_db` freezes torch's backend flags, so this is a program of its own.
+It exits with 1 if any result is wrong. Importing `op_db` freezes torch's backend flags, so this runs apart from pytest.
 """
 
 import argparse

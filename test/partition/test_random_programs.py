@@ -30,8 +30,6 @@ def inputs(draw):
             span = strides[dim] * sizes[dim]
     offset = draw(st.sampled_from([0, 0, 1, 4, 7]))
     dtype = draw(st.sampled_from([torch.float32, torch.float32, torch.float64, torch.int32, torch.int64]))
-    if not sizes and dtype is torch.float64:
-        dtype = torch.float32  # A graph that updates a float64 scalar is left to PyTorch; `test_backend` has that.
     storage = torch.randint(-4, 5, (offset + span,), generator=torch.Generator().manual_seed(span)).to(dtype)
     return storage.as_strided(sizes, strides, offset)
 
@@ -85,6 +83,16 @@ def reduction(draw, x):
     return draw(st.sampled_from([*choices, f"{{0}}.cumsum({dims[0]}) % 64"]))
 
 
+def lookup(draw, x):
+    """Sums of whole numbers do not depend on the order of a scatter's atomics."""
+    dim = draw(st.integers(0, max(0, x.dim() - 1)))
+    places = f"{{1}}.long() % {{0}}.size({dim})"
+    choices = [f"{{0}}.gather({dim}, {places})", f"{{0}}.index_select({dim}, ({places}).flatten()[:9])"]
+    choices += [f"{{0}}.scatter_add({dim}, {places}, {{1}}) % 64", f"{{0}}.scatter({dim}, {places}, 5)"]
+    choices += [f"{{0}}.argmax({dim})", f"{{0}}.min({dim})[0]", f"{{0}}.roll({draw(st.integers(-3, 3))}, {dim})"]
+    return draw(st.sampled_from(choices))
+
+
 def update(draw, x):
     # The right-hand side is fresh: eager does not define an update from an overlapping tensor.
     return draw(
@@ -109,7 +117,7 @@ def programs(draw):
     frozen = {name for name, value in values.items() if overlaps_itself(value)}
     for _ in range(draw(st.sampled_from([8, 12, 4, 16]))):
         first, second = (draw(st.sampled_from([*reversed(values), *list(values)[-2:] * 2])) for _ in range(2))
-        step = draw(st.sampled_from([pointwise, view, reduction, view, pointwise, update]))
+        step = draw(st.sampled_from([pointwise, view, reduction, view, pointwise, update, lookup]))
         template = step(draw, values[first])
         if step is update and first in frozen:
             continue
@@ -138,8 +146,11 @@ def programs(draw):
     return "\n".join([*lines, f"    return {', '.join([*returned, list(values)[-1]])},"]), args
 
 
-@pytest.mark.parametrize("part", range(4))
-def test_random_programs_match_eager(device, part):
+@pytest.mark.parametrize(("part", "sizes"), enumerate(["known", "known", "symbolic", "symbolic and tuned"]))
+def test_random_programs_match_eager(device, part, sizes, monkeypatch):
+    if "tuned" in sizes:
+        monkeypatch.setattr("fxfuser.lowering.variants.SMALL_WORK", 0)
+
     @seed(int(os.environ.get("FXFUSER_TEST_SEED", "0")) * 4 + part)
     @settings(max_examples=PROGRAMS // 4, deadline=None, database=None, suppress_health_check=list(HealthCheck))
     @given(programs())
@@ -153,6 +164,6 @@ def test_random_programs_match_eager(device, part):
             )
             for t in args
         ]
-        check(scope["program"], *moved, rtol=0, atol=0)
+        check(scope["program"], *moved, dynamic=sizes != "known", rtol=0, atol=0)
 
     matches_eager()

@@ -33,7 +33,7 @@ SIGNS = {
 # CUDA documents errors of up to 5 units in the last place for its math functions, and NumPy up to 4.
 # `fast_sigmoid` also loses what rounding its exponent loses. All other primitives must agree exactly.
 ULPS = {
-    **dict.fromkeys({*MATH, "atan2", "power", "hypot"} - {"sqrt", "floor", "ceil", "trunc", "rint"}, 9),
+    **dict.fromkeys({*MATH, "atan2", "power"} - {"sqrt", "floor", "ceil", "trunc", "rint"}, 9),
     "fast_sigmoid": 64,
 }
 ULPS["fma"] = 1  # The emulator rounds twice.

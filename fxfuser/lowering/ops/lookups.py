@@ -31,7 +31,7 @@ def embedding(element: Element, weight: Node, indices: Node, *training_options: 
 
 
 def _broadcast_indices(indices: Sequence[Node | None]) -> tuple[dict[int, Node], int, list[Size]]:
-    """The index tensor of each dimension that has one, where their common shape stands in the result, and that shape."""
+    """The index tensors by dimension, where their common shape stands in the result, and that shape."""
     indexed = {dim: tensor for dim, tensor in enumerate(indices) if tensor is not None}
     for tensor in indexed.values():
         _require_integers(tensor)
@@ -89,5 +89,7 @@ def gather(element: Element, x: Node, dim: int, indices: Node, sparse_grad: bool
 
 @op(aten.index_select.default, cost=MODERATE)
 def index_select(element: Element, x: Node, dim: int, indices: Node) -> Value:
+    if not x.layout.sizes:
+        return element.read(x)
     position = read_indices(element, indices, [dim] * len(indices.layout.sizes))
     return element.read_at(x, along_dim(element, x, dim, position))

@@ -39,7 +39,7 @@ def _formula(*overloads: Any, cost: int = TRIVIAL) -> Callable[[Callable[..., Va
 for _cost, _names in {
     MODERATE: ("exp", "exp2", "sqrt", "rsqrt", "tanh"),
     HEAVY: (
-        *("expm1", "log", "log2", "log10", "log1p", "erf", "erfc", "atan2", "hypot", "lgamma", "erfinv", "i0"),
+        *("expm1", "log", "log2", "log10", "log1p", "erf", "erfc", "erfinv", "atan2"),
         *("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh"),
     ),
     TRIVIAL: ("neg", "maximum", "minimum"),
@@ -56,15 +56,7 @@ for _name, _primitive in {"left": "lshift", "right": "rshift"}.items():
     _overloads = (_shift.Tensor, _shift.Tensor_Scalar, _shift.Scalar_Tensor, _operator.Tensor, _operator.Scalar)
     _formula(*_overloads)(functools.partial(apply, _primitive))
 
-for _name, _primitive in {
-    "erfcx": "erfcx",
-    "ndtri": "normcdfinv",
-    "i1": "i1",
-    "modified_bessel_i0": "i0",
-    "modified_bessel_i1": "i1",
-}.items():
-    _formula(getattr(aten, f"special_{_name}").default, cost=HEAVY)(functools.partial(apply, _primitive))
-
+_formula(aten.special_ndtri.default, cost=HEAVY)(functools.partial(apply, "normcdfinv"))
 _formula(aten.abs.default)(lambda x: x if x.dtype is DType.boolean else apply("absolute", x))
 _formula(aten.bitwise_not.default)(functools.partial(apply, "invert"))
 _formula(aten.copysign.Tensor, aten.copysign.Scalar)(functools.partial(apply, "copysign"))

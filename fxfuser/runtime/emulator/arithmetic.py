@@ -147,8 +147,7 @@ FUNCTIONS: dict[str, Callable[..., Array]] = {
     "minimum": _extreme(np.minimum, prefers_negative=True),
     "rsqrt": lambda array: 1 / np.sqrt(array),
     "erf": _through_torch(torch.erf),
-    "hypot": np.hypot,
-    "lgamma": _through_torch(torch.lgamma),
     "normcdfinv": _through_torch(torch.special.ndtri),
-    **{name: _through_torch(getattr(torch.special, name)) for name in ("erfc", "erfinv", "erfcx", "i0", "i1")},
+    "erfc": _through_torch(torch.erfc),
+    "erfinv": _through_torch(torch.erfinv),
 }

@@ -8,7 +8,7 @@ from fxfuser.runtime.dtypes import DType
 from fxfuser.runtime.gpu.registers import BIT, I32, Assembler
 
 _PREDICATES = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}
-_LIBDEVICE_NAMES = {"absolute": "fabs", "power": "pow", "i0": "cyl_bessel_i0", "i1": "cyl_bessel_i1"}
+_LIBDEVICE_NAMES = {"absolute": "fabs", "power": "pow"}
 
 
 def float_op(assembler: Assembler, name: str, dtype: DType, *operands: ir.Value) -> ir.Value:
