@@ -19,6 +19,7 @@ PROGRAMS = {
     "pointwise": lambda x: (x * 2 + x[:, :1] - x[0]).relu(),
     "transposes": lambda x: x.t().contiguous() + x.t()[:1],
     "slices": lambda x: (x[1:, 2:] * x[:-1, :-2], x.abs()[:, 1::2], x.neg()[-1], x[:, x.shape[1] // 2 :] + 1),
+    "single elements": lambda x: F.pad(torch.cat([x * 2, x]).t().contiguous().flatten(), (-1, 1))[2],
     "reshapes": lambda x: (x.t().reshape(-1) + x.flatten(), (x + 1).view(x.shape[1], -1).sum(1)),
     "reductions": lambda x: (x.sum(), x.sum(0), x.amax(1), x.mean(1), (x > 0).any(0), x.argmax(1), x.min(0)),
     "softmax": lambda x: (x.softmax(1), x.log_softmax(0)),

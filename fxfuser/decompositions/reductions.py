@@ -35,8 +35,8 @@ def log_softmax(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
 
 @decomposes(aten._softmax_backward_data.default, floats_only=True)
 def softmax_backward(gradient: Tensor, result: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
-    gradient, result = widened(gradient), widened(result)
-    return ((gradient - (gradient * result).sum(dim, keepdim=True)) * result).to(dtype).contiguous()
+    terms = widened(gradient) * widened(result)
+    return torch.addcmul(terms, widened(result), -terms.sum(dim, keepdim=True)).to(dtype).contiguous()
 
 
 @decomposes(aten._log_softmax_backward_data.default, floats_only=True)

@@ -224,9 +224,11 @@ def _floordiv(index: Index, divisor: Size) -> Index:
     whole, rest = _split(index, divisor)
     if at_most(rest.high + 1, divisor):
         return whole
+    if not rest.terms:
+        return whole + derived("//", rest.constant, divisor)
     if parts := _separate(rest, divisor):
         return whole + parts[1] // _exact(divisor, parts[0])
-    if rest.terms and (inner := _lone_digit(rest)):
+    if inner := _lone_digit(rest):
         base = None if inner.base is None else quotient(inner.base, divisor)
         if base is not None or inner.base is None:
             return whole + digit(inner.of, inner.unit * divisor, base)
@@ -238,10 +240,12 @@ def _mod(index: Index, modulus: Size) -> Index:
     _, rest = _split(index, modulus)
     if at_most(rest.high + 1, modulus):
         return rest
+    if not rest.terms:
+        return Index.of(derived("%", rest.constant, modulus))
     if parts := _separate(rest, modulus):
         factor, high, low = parts
         return high % _exact(modulus, factor) * factor + low
-    inner = _lone_digit(rest) if rest.terms else None
+    inner = _lone_digit(rest)
     if inner and (inner.base is None or quotient(inner.base, modulus) is not None):
         return inner.of % modulus if inner.unit == 1 else Index.of(Digit(inner.of, inner.unit, modulus))
     return Index.of(Digit(rest, 1, modulus))

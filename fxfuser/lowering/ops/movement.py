@@ -9,9 +9,9 @@ from fxfuser.lowering.element import Element
 from fxfuser.lowering.index import ZERO, Index, address, coordinates, dense
 from fxfuser.lowering.ir import Number, Unsupported, Value, in_range, where
 from fxfuser.lowering.ops.table import aten, fitting, op
-from fxfuser.partition.graph import Node
+from fxfuser.partition.graph import HostNumber, Node
 from fxfuser.partition.layout import Layout
-from fxfuser.sizes import Size, at_most, greatest, quotient
+from fxfuser.sizes import Size, at_most, greatest, least, quotient
 
 SCATTERED_VIEWS = {
     aten.slice_scatter.default: aten.slice.Tensor,
@@ -102,13 +102,14 @@ def roll(element: Element, x: Node, shifts: Sequence[Size], dims: Sequence[int] 
     return element.read_at(x, at)
 
 
-def _start(position: Size | None, size: Size) -> Size:
+def _start(position: Size | HostNumber | None, size: Size) -> Size:
     """A Python index, counted from the front."""
-    if position is None or (isinstance(position, Size) and at_most(0, position)):
-        return position or 0
-    if isinstance(position, Size) and at_most(position, -1):
-        return greatest(0, position + size)
-    raise Unsupported("the sign of its position is not known")
+    if isinstance(position, HostNumber):
+        raise Unsupported("its position is not known before it runs")
+    if position is None:
+        return 0
+    is_negative = least(1, greatest(0, -position))
+    return greatest(0, position + size * is_negative)
 
 
 def _overlay(element: Element, x: Node, source: Node, at: Sequence[Index], conditions: Iterable[Value]) -> Value:
