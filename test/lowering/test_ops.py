@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 
 import fxfuser
+from fxfuser.decompositions import decompositions
+from fxfuser.lowering.ops import OPS
 from fxfuser.runtime import launcher
 
 from support import DTYPES, FLOATS, INTEGERS, check, check_calls, edge_values, run_compiled, tensors
@@ -355,3 +357,16 @@ def test_as_strided_scatter_counts_from_the_start_of_the_storage(device):
     with pytest.warns(fxfuser.FallbackWarning, match="has moved"):
         launcher.warn_once.cache_clear()
         torch.testing.assert_close(compiled(pool[8:24]), fn(pool[8:24]))
+
+
+def test_every_pointwise_and_reduction_op_of_core_aten_is_lowered():
+    names = (
+        name.removeprefix("aten::").partition(".")
+        for name in torch._C._dispatch_get_all_op_names()
+        if name.startswith("aten::")
+    )
+    ops = [getattr(getattr(torch.ops.aten, name), overload or "default") for name, _, overload in names]
+    kinds = {torch.Tag.pointwise, torch.Tag.reduction}
+    wanted = {op for op in ops if torch.Tag.core in op.tags and kinds & set(op.tags) and not op._schema.is_mutable}
+    composite = {op for op in wanted if op.has_kernel_for_dispatch_key("CompositeImplicitAutograd")}
+    assert len(wanted) > 80 and wanted - composite - OPS.keys() - decompositions().keys() == set()

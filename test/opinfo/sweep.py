@@ -95,13 +95,21 @@ def main():
     results = collections.defaultdict(lambda: collections.defaultdict(Tally))
     context = multiprocessing.get_context("spawn")
     with concurrent.futures.ProcessPoolExecutor(options.jobs, context, start_worker, (options,)) as pool:
-        counts = pool.map(functools.partial(count_samples, options), pairs, chunksize=16)
+        is_one_shard = options.most and options.most <= SHARD
+        counts = (
+            [1] * len(pairs)
+            if is_one_shard
+            else pool.map(functools.partial(count_samples, options), pairs, chunksize=16)
+        )
         tasks = [(*pair, first) for pair, count in zip(pairs, counts, strict=True) for first in range(0, count, SHARD)]
-        for (name, dtype, _), tally in zip(tasks, pool.map(functools.partial(run, options), tasks), strict=True):
+        for done, tally in enumerate(pool.map(functools.partial(run, options), tasks)):
+            name, dtype, _ = tasks[done]
             results[name][dtype].add(tally)
             notes = [f"WRONG {line}" for line in tally.wrong] + [f"strides {line}" for line in tally.restrided[:1]]
             if options.verbose and (tally.left or tally.untraceable):
                 notes.append(f"left {name} {dtype}: {' '.join(tally.left)}{' untraceable' * bool(tally.untraceable)}")
+            if done % 200 == 199:
+                notes.append(f"{done + 1} of {len(tasks)} batches done")
             print(*notes, sep="\n", end="\n" * bool(notes), flush=True)
 
     total = functools.reduce(Tally.add, (t for by_dtype in results.values() for t in by_dtype.values()), Tally())
