@@ -11,7 +11,7 @@ setup(
     python_requires=">=3.11",
     packages=find_packages(include=["fxfuser", "fxfuser.*"]),
     package_data={"fxfuser": ["py.typed"], "fxfuser.viewer": ["*.html", "*.css", "*.js", "vendor/*"]},
-    install_requires=["torch>=2.11,<2.14", "numba-cuda>=0.30.4,<0.31", "networkx>=3.0", "numpy>=2.0", "sympy"],
+    install_requires=["torch>=2.11,<2.14", "numba-cuda>=0.30.4,<0.31", "networkx>=3.0", "numpy>=2.0", "sympy", "tqdm"],
     extras_require={
         # NVVM and nvJitLink, for the CUDA version that torch was built with.
         "cu12": ["numba-cuda[cu12]"],

@@ -15,6 +15,7 @@ from fxfuser.dump import dump
 from fxfuser.options import Options, read_options
 from fxfuser.rewrites.seeds import share_seeds
 from fxfuser.rewrites.views import see_through_detaches
+from fxfuser.runtime.gpu import workers
 from fxfuser.runtime.launcher import FallbackWarning, warn_once
 from fxfuser.runtime.overlap import UnplannedArguments
 from fxfuser.torch_internals import (
@@ -28,6 +29,7 @@ from fxfuser.torch_internals import (
 from fxfuser.tracing_faults import keep_channels_last, keep_copies, keep_strides, save_what_reads_updated_arguments
 
 NAME = "fxfuser"
+_NODES_WORTH_WORKERS = 64
 
 Runner = Callable[[list[Any]], Any]
 
@@ -45,6 +47,8 @@ def compile_module(
     module: fx.GraphModule, example_inputs: Sequence[Any], options: Options, runner: Callable[[CompiledGraph], Runner]
 ) -> Callable[..., Any]:
     """Splits a graph from Dynamo into ATen graphs, compiles each, and has `runner` say how it is called."""
+    if len(module.graph.nodes) >= _NODES_WORTH_WORKERS and any(getattr(x, "is_cuda", False) for x in example_inputs):
+        workers.start()
     keep_copies(module)
     keep_strides(module)
     keep_channels_last(module)

@@ -125,10 +125,11 @@ class _Lowering:
     def _check_types(self, nodes: Iterable[Node]) -> None:
         for node in nodes:
             is_relied_on = node in self.laid_out and node.parent is None and node not in self.updated
-            if is_relied_on and node.type and not node.type.batch and node.target is not torch.empty_strided:
-                if self.defined.issuperset(free_symbols(*node.layout.numbers)):
-                    traced = (*node.layout[:2], node.tensor.dtype)
-                    self.steps.append(Call(node.name, buffers.as_traced, (Ref(node.name), *traced, node.name)))
+            if not is_relied_on or not node.type or node.type.batch or node.target is torch.empty_strided:
+                continue
+            if self.defined.issuperset(free_symbols(*node.layout.numbers)):
+                traced = (*node.layout[:2], node.tensor.dtype)
+                self.steps.append(Call(node.name, buffers.as_traced, (Ref(node.name), *traced, node.name)))
 
     def _define_symbols(self, node: Node) -> None:
         for symbol in self.symbols_of.get(node, ()):

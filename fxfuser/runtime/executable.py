@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from fxfuser.runtime.launcher import Launcher
+from fxfuser.runtime.launcher import Launcher, compile_ahead
 from fxfuser.runtime.program import Call, Launch, Program, Ref, references, symbol_ref
 from fxfuser.sizes import Symbolic, formula
 
@@ -24,6 +24,7 @@ class Executable:
             {"run": 1, "arguments": 1, "slice": 1, "min": 1, "max": 1, **dict.fromkeys(keyword.kwlist, 1)}
         )
         self.launchers: dict[Launch, Launcher] = {}
+        compile_ahead([step for step in program.steps if isinstance(step, Launch)])
         for name, value in program.constants.items():
             self._globals[self._variable(name)] = value
         self.source = "\n    ".join(["def run(arguments):", *self._body(program)]) + "\n"

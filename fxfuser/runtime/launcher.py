@@ -1,7 +1,9 @@
 """Builds a launch's kernels for its device, and falls back to PyTorch if that fails."""
 
+import contextlib
 import functools
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -38,12 +40,27 @@ def warn_once(category: type[Warning], message: str) -> None:
 @functools.cache
 def build(kernel: Kernel, device: torch.device) -> Built:
     if device.type == "cuda":
-        # Numba takes a second to import, and the emulator does not need it.
+        # The emulator needs none of the CUDA libraries.
         from fxfuser.runtime.gpu.driver import LoadedKernel
 
         return LoadedKernel(kernel, device.index)
     warn_once(EmulatorWarning, "fxfuser runs CPU tensors in its emulator, which is for checking and not for speed")
     return EmulatedKernel(kernel)
+
+
+def compile_ahead(launches: Sequence[Launch]) -> None:
+    """Compiles, side by side, the kernels of a call at the traced sizes. That is the call that comes next."""
+    by_device: dict[torch.device, list[Kernel]] = defaultdict(list)
+    for launch in (launch for launch in launches if launch.device.type == "cuda"):
+        with contextlib.suppress(Exception):  # Its launcher meets the same failure, and reports it.
+            is_traced = all(symbol.name.startswith("s") for symbol in launch.symbols)  # Sizes from data have no hint.
+            if is_traced and (variant := launch.choose({symbol: symbol.hint for symbol in launch.symbols})):
+                by_device[launch.device].append(variant.kernel)
+    for device, kernels in by_device.items():
+        with contextlib.suppress(Exception):
+            from fxfuser.runtime.gpu.cubins import compile_together
+
+            compile_together(kernels, torch.cuda.get_device_capability(device))
 
 
 def _unaligned(parameter: Parameter) -> Parameter:

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from fxfuser.runtime.gpu.driver import compile_cubin
+from fxfuser.runtime.gpu.cubins import compile_cubin
 from fxfuser.runtime.gpu.numba_binding import compile_ptx
 
 from support import kernels_of, run_compiled

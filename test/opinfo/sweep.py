@@ -15,6 +15,7 @@ import os
 import random
 import re
 import sys
+import tempfile
 import warnings
 from pathlib import Path
 
@@ -124,4 +125,6 @@ def main():
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ["FXFUSER_CACHE_DIR"] = cache  # Its thousands of kernels would crowd out the user's.
+        sys.exit(main())

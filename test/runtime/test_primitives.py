@@ -8,7 +8,8 @@ import torch
 
 from fxfuser.runtime.dtypes import DType
 from fxfuser.runtime.emulator import EmulatedKernel
-from fxfuser.runtime.gpu.driver import LoadedKernel, compile_cubin
+from fxfuser.runtime.gpu.cubins import compile_cubin
+from fxfuser.runtime.gpu.driver import LoadedKernel
 from fxfuser.runtime.kernel import Kernel, Parameter
 from fxfuser.runtime.launcher import build
 from fxfuser.runtime.primitives import (

@@ -1,4 +1,4 @@
-"""Links PTX to a cubin, loads it, and launches it on torch's current stream."""
+"""Loads a kernel's cubin, and launches it on torch's current stream."""
 
 import ctypes
 import functools
@@ -9,41 +9,18 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from cuda.bindings import driver, nvjitlink
+from cuda.bindings import driver
 
-from fxfuser.runtime.gpu.numba_binding import compile_ptx
-from fxfuser.runtime.kernel import Kernel, KernelBuildError
+from fxfuser.runtime.gpu.cubins import cubin_of
+from fxfuser.runtime.kernel import Kernel
 from fxfuser.runtime.primitives import Number, TableType
 from fxfuser.torch_internals import current_stream_handle
-
-OLDEST_CAPABILITY = (8, 0)
 
 
 def _checked(status: Any, *results: Any) -> Any:
     if status:
         raise RuntimeError(f"CUDA driver error: {driver.cuGetErrorString(status)[1].decode()} ({status.name})")
     return results[0] if results else None
-
-
-@functools.cache
-def compile_cubin(kernel: Kernel, capability: tuple[int, int]) -> bytes:
-    """A cubin loads on any driver of its CUDA major version; PTX needs one as new as NVVM."""
-    if capability < OLDEST_CAPABILITY:
-        raise KernelBuildError(f"fxfuser needs compute capability 8.0 or later, and this GPU has {capability}")
-    ptx = compile_ptx(kernel, capability).encode()
-    linker = nvjitlink.create(1, [f"-arch=sm_{capability[0]}{capability[1]}"])
-    try:
-        nvjitlink.add_data(linker, nvjitlink.InputType.PTX, ptx, len(ptx), kernel.name)
-        nvjitlink.complete(linker)
-        cubin = bytearray(nvjitlink.get_linked_cubin_size(linker))
-        nvjitlink.get_linked_cubin(linker, cubin)
-    except nvjitlink.nvJitLinkError as error:
-        log = bytearray(nvjitlink.get_error_log_size(linker))
-        nvjitlink.get_error_log(linker, log)
-        raise KernelBuildError(f"{error}: {log.decode(errors='replace').strip(chr(0))}") from error
-    finally:
-        nvjitlink.destroy(linker)
-    return bytes(cubin)
 
 
 @functools.cache
@@ -78,7 +55,7 @@ class _Arguments(threading.local):
 
 class LoadedKernel:
     def __init__(self, kernel: Kernel, device_index: int) -> None:
-        cubin = compile_cubin(kernel, torch.cuda.get_device_capability(device_index))
+        cubin = cubin_of(kernel, torch.cuda.get_device_capability(device_index))
         self._context = _InContext(device_index)
         with self._context:
             module = _checked(*driver.cuModuleLoadData(cubin))

@@ -1,0 +1,66 @@
+"""Gets a kernel's cubin: from this process's memory, from the disk cache, from the workers, or by compiling it."""
+
+from collections.abc import Iterable
+
+from cuda.bindings import nvjitlink
+from tqdm import tqdm
+
+from fxfuser.runtime.gpu import cache, workers
+from fxfuser.runtime.kernel import Kernel, KernelBuildError
+
+Capability = tuple[int, int]
+
+OLDEST_CAPABILITY = (8, 0)
+_SECONDS_WITHOUT_A_BAR = 3
+
+_cubins: dict[tuple[Kernel, Capability], bytes] = {}
+
+
+def compile_cubin(kernel: Kernel, capability: Capability) -> bytes:
+    """A cubin loads on any driver of its CUDA major version; PTX needs one as new as NVVM."""
+    # Numba takes a second to import, and a warm cache does not need it.
+    from fxfuser.runtime.gpu.numba_binding import compile_ptx
+
+    if capability < OLDEST_CAPABILITY:
+        raise KernelBuildError(f"fxfuser needs compute capability 8.0 or later, and this GPU has {capability}")
+    ptx = compile_ptx(kernel, capability).encode()
+    linker = nvjitlink.create(1, [f"-arch=sm_{capability[0]}{capability[1]}"])
+    try:
+        nvjitlink.add_data(linker, nvjitlink.InputType.PTX, ptx, len(ptx), kernel.name)
+        nvjitlink.complete(linker)
+        cubin = bytearray(nvjitlink.get_linked_cubin_size(linker))
+        nvjitlink.get_linked_cubin(linker, cubin)
+    except nvjitlink.nvJitLinkError as error:
+        log = bytearray(nvjitlink.get_error_log_size(linker))
+        nvjitlink.get_error_log(linker, log)
+        raise KernelBuildError(f"{error}: {log.decode(errors='replace').strip(chr(0))}") from error
+    finally:
+        nvjitlink.destroy(linker)
+    return bytes(cubin)
+
+
+def _is_ready(kernel: Kernel, capability: Capability) -> bool:
+    if (kernel, capability) not in _cubins and (cubin := cache.load(kernel, capability)):
+        _cubins[kernel, capability] = cubin
+    return (kernel, capability) in _cubins
+
+
+def _keep(kernel: Kernel, capability: Capability, cubin: bytes) -> None:
+    _cubins[kernel, capability] = cubin
+    cache.store(kernel, capability, cubin)
+
+
+def cubin_of(kernel: Kernel, capability: Capability) -> bytes:
+    if not _is_ready(kernel, capability):
+        _keep(kernel, capability, compile_cubin(kernel, capability))
+    return _cubins[kernel, capability]
+
+
+def compile_together(kernels: Iterable[Kernel], capability: Capability) -> None:
+    """Has the workers compile what is missing. Whatever they fail on is left to `cubin_of`, which says why."""
+    missing = [kernel for kernel in dict.fromkeys(kernels) if not _is_ready(kernel, capability)]
+    missing.sort(key=lambda kernel: -len(kernel.source))  # The slowest must not start last.
+    results = workers.run(compile_cubin, [(kernel, capability) for kernel in missing])
+    options = {"unit": "kernel", "delay": _SECONDS_WITHOUT_A_BAR, "leave": False, "disable": None}
+    for position, cubin in tqdm(results, "fxfuser compiles", len(missing), **options) if len(missing) > 1 else ():
+        _keep(missing[position], capability, cubin)
