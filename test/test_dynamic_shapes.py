@@ -163,6 +163,19 @@ def test_kernels_run_on_both_sides_of_a_size_that_depends_on_data(device):
     assert "a tensor is empty in this call" in str(nothing_chosen)
 
 
+def test_a_failed_check_stops_a_later_update(device):
+    def fn(x, counts):
+        torch._check(counts.sum().item() > 0)
+        x.add_(1)
+
+    compiled, x = torch.compile(fn, backend="fxfuser", fullgraph=True), torch.zeros(3, device=device)
+    with torch._dynamo.config.patch(capture_scalar_outputs=True):
+        compiled(x, torch.tensor([1, 0], device=device))
+        with pytest.raises(RuntimeError, match="assertion failed"):
+            compiled(x, torch.tensor([-1, 0], device=device))
+    assert x.tolist() == [1, 1, 1]
+
+
 def test_explain_reports_marked_sizes_at_the_calls_values():
     x = torch.randn(6, 10)
     torch._dynamo.mark_dynamic(x, 0)

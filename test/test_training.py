@@ -226,6 +226,37 @@ def test_foreach_results_that_are_returned_or_used(device):
     check(fn, *(torch.randn(shape, device=device) for shape in [(3, 4), (9,), (2, 2), ()]))
 
 
+def old_values(a, b, index):
+    old = [a.clone(), b.clone()]
+    a[index] = 0.0
+    return torch._foreach_sub(old, [a, b])
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        old_values,
+        lambda a, b, _: torch._foreach_add([t.clone(memory_format=torch.channels_last) for t in (a, b)], 1),
+        lambda a, b, _: [t.signbit() for t in torch._foreach_mul([a, b], [0.0, -0.0])],
+    ],
+    ids=["an update in between", "a memory format", "zeros of both signs"],
+)
+def test_members_are_merged_only_where_that_changes_nothing(device, fn):
+    a, b = (torch.randn(n, 2, 3, 4, device=device).to(memory_format=torch.channels_last) for n in (3, 5))
+    assert check(fn, a, b, torch.tensor([0, 2], device=device), fallbacks=None).kernels
+
+
+def test_a_0d_member_keeps_its_own_promotion(device):
+    a, b, c = (
+        torch.full((2,), 0.1, device=device).half(),
+        torch.tensor(0.1, device=device).half(),
+        torch.tensor(0.09997, device=device),
+    )
+    assert check(
+        lambda a, b, c, d: torch._foreach_mul([a, b], [a > c, b > d]), a, b, c, c.clone(), fallbacks=None
+    ).kernels
+
+
 def test_uneven_lists_are_left_to_pytorch(device):
     a, b = torch.randn(2, 4, 4, device=device)
     check(lambda a, b: torch._foreach_add([a * 2, b], [b.t(), a]), a, b, fallbacks=["aten._foreach_add.List"])

@@ -27,6 +27,7 @@ _ALLOCATIONS = (
     aten.new_empty,
     aten.new_empty_strided,
 )
+_CHECKS = (aten._assert_scalar, aten._assert_async)
 _ITEM = aten._local_scalar_dense.default
 _NUMBER_TYPES: dict[Any, torch.dtype] = {
     **dict.fromkeys((float, torch.SymFloat), torch.float64),
@@ -70,7 +71,15 @@ def _ordering(
         follows[later].append(earlier)
     readers: dict[Node, list[Node]] = {storage: [] for written in writes.values() for storage in written}
     writer: dict[Node, Node] = {}
+    last_check: list[Node] = []
     for node in nodes:
+        if getattr(node.target, "overloadpacket", None) in _CHECKS:
+            last_check = [node]
+        elif node.kind is Kind.COMPUTE:
+            # A failed check must stop an update, and an access at a position that came from data.
+            views = (view for tensor in node.inputs for view in tensor.view_chain())
+            if node.updates_in_place or node.numbers or any(view.numbers for view in views):
+                follows[node] += last_check
         if node.kind in (Kind.COMPUTE, Kind.ATEN) or node.target is _ITEM:
             touched = [s for s in dict.fromkeys(s for need in node.needs for s in need.storages) if s in readers]
             follows[node] += [writer[storage] for storage in touched if storage in writer]

@@ -13,6 +13,7 @@ from torch import fx
 from torch.fx.experimental.symbolic_shapes import is_concrete_int
 
 from fxfuser.lowering.ops import OPS
+from fxfuser.lowering.ops.scatters import IN_PLACE
 from fxfuser.partition.layout import Layout
 from fxfuser.rewrites.editing import erase_update, fake_call, insert
 from fxfuser.torch_internals import fake_mode_of
@@ -22,6 +23,7 @@ aten = torch.ops.aten
 # A kernel's arguments have room for a dozen tables of this many pointers.
 _MOST_MEMBERS = 256
 _FILLS = (aten.full_like.default, aten.zeros_like.default, aten.ones_like.default, aten.copy.default)
+_UPDATES = {aten.copy_.default, *IN_PLACE.values()}
 _PLAIN_OPS = {
     "zero": {"default": aten.zeros_like.default},
     "copy": {"default": aten.copy.default},
@@ -44,11 +46,16 @@ class _Uneven(Exception):
 
 
 def batch_foreach_ops(graph: fx.Graph) -> None:
-    batcher = _Batcher()
+    batcher = _Batcher(graph)
     for node in list(graph.nodes):
         if form := _plain_form(node):
             batcher.replace(node, *form)
     batcher.merge_write_backs(graph)
+
+
+def _all_equal(arguments: Sequence[Any]) -> bool:
+    """`==` would take 1 for 1.0, and 0.0 for -0.0."""
+    return len(set(map(repr, arguments))) == 1
 
 
 def _plain_form(node: fx.Node) -> tuple[Any, tuple[Any, ...], dict[str, Any]] | None:
@@ -57,7 +64,7 @@ def _plain_form(node: fx.Node) -> tuple[Any, tuple[Any, ...], dict[str, Any]] | 
         return None
     name, overload = node.target.__name__.removeprefix("_foreach_").split(".")  # type: ignore[union-attr]
     args, kwargs = list(node.args), dict(node.kwargs)
-    if overload == "ScalarList" and isinstance(args[-1], Sequence) and len({(type(n), n) for n in args[-1]}) == 1:
+    if overload == "ScalarList" and isinstance(args[-1], Sequence) and _all_equal(args[-1]):
         overload, args[-1] = "Scalar", args[-1][0]
     target = _PLAIN_OPS.get(name, {}).get(overload)
     if name not in _PLAIN_OPS and overload == "default":
@@ -72,11 +79,7 @@ def _layouts(values: Sequence[Any]) -> tuple[Layout, ...]:
     """Of dense tensors of one type."""
     if not all(isinstance(value, torch.Tensor) and value.layout is torch.strided for value in values):
         raise _Uneven
-    if (
-        len({(v.dtype, v.device, v.is_neg(), v.is_conj()) for v in values}) > 1
-        or values[0].is_neg()
-        or values[0].is_conj()
-    ):
+    if any(v.is_neg() or v.is_conj() for v in values) or len({(v.dtype, v.device) for v in values}) > 1:
         raise _Uneven
     if not all(is_concrete_int(n) for value in values for n in (*value.shape, *value.stride())):
         raise _Uneven
@@ -91,7 +94,9 @@ def _walks(layouts: Sequence[Layout]) -> list[Any]:
 
 
 class _Batcher:
-    def __init__(self) -> None:
+    def __init__(self, graph: fx.Graph) -> None:
+        updates = itertools.accumulate(node.target in _UPDATES for node in graph.nodes)
+        self._updates_before = dict(zip(graph.nodes, updates, strict=True))
         self._lists: dict[Members, fx.Node] = {}
         self._computed: list[Members] = []
 
@@ -131,11 +136,14 @@ class _Batcher:
                 raise _Uneven
             operands.append(operand)
         stand_in = fake_call(target, tuple(operands), kwargs)
-        if (stand_in.dtype, stand_in.device, bool(stand_in.dim())) != (
-            values[0].dtype,
-            values[0].device,
-            any(v.dim() for v in values),
-        ):
+        is_scalar = {value.dim() == 0 for value in (*values, stand_in)}
+        tensors = (operand.meta.get("val") for operand in operands if isinstance(operand, fx.Node))
+        # A 0-d member among others promotes unlike them.
+        if len(is_scalar) > 1 and len({t.dtype for t in tensors if isinstance(t, torch.Tensor)}) > 1:
+            raise _Uneven
+        if (stand_in.dtype, stand_in.device) != (values[0].dtype, values[0].device):
+            raise _Uneven
+        if bool(stand_in.dim()) != any(value.dim() for value in values):
             raise _Uneven
         result = insert(at, target, tuple(operands), stand_in, kwargs)
         result.meta["batch"] = layouts
@@ -151,21 +159,25 @@ class _Batcher:
         first = members[0]
         if first.target not in OPS or not (first.target in _FILLS or torch.Tag.pointwise in first.target.tags):  # type: ignore[union-attr]
             return None
-        if any(
-            (m.target, m.kwargs, len(m.args), len(m.users)) != (first.target, first.kwargs, len(first.args), 1)
-            for m in members
+        if any(len(m.users) > 1 for m in members) or not _all_equal(
+            [(m.target, m.kwargs, len(m.args)) for m in members]
         ):
+            return None
+        # The op is computed again at `at`, so its operands must not have changed on the way there.
+        if any(self._updates_before.get(member) != self._updates_before.get(at) for member in members):
             return None
         args = []
         for column in zip(*(member.args for member in members), strict=True):
-            is_shared = all(arg is column[0] or (type(arg), arg) == (type(column[0]), column[0]) for arg in column)
+            is_shared = _all_equal(column)
             if not is_shared and not all(isinstance(arg, fx.Node) for arg in column):
                 return None
             args.append(column[0] if is_shared else list(column))
         if not any(isinstance(arg, list) for arg in args):
             return None
         try:
-            return self._apply(at, first.target, args, dict(first.kwargs), [member.meta["val"] for member in members])
+            # The members' own strides are kept, whatever asked for them.
+            kwargs = {name: value for name, value in first.kwargs.items() if name != "memory_format"}
+            return self._apply(at, first.target, args, kwargs, [member.meta["val"] for member in members])
         except _Uneven:
             return None
 

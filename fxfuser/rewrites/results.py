@@ -12,7 +12,7 @@ def split_results(graph: fx.Graph) -> None:
     for pick in graph.find_nodes(op="call_function", target=operator.getitem):
         call, position = pick.args
         if call.op == "call_function" and isinstance(position, int) and Result(call.target, position) in OPS:
-            with graph.inserting_before(pick):
+            with graph.inserting_before(call):
                 result = graph.call_function(Result(call.target, position), call.args, call.kwargs)
             result.meta.update(call.meta, val=pick.meta["val"])
             pick.replace_all_uses_with(result)

@@ -72,7 +72,7 @@ def serve() -> None:
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
     import fxfuser.runtime.gpu.numba_binding  # noqa: F401  (once, and not in each worker)
 
-    while sys.stdin.buffer.peek(1):  # type: ignore[attr-defined]
+    while sys.stdin.buffer.peek(1):  # type: ignore[union-attr]
         function, jobs = pickle.load(sys.stdin.buffer)
         # A worker closes its copy of the pipe, or the parent would not notice if this process died.
         with ProcessPoolExecutor(min(len(jobs), _cores()), multiprocessing.get_context("fork"), answers.close) as pool:
