@@ -9,7 +9,7 @@ demo: .venv/.demo
 	$(BIN)/python examples/gpt2.py
 
 test: .venv/.test
-	$(BIN)/python -m pytest -n auto --maxprocesses 8 $(ARGS)
+	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
 
 lint: .venv/.lint
 	$(BIN)/ruff check .

@@ -3,7 +3,8 @@
 python examples/train_gpt2.py [--steps 100]
 
 The model and its AdamW step are compiled. The text is Python's own documentation, byte by byte, so nothing is
-downloaded. Without a GPU a tiny model runs in the emulator.
+downloaded. The trained model then generates text, compiled and not.
+Without a GPU a tiny model runs in the emulator.
 """
 
 import argparse
@@ -47,13 +48,24 @@ def train(model, data, wrap):
     return torch.tensor(losses), torch.tensor(seconds)
 
 
+@torch.no_grad()
+def generate(model):
+    """Greedy tokens in float32 with a KV cache: eager's, and then the compiled model's."""
+    prompt = torch.tensor([list(b"The ")], device=DEVICE)
+    options = {"attention_mask": torch.ones_like(prompt), "max_new_tokens": LENGTHS[0] // 8, "use_cache": True}
+    options["no_repeat_ngram_size"] = 2  # So briefly trained, it would only ever write spaces.
+    expected = model.eval().generate(prompt, **options)
+    model.forward = torch.compile(model.forward, backend="fxfuser")
+    return expected, model.generate(prompt, **options)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--steps", type=int, default=100)
     steps = parser.parse_args().steps
     torch.manual_seed(0)
     no_dropout = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
-    config = GPT2Config(**SIZES, **no_dropout, bos_token_id=0, eos_token_id=0, use_cache=False)
+    config = GPT2Config(**SIZES, **no_dropout, bos_token_id=0, eos_token_id=0, pad_token_id=0, use_cache=False)
     model, data = GPT2LMHeadModel(config).to(DEVICE), list(batches(steps))
     model.loss_type = "ForCausalLM"
 
@@ -68,6 +80,10 @@ def main():
     print(f"Median step: eager {1000 * eager_seconds.median():.1f} ms, fxfuser {1000 * our_seconds.median():.1f} ms.")
     print(f"Its first two steps, which compile, took {our_seconds[:2].sum():.0f} s.")
     torch.testing.assert_close(ours, eager, rtol=0.02, atol=0)
+
+    expected, tokens = generate(model)
+    torch.testing.assert_close(tokens, expected)
+    print(f"generate() gives eager's {tokens.shape[1]} tokens: {''.join(map(chr, tokens[0].tolist()))!r}")
 
 
 if __name__ == "__main__":

@@ -2,7 +2,11 @@
 
 import collections
 import copy
+import os
 import re
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -148,3 +152,12 @@ def test_generate_with_a_cache_gives_eagers_tokens(device):
     model.forward = torch.compile(model.forward, backend=logging_backend(ran))
     assert torch.equal(model.generate(prompt, **options), expected) and len(expected[:, 7:].unique()) > 4
     assert len(ran) == 12 and len(set(ran)) <= 3 and Report(ran[-1:]).kernels
+
+
+def test_the_training_example_follows_eager():
+    root = Path(__file__).parents[1]
+    environment = {**os.environ, "CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": str(root)}
+    command = [sys.executable, root / "examples/train_gpt2.py", "--steps=4"]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0 and "gives eager's 6 tokens" in result.stdout, result.stderr
+    assert "EmulatorWarning" in result.stderr and "FallbackWarning" not in result.stderr

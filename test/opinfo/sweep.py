@@ -94,6 +94,7 @@ def main():
     names = random.Random(options.seed).sample(names, min(len(names), options.entries or len(names)))
     pairs = [(n, d) for n in names for d in options.dtypes if entries()[n].supports_dtype(DTYPES[d], options.device)]
     results = collections.defaultdict(lambda: collections.defaultdict(Tally))
+    total = Tally()
     context = multiprocessing.get_context("spawn")
     with concurrent.futures.ProcessPoolExecutor(options.jobs, context, start_worker, (options,)) as pool:
         is_one_shard = options.most and options.most <= SHARD
@@ -106,14 +107,14 @@ def main():
         for done, tally in enumerate(pool.map(functools.partial(run, options), tasks)):
             name, dtype, _ = tasks[done]
             results[name][dtype].add(tally)
+            total.add(tally)
             notes = [f"WRONG {line}" for line in tally.wrong] + [f"strides {line}" for line in tally.restrided[:1]]
             if options.verbose and (tally.left or tally.untraceable):
                 notes.append(f"left {name} {dtype}: {' '.join(tally.left)}{' untraceable' * bool(tally.untraceable)}")
             if done % 200 == 199:
-                notes.append(f"{done + 1} of {len(tasks)} batches done")
+                notes.append(f"{done + 1} of {len(tasks)} batches done: {total.right} right, {len(total.wrong)} wrong")
             print(*notes, sep="\n", end="\n" * bool(notes), flush=True)
 
-    total = functools.reduce(Tally.add, (t for by_dtype in results.values() for t in by_dtype.values()), Tally())
     complete = sum(map(is_complete, results.values()))
     print(
         f"{total.right} right, {len(total.wrong)} wrong, {total.untraceable} untraceable; {total.kernels} kernels ran;"
