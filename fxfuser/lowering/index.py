@@ -140,6 +140,10 @@ class Index:
 
         return total([(replaced(atom), size(scale)) for atom, scale in self.terms]) + size(self.constant)
 
+    def divisions(self) -> int:
+        """How many digits it has when written out."""
+        return sum(1 + atom.of.divisions() for atom, _ in self.terms if isinstance(atom, Digit))
+
     def atoms(self) -> list[Atom]:
         """Every atom, those inside digits first."""
         nested = [inner for atom, _ in self.terms if isinstance(atom, Digit) for inner in atom.of.atoms()]

@@ -12,6 +12,8 @@ from fxfuser.sizes import Size
 
 # Ops read at several offsets multiply: a chain of stencils grows exponentially.
 MOST_EVALUATIONS = 384
+# So do the divisions in an offset, where each op of a chain shifts coordinates that may carry.
+_MOST_DIVISIONS = 400
 _MOST_DEPTH = 24
 
 _Request = tuple[Node, Index, Guard]
@@ -37,6 +39,8 @@ class Inliner:
         self.row_lengths: dict[Node, Size] = {}
         self._lookups: dict[Value, Lookup] = {}
         self._path: list[_Request] = []
+        self._offsets: set[Index] = set()
+        self._divisions = 0
 
     def evaluate(self, op: Node, offset: Index) -> Value:
         pending: list[tuple[_Request, list[_Request]]] = [((op, offset, ()), [])]
@@ -64,6 +68,11 @@ class Inliner:
         request = (base, offset, guard)
         if (value := self.values.get(request)) is not None:
             return value
+        if offset not in self._offsets and len(self._ops) > 1:
+            self._offsets.add(offset)
+            self._divisions += offset.divisions()
+            if self._divisions > _MOST_DIVISIONS:
+                raise Unsupported("the kernel's indices would be too large to compile quickly")
         if base not in self._ops:
             value = ir.Load(base, offset, guard, dtype_of(base))
         elif len(self._path) == _MOST_DEPTH:

@@ -370,3 +370,14 @@ def test_every_pointwise_and_reduction_op_of_core_aten_is_lowered():
     wanted = {op for op in ops if torch.Tag.core in op.tags and kinds & set(op.tags) and not op._schema.is_mutable}
     composite = {op for op in wanted if op.has_kernel_for_dispatch_key("CompositeImplicitAutograd")}
     assert len(wanted) > 80 and wanted - composite - OPS.keys() - decompositions().keys() == set()
+
+
+def test_a_chain_of_shifted_writes_is_cut_before_its_indices_explode(device):
+    def wrapped(x):
+        for dim in (0, 1, 2):
+            x = x.slice_scatter(x.narrow(dim, 5, 2), dim, 0, 2)
+            x = x.slice_scatter(x.narrow(dim, 2, 1), dim, 7, 8)
+        return x
+
+    report = check(lambda x: wrapped(F.pad(x, (2, 1) * 3)), torch.randn(5, 5, 5, device=device))
+    assert len(report.kernels) <= 3 and max(len(kernel.source) for kernel in report.kernels) < 20_000

@@ -108,6 +108,18 @@ def is_as_accurate(ours, eagers, exact):
     )
 
 
+def divides_an_integer_by_zero(op, sample):
+    """Eager raises for that on a CPU. On a GPU it gives a value that nothing specifies."""
+    args, kwargs = tree_map(
+        lambda v: v.cpu() if isinstance(v, torch.Tensor) else v, ((sample.input, *sample.args), sample.kwargs)
+    )
+    try:
+        op(*tree_map(copied, args), **kwargs)
+    except Exception as error:
+        return "ZeroDivisionError" in str(error)
+    return False
+
+
 def steps(tensor):
     is_dense = isinstance(tensor, torch.Tensor) and tensor.layout is torch.strided and tensor.numel()
     return [step for size, step in zip(tensor.shape, tensor.stride(), strict=True) if size > 1] if is_dense else None
@@ -154,7 +166,7 @@ def judge(info, sample, label, dynamic=False):
                 tally.restrided.append(f"{label}: strides {steps(ours)}, and eager has {steps(theirs)}")
             if kind == "result" and info.name in UNINITIALISED:
                 ours, theirs = torch.zeros_like(ours), torch.zeros_like(theirs)
-            if problem := difference(ours, theirs):
+            if (problem := difference(ours, theirs)) and not divides_an_integer_by_zero(op, sample):
                 exact = exact or reference(op, sample)
                 if position >= len(exact[kind]) or not is_as_accurate(ours, theirs, exact[kind][position]):
                     tally.wrong.append(f"{label}: {kind} {position}: {problem}")

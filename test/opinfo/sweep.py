@@ -104,8 +104,9 @@ def main():
             else pool.map(functools.partial(count_samples, options), pairs, chunksize=16)
         )
         tasks = [(*pair, first) for pair, count in zip(pairs, counts, strict=True) for first in range(0, count, SHARD)]
-        for done, tally in enumerate(pool.map(functools.partial(run, options), tasks)):
-            name, dtype, _ = tasks[done]
+        futures = {pool.submit(run, options, task): task for task in tasks}
+        for done, future in enumerate(concurrent.futures.as_completed(futures)):
+            (name, dtype, _), tally = futures[future], future.result()
             results[name][dtype].add(tally)
             total.add(tally)
             notes = [f"WRONG {line}" for line in tally.wrong] + [f"strides {line}" for line in tally.restrided[:1]]
@@ -113,6 +114,8 @@ def main():
                 notes.append(f"left {name} {dtype}: {' '.join(tally.left)}{' untraceable' * bool(tally.untraceable)}")
             if done % 200 == 199:
                 notes.append(f"{done + 1} of {len(tasks)} batches done: {total.right} right, {len(total.wrong)} wrong")
+            if len(tasks) > 200 and done == len(tasks) - 4:
+                notes.append(f"still running: {[task for future, task in futures.items() if not future.done()]}")
             print(*notes, sep="\n", end="\n" * bool(notes), flush=True)
 
     complete = sum(map(is_complete, results.values()))
