@@ -125,6 +125,14 @@ def test_other_ways_to_ask_for_symbolic_sizes(device, how):
     assert len(set(ran)) == (1 if how == "marked" else 2) and not Report(ran).fallbacks
 
 
+def test_a_symbolic_size_of_one_broadcasts(device):
+    def fn(x):
+        column = x.abs()[:, 4::3]
+        return (x + column).sum(), x * x[:, 4::3], column.expand_as(x) + 1, x[column.long() % 2, x.long() % 2]
+
+    check_calls(fn, [(whole(device, *shape),) for shape in [(9, 5), (4, 6), (3, 7)]], graphs=None)
+
+
 def test_empty_and_single_elements(device):
     shapes = [(4, 6), (0, 6), (4, 0), (1, 6), (1, 1), (5, 7)]
     check_calls(lambda x: (x.exp().sum(0), x.sum() * 2, x.softmax(1)), [(whole(device, *s),) for s in shapes], graphs=5)

@@ -109,6 +109,8 @@ class Element:
         aligned: list[Size] = [0] * rank
         for dim, size, stride in zip(dims or range(rank - len(sizes), rank), sizes, strides, strict=True):
             if size != 1:
+                if typical(size) == 1 and size != self.layout.sizes[dim]:
+                    raise Unsupported("it is not known whether a symbolic size of one broadcasts")
                 aligned[dim] = stride
         offset = translate(self.offset, self.layout, Layout(self.layout.sizes, tuple(aligned), start))
         return self.source.read(operand, offset, self.guard).to(dtype)

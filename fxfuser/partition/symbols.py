@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 
 import sympy
 import torch
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from fxfuser.sizes import UNBOUNDED, Size, Symbol, derived, free_symbols, monomial, product
+from fxfuser.sizes import UNBOUNDED, Size, Symbol, derived, free_symbols, monomial, product, typical
 from fxfuser.torch_internals import expression_of, hint_and_lower_bound
 
 _OPERATIONS = {"FloorDiv": "//", "CleanDiv": "//", "Mod": "%", "PythonMod": "%", "Max": "max", "Min": "min"}
@@ -35,7 +36,10 @@ class Symbols:
             return number
         key = expression_of(number), is_distance
         if key not in self._sizes:
-            self._sizes[key] = self._convert(key[0], number, is_distance)
+            size = self._convert(key[0], number, is_distance)
+            # A formula that a guard holds at 1 must read as 1, since such a dimension broadcasts.
+            is_pinned = typical(size) in (0, 1) and statically_known_true(number == typical(size))
+            self._sizes[key] = typical(size) if is_pinned else size
         return self._sizes[key]
 
     def _convert(self, expression: Any, number: torch.SymInt, is_distance: bool) -> Size:

@@ -11,7 +11,7 @@ from fxfuser.lowering.ir import Unsupported, Value
 from fxfuser.lowering.ops.table import MODERATE, aten, op
 from fxfuser.partition.graph import Node
 from fxfuser.runtime.dtypes import DType
-from fxfuser.sizes import Size
+from fxfuser.sizes import Size, typical
 
 
 def _require_integers(indices: Any) -> None:
@@ -39,7 +39,7 @@ def _broadcast_indices(indices: Sequence[Node | None]) -> tuple[dict[int, Node],
     columns = ([shape[dim] for shape in shapes if len(shape) >= -dim] for dim in range(-max(map(len, shapes)), 0))
     # It leads the result, unless the indexed dimensions adjoin.
     first = min(indexed) if max(indexed) - min(indexed) == len(indexed) - 1 else 0
-    return indexed, first, [next((size for size in column if size != 1), 1) for column in columns]
+    return indexed, first, [max((size for size in column if size != 1), key=typical, default=1) for column in columns]
 
 
 def indexed_shape(x: Node, indices: Sequence[Node | None]) -> list[Size]:
