@@ -17,7 +17,7 @@ from fxfuser.rewrites.seeds import share_seeds
 from fxfuser.rewrites.views import see_through_detaches
 from fxfuser.runtime.gpu import workers
 from fxfuser.runtime.launcher import FallbackWarning, warn_once
-from fxfuser.runtime.overlap import UnplannedArguments
+from fxfuser.runtime.overlap import UnplannedArguments, refuse_gaps
 from fxfuser.torch_internals import (
     boxed,
     floats_stay_numbers,
@@ -26,7 +26,13 @@ from fxfuser.torch_internals import (
     no_autocast,
     register_backend,
 )
-from fxfuser.tracing_faults import keep_channels_last, keep_copies, keep_strides, save_what_reads_updated_arguments
+from fxfuser.tracing_faults import (
+    keep_channels_last,
+    keep_copies,
+    keep_strides,
+    save_what_reads_updated_arguments,
+    updated_and_returned_as_views,
+)
 
 NAME = "fxfuser"
 _NODES_WORTH_WORKERS = 64
@@ -49,6 +55,7 @@ def compile_module(
     """Splits a graph from Dynamo into ATen graphs, compiles each, and has `runner` say how it is called."""
     if len(module.graph.nodes) >= _NODES_WORTH_WORKERS and any(getattr(x, "is_cuda", False) for x in example_inputs):
         workers.start()
+    must_be_dense = updated_and_returned_as_views(module)
     keep_copies(module)
     keep_strides(module)
     keep_channels_last(module)
@@ -75,6 +82,8 @@ def compile_module(
     @hidden_from_dynamo
     def run(*args: Any) -> Any:
         try:
+            for position in must_be_dense:
+                refuse_gaps(args[position])
             return compiled(*args)
         except UnplannedArguments as reason:
             warn_once(FallbackWarning, f"fxfuser leaves a call to PyTorch: {reason}")

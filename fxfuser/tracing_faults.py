@@ -35,6 +35,13 @@ def _may_update(node: fx.Node) -> bool:
     return node.op.startswith("call") and (result is None or any(result is _value(n) for n in node.all_input_nodes))
 
 
+def _updated_storages(module: fx.GraphModule) -> set[int]:
+    """Those of the arguments that the graph may update."""
+    operands = (_value(operand) for node in module.graph.nodes if _may_update(node) for operand in node.all_input_nodes)
+    updated = {storage_identity(operand) for operand in operands if operand is not None}
+    return updated & {storage_identity(argument) for argument in _arguments(module)}
+
+
 def _copy_result(node: fx.Node, memory_format: torch.memory_format) -> None:
     with node.graph.inserting_after(node):
         copy = node.graph.call_function(torch.clone, (node,), {"memory_format": memory_format})
@@ -48,9 +55,7 @@ def keep_copies(module: fx.GraphModule) -> None:
     Functionalization stands a dense tensor in for an updated argument that has gaps. Left alone,
     such a call could then return an alias of the argument.
     """
-    operands = (_value(operand) for node in module.graph.nodes if _may_update(node) for operand in node.all_input_nodes)
-    updated = {storage_identity(operand) for operand in operands if operand is not None}
-    updated &= {storage_identity(argument) for argument in _arguments(module)}
+    updated = _updated_storages(module)
     calls = [n for n in module.graph.nodes if updated and n.op.startswith("call") and _name(n) in _VIEW_OR_COPY]
     for node in calls:
         source, result = _value(next(iter(node.all_input_nodes), None)), _value(node)
@@ -103,3 +108,19 @@ def save_what_reads_updated_arguments(joint: fx.GraphModule) -> None:
                 aliases.append(user)
             elif user.op == "call_function":
                 user.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+
+
+def updated_and_returned_as_views(module: fx.GraphModule) -> list[int]:
+    """The positions of arguments that must be dense, and start their storage, for the graph's results to be right.
+
+    At symbolic sizes, AOTAutograd rebuilds a returned view of an updated argument as if that were so.
+    """
+    placeholders = module.graph.find_nodes(op="placeholder")
+    if not any(isinstance(node.meta.get("example_value"), torch.SymInt) for node in placeholders):
+        return []
+    arguments = {id(argument) for argument in _arguments(module)}
+    results = map(_value, module.graph.output_node().all_input_nodes)
+    viewed = {storage_identity(result) for result in results if result is not None and id(result) not in arguments}
+    viewed &= _updated_storages(module)
+    values = enumerate(map(_value, placeholders))
+    return [position for position, value in values if value is not None and storage_identity(value) in viewed]

@@ -115,3 +115,15 @@ def test_arguments_traced_as_interleaved_still_get_kernels(device):
     pool = torch.zeros(4, 6, device=device)
     _, report = run_compiled(lambda x, y: x.add_(y + 1)[:0], pool[:, :3], pool[:, 3:])
     assert report.kernels and pool.sum(0).tolist() == [4, 4, 4, 0, 0, 0]
+
+
+@pytest.mark.parametrize("part", [slice(4, None), slice(None, None, 2)], ids=["offset", "gaps"])
+def test_a_returned_view_of_an_updated_slice_at_symbolic_sizes(device, part):
+    def fn(x):
+        return x.add_(1).reshape(4, -1), x * 2
+
+    pool = torch.randn(16, device=device)
+    assert check(fn, pool, dynamic=True).kernels
+    launcher.warn_once.cache_clear()
+    with pytest.warns(fxfuser.FallbackWarning, match="returns a view of an updated argument"):
+        check(fn, pool[part], dynamic=True)

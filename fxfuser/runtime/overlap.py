@@ -11,6 +11,11 @@ class UnplannedArguments(Exception):
     """Raised before the program has done anything. The message says what is different."""
 
 
+def refuse_gaps(tensor: torch.Tensor) -> None:
+    if tensor.storage_offset() or extent(tensor.shape, tensor.stride()) != tensor.numel():
+        raise UnplannedArguments("at symbolic sizes, it returns a view of an updated argument that is itself a slice")
+
+
 def refuse_offsets(tensors: Sequence[torch.Tensor], offsets: Sequence[int]) -> None:
     if any(tensor.storage_offset() != offset for tensor, offset in zip(tensors, offsets, strict=True)):
         raise UnplannedArguments("it addresses an argument's storage, in which that argument has moved")

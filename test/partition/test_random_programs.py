@@ -146,6 +146,7 @@ def programs(draw):
     return "\n".join([*lines, f"    return {', '.join([*returned, list(values)[-1]])},"]), args
 
 
+@pytest.mark.filterwarnings("ignore:.*returns a view of an updated argument:fxfuser.FallbackWarning")
 @pytest.mark.parametrize(("part", "sizes"), list(enumerate(["known", "known", "symbolic", "symbolic and tuned"])))
 def test_random_programs_match_eager(device, part, sizes, monkeypatch):
     if "tuned" in sizes:
