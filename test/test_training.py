@@ -212,6 +212,20 @@ def test_an_optimizer_step_takes_a_launch_or_two(device, name):
     assert all(kernel.name.startswith("foreach") for kernel in report.kernels)
 
 
+def test_a_changing_learning_rate_is_a_kernel_argument():
+    ours, eagers = ([nn.Parameter(torch.ones(size)) for size in (3, 5)] for _ in range(2))
+    ran, optimizers = [], [OPTIMIZERS["adamw"][0](parameters) for parameters in (ours, eagers)]
+    steps = torch.compile(optimizers[0].step, backend=logging_backend(ran)), optimizers[1].step
+    for count in range(1, 6):
+        for a, b in zip(ours, eagers, strict=True):
+            a.grad = b.grad = torch.randn_like(a)
+        for optimizer, step in zip(optimizers, steps, strict=True):
+            optimizer.param_groups[0]["lr"] = 0.1 / count
+            step()
+    torch.testing.assert_close(ours, eagers)
+    assert len(set(ran)) == 2 and not Report(ran).fallbacks
+
+
 def test_more_parameters_than_one_table_holds(device):
     report = assert_steps_as_eager(OPTIMIZERS["sgd"][0], device, [(k % 9 + 1,) for k in range(261)])
     assert len(report.kernels) == 2 and not report.fallbacks
