@@ -117,7 +117,7 @@ def broken_up(x):
 
 
 def test_it_covers_every_graph_and_their_backwards_in_run_order():
-    names = ["pointwise_sin", "full_exp_sum", "pointwise_mul", "pointwise_cos_mul"]
+    names = ["pointwise_sin", "full_exp_sum", "pointwise_exp_mul", "pointwise_cos_mul"]
     x = torch.ones(9, requires_grad=True)
     assert [kernel.name for kernel in fxfuser.explain(broken_up, x).kernels] == names
     # Where the call runs a backward graph itself, that graph still counts once.

@@ -38,7 +38,7 @@ def markdown(results, total, options, dtypes):
         f"| of those, samples with gradients | {total.with_gradients} |",
         f"| of those, samples that needed the float64 reference | {total.by_reference} |",
         f"| results with other strides than eager's | {len(total.restrided)} |",
-        f"| samples that torch cannot trace as one graph, with any backend | {total.untraceable} |",
+        f"| samples that torch cannot trace as one graph | {total.untraceable} |",
         "",
         "A cell counts the samples that are right; `n of m` means that torch cannot trace the others."
         " A `*` means that some left an op to PyTorch.",
