@@ -103,11 +103,12 @@ class KernelRules:
     @staticmethod
     def _reads(op: Node, region: Layout) -> list[tuple[Node, Layout]]:
         entry = OPS[op.target]
-        region = entry.domain(op) if entry.scatters else region
+        domain = entry.domain(op)
+        region = domain if entry.scatters else region
         if region.numel == 0:
             raise Unsupported("it scatters nothing")
         source, offset = _Reads(), walk(Index.of(Var("i", region.numel)), region)
-        entry.lower(Element(source, op, offset, (), entry.domain(op)), *op.args, **op.kwargs)
+        entry.lower(Element(source, op, offset, (), domain), *op.args, **op.kwargs)
         # Indices are needed whole: PyTorch checks them all, should this op's kernel fail to build.
         exact = [] if source.has_lookups else source.footprints
         found = [(tensor.base, footprint or tensor.footprint) for tensor, footprint in exact]

@@ -81,8 +81,7 @@ class Node:
     def storages(self) -> tuple["Node", ...]:
         """`storage`; and for a list that was gathered from other tensors, theirs too."""
         storage = self.storage
-        is_gathered = storage.kind is Kind.META and storage.type is not None and storage.type.batch is not None
-        return (storage, *(member.storage for member in storage.inputs)) if is_gathered else (storage,)
+        return (storage, *(member.storage for member in storage.inputs)) if storage.target is list else (storage,)
 
     @property
     def updates_in_place(self) -> bool:

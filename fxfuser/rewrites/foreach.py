@@ -14,6 +14,7 @@ from torch.fx.experimental.symbolic_shapes import is_concrete_int
 
 from fxfuser.lowering.ops import OPS
 from fxfuser.lowering.ops.scatters import IN_PLACE
+from fxfuser.lowering.schedules.base import divided_up
 from fxfuser.partition.layout import Layout
 from fxfuser.rewrites.editing import erase_update, fake_call, insert
 from fxfuser.torch_internals import fake_mode_of
@@ -104,7 +105,7 @@ class _Batcher:
         values, picks = node.meta["val"], {user.args[1]: user for user in node.users if user.target is operator.getitem}
         if len(picks) < len(node.users):
             return
-        pieces = -(-len(values) // _MOST_MEMBERS)
+        pieces = divided_up(len(values), _MOST_MEMBERS)
         parts = [slice(*pair) for pair in itertools.pairwise(len(values) * k // pieces for k in range(pieces + 1))]
         try:
             results = [self._apply(node, target, _sliced(args, part), kwargs, values[part]) for part in parts]

@@ -54,12 +54,9 @@ def _write_back(
     later = [user for user in later if user.target is aten.copy_.default or not same_storage(user, old)]
     if len(later) != 1 or later[0].target is not aten.copy_.default or later[0].args[1] is not scatter:
         return None
-    escapes = any(user.op == "output" or user.target is aten.copy_.default for node in views for user in node.users)
+    users = (user for node in (scatter, *views) for user in node.users if user is not later[0])
+    escapes = any(user.op == "output" or user.target is aten.copy_.default for user in users)
     if escapes or any(view.target is aten.as_strided.default for view in views):
-        return None
-    if any(
-        user is not later[0] and (user.op == "output" or user.target is aten.copy_.default) for user in scatter.users
-    ):
         return None
     before, target, new = (node.meta["val"] for node in (old, later[0].args[0], scatter))  # type: ignore[union-attr]
     is_same = same_shape_and_strides(before, target) and same_shape_and_strides(before, new)

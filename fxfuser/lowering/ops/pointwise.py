@@ -10,7 +10,7 @@ import torch
 from fxfuser.lowering import ir
 from fxfuser.lowering.element import Element, dtype_of
 from fxfuser.lowering.ir import Number, Scalar, Unsupported, Value, apply, where
-from fxfuser.lowering.ops.table import HEAVY, MODERATE, TRIVIAL, aten, fitting, op
+from fxfuser.lowering.ops.table import HEAVY, MODERATE, TRIVIAL, aten, fitting, op, prims
 from fxfuser.partition.graph import HostNumber, Node
 from fxfuser.runtime.dtypes import FROM_TORCH, DType
 from fxfuser.runtime.primitives import COMPARISONS
@@ -86,7 +86,7 @@ def convert(element: Element, x: Node, **options: Any) -> Value:
     return element.read(x)
 
 
-@op(torch.ops.prims.convert_element_type.default)
+@op(prims.convert_element_type.default)
 def convert_element_type(element: Element, x: Node, dtype: torch.dtype) -> Value:
     return element.read(x)
 
