@@ -31,6 +31,9 @@ class Kernel:
     source: str
     parameters: tuple[Parameter, ...]
     threads: int
+    cluster: int = 1
+    """How many neighbouring blocks form a thread-block cluster."""
+    dynamic_shared_bytes: int = 0
 
 
 class Scratch(NamedTuple):

@@ -19,6 +19,7 @@ from fxfuser.runtime.dtypes import DType
 
 WARP = 32
 VECTOR_BYTES = 16
+PORTABLE_CLUSTER = 8
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from cuda.bindings import driver
 
 from fxfuser.runtime.gpu.cubins import cubin_of
 from fxfuser.runtime.kernel import Kernel
-from fxfuser.runtime.primitives import Number, TableType
+from fxfuser.runtime.primitives import PORTABLE_CLUSTER, Number, TableType
 from fxfuser.torch_internals import current_stream_handle
 
 
@@ -53,6 +53,17 @@ class _Arguments(threading.local):
         self.address = ctypes.addressof(self.pointers)
 
 
+def _raise_limits(function: Any, kernel: Kernel) -> None:
+    attributes = driver.CUfunction_attribute
+    if kernel.dynamic_shared_bytes:
+        limit = attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        _checked(*driver.cuFuncSetAttribute(function, limit, kernel.dynamic_shared_bytes))
+    if kernel.cluster > PORTABLE_CLUSTER:
+        _checked(
+            *driver.cuFuncSetAttribute(function, attributes.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1)
+        )
+
+
 class LoadedKernel:
     def __init__(self, kernel: Kernel, device_index: int) -> None:
         cubin = cubin_of(kernel, torch.cuda.get_device_capability(device_index))
@@ -60,20 +71,21 @@ class LoadedKernel:
         with self._context:
             module = _checked(*driver.cuModuleLoadData(cubin))
             self._function = _checked(*driver.cuModuleGetFunction(module, kernel.name.encode()))
+            _raise_limits(self._function, kernel)
         types = [parameter.type for parameter in kernel.parameters]
         lengths = [type.length if isinstance(type, TableType) else 1 for type in types]
         codes = ("d" if isinstance(type, Number) and type.dtype.is_float else "q" for type in types)
         self._pack = struct.Struct("".join(map("{}{}".format, lengths, codes))).pack_into
         self._has_tables = any(isinstance(type, TableType) for type in types)
         self._arguments = _Arguments(lengths)
-        self._threads, self._device_index = kernel.threads, device_index
+        self._threads, self._shared, self._device_index = kernel.threads, kernel.dynamic_shared_bytes, device_index
 
     def __call__(self, blocks: int, tensors: Sequence[Any], numbers: Sequence[Any] = ()) -> None:
         if self._has_tables:
             tensors, numbers = _flattened(tensors), _flattened(numbers)
         arguments, stream = self._arguments, current_stream_handle(self._device_index)
         self._pack(arguments.values, 0, *[tensor.data_ptr() for tensor in tensors], *numbers)
-        launch = (self._function, blocks, 1, 1, self._threads, 1, 1, 0, stream, arguments.address, 0)
+        launch = (self._function, blocks, 1, 1, self._threads, 1, 1, self._shared, stream, arguments.address, 0)
         if driver.cuLaunchKernel(*launch)[0]:
             # Nothing was launched. The usual cause: this thread has another device's context, or none.
             with self._context:

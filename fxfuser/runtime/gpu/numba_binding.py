@@ -154,5 +154,7 @@ def compile_ptx(kernel: Kernel, capability: tuple[int, int]) -> str:
     finally:
         if lacks_row_stack:
             del vars(np)["row_stack"]
+    if kernel.cluster > 1:  # Fixed in the binary, it needs no launch attribute.
+        ptx = ptx.replace(".maxntid", f".reqnctapercluster {kernel.cluster}, 1, 1\n.maxntid", 1)
     # Numba's mangled name would show in profiles.
     return ptx.replace(ptx.partition(".entry ")[2].partition("(")[0], kernel.name).replace(KERNEL_NAME, kernel.name)
