@@ -78,6 +78,9 @@ def parse():
     parser.add_argument("--table", type=Path, help="write the coverage table here")
     parser.add_argument("--most", type=int, help="at most this many samples of each entry and dtype")
     parser.add_argument("--entries", type=int, help="only this many entries")
+    parser.add_argument(
+        "--skip", type=int, default=0, help="leave out this many batches, to go on with a run that was cut short"
+    )
     parser.add_argument("--seed", type=int, default=0, help="picks the entries, the samples and their values")
     parser.add_argument("-k", default="", help="only entries whose name matches this regular expression")
     parser.add_argument("--dtypes", nargs="+", choices=DTYPES, default=list(DTYPES))
@@ -94,7 +97,7 @@ def main():
     names = random.Random(options.seed).sample(names, min(len(names), options.entries or len(names)))
     pairs = [(n, d) for n in names for d in options.dtypes if entries()[n].supports_dtype(DTYPES[d], options.device)]
     results = collections.defaultdict(lambda: collections.defaultdict(Tally))
-    total = Tally()
+    total, counted = Tally(), set()
     context = multiprocessing.get_context("spawn")
     with concurrent.futures.ProcessPoolExecutor(options.jobs, context, start_worker, (options,)) as pool:
         is_one_shard = options.most and options.most <= SHARD
@@ -104,16 +107,22 @@ def main():
             else pool.map(functools.partial(count_samples, options), pairs, chunksize=16)
         )
         tasks = [(*pair, first) for pair, count in zip(pairs, counts, strict=True) for first in range(0, count, SHARD)]
+        tasks = tasks[options.skip :]
         futures = {pool.submit(run, options, task): task for task in tasks}
         for done, future in enumerate(concurrent.futures.as_completed(futures)):
             (name, dtype, _), tally = futures[future], future.result()
             results[name][dtype].add(tally)
             total.add(tally)
+            counted.add(future)
             notes = [f"WRONG {line}" for line in tally.wrong] + [f"strides {line}" for line in tally.restrided[:1]]
             if options.verbose and (tally.left or tally.untraceable):
                 notes.append(f"left {name} {dtype}: {' '.join(tally.left)}{' untraceable' * bool(tally.untraceable)}")
-            if done % 200 == 199:
-                notes.append(f"{done + 1} of {len(tasks)} batches done: {total.right} right, {len(total.wrong)} wrong")
+            if done % 50 == 49:
+                reached = options.skip + next((k for k, f in enumerate(futures) if f not in counted), len(tasks))
+                notes.append(
+                    f"{done + 1} of {len(tasks)} batches done: {total.right} right, {len(total.wrong)} wrong;"
+                    f" --skip {reached} goes on from here"
+                )
             if len(tasks) > 200 and done == len(tasks) - 4:
                 notes.append(f"still running: {[task for future, task in futures.items() if not future.done()]}")
             print(*notes, sep="\n", end="\n" * bool(notes), flush=True)
