@@ -19,8 +19,8 @@ lint: .venv/.lint
 opinfo: .venv/.test
 	cd test && ../$(BIN)/python -m opinfo.sweep --table ../docs/coverage.md $(ARGS)
 
-bench: .venv/.demo
-	$(BIN)/python -m benchmarks.kernels
+bench: .venv/.bench
+	$(BIN)/python -m benchmarks.kernels $(ARGS)
 
 .venv/.torch:
 	$(PYTHON) -m venv .venv
@@ -28,7 +28,7 @@ bench: .venv/.demo
 	touch $@
 
 # NVVM must be of torch's CUDA version. Beside a CPU build any will do.
-.venv/.demo .venv/.test .venv/.lint: .venv/.%: setup.py .venv/.torch
+.venv/.demo .venv/.bench .venv/.test .venv/.lint: .venv/.%: setup.py .venv/.torch
 	cuda=$$($(BIN)/python -W ignore -c 'import torch; print((torch.version.cuda or "13").split(".")[0])') && \
 	$(BIN)/python -m pip install --quiet --editable ".[cu$$cuda,$*]"
 	touch $@

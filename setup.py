@@ -17,7 +17,9 @@ setup(
         "cu12": ["numba-cuda[cu12]"],
         "cu13": ["numba-cuda[cu13]"],
         "demo": ["transformers>=5.17,<6"],
+        "bench": ["transformers>=5.17,<6", "matplotlib>=3.8"],
         "test": [
+            "matplotlib>=3.8",
             "pytest",
             "pytest-xdist",
             "expecttest",

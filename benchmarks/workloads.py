@@ -1,21 +1,59 @@
 """Memory-bound programs, written as users write them.
 
-Each builds `(fn, args)` on a device. At the default `rows` they move several times an H100's L2 cache.
+Each builds a `Work` on a device. At 16,384 `rows` they move several times an H100's L2 cache.
 """
+
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 
 WORKLOADS = {}
+WIDTHS = (64, 127, 256, 512, 768, 1000, 2048, 4097, 8192, 16384, 32768, 50257, 131072, 262144)
+DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
+
+
+class Work(NamedTuple):
+    """Where an argument requires grad, the work is the forward and the backward pass together."""
+
+    fn: Callable
+    args: tuple
+    unread_bytes: int = 0
+    """Of the arguments, what no result depends on."""
 
 
 def workload(build):
-    WORKLOADS[build.__name__] = build
+    WORKLOADS[build.__name__] = lambda device, rows: Work(*build(device, rows))
     return build
 
 
-def normal(device, *shape, dtype=torch.bfloat16):
-    return torch.randn(shape, device=device, dtype=dtype)
+def normal(device, *shape, dtype=torch.bfloat16, grad=False):
+    return torch.randn(shape, device=device, dtype=dtype, requires_grad=grad)
+
+
+def rmsnorm(x, weight):
+    wide = x.float()
+    return weight * (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + 1e-6)).to(x.dtype)
+
+
+def layernorm(x, weight, bias):
+    return F.layer_norm(x, x.shape[-1:], weight, bias)
+
+
+def softmax(x):
+    return x.softmax(-1)
+
+
+# With the number of vectors that each takes beside its rows.
+ROW_OPS = {"softmax": (softmax, 0), "rmsnorm": (rmsnorm, 1), "layernorm": (layernorm, 2)}
+
+
+def row_op(op, dtype, width, device, rows):
+    """A point of the sweep. All have about as many elements as `rows` rows of 8,192."""
+    fn, vectors = ROW_OPS[op]
+    shapes = [(max(rows * 8192 // width, 2), width), *[(width,)] * vectors]
+    return Work(fn, tuple(normal(device, *shape, dtype=DTYPES[dtype]) for shape in shapes))
 
 
 @workload
@@ -46,16 +84,14 @@ def masked_where_with_slice(device, rows):
 def residual_rmsnorm(device, rows):
     def fn(x, residual, weight):
         h = x + residual
-        wide = h.float()
-        return h, weight * (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + 1e-6)).to(h.dtype)
+        return h, rmsnorm(h, weight)
 
     return fn, (normal(device, rows, 4096), normal(device, rows, 4096), normal(device, 4096))
 
 
 @workload
 def layernorm_768(device, rows):
-    args = normal(device, rows * 8, 768), normal(device, 768), normal(device, 768)
-    return lambda x, w, b: F.layer_norm(x, (768,), w, b), args
+    return layernorm, (normal(device, rows * 8, 768), normal(device, 768), normal(device, 768))
 
 
 @workload
@@ -68,7 +104,8 @@ def qkv_split_rope(device, rows):
         q, k, v = (t.unflatten(-1, (-1, 128)).transpose(1, 2) for t in qkv.split([4096, 1024, 1024], -1))
         return rope(q, cos, sin), rope(k, cos, sin), v
 
-    return fn, (normal(device, 4, rows // 4, 6144), normal(device, rows // 4, 128), normal(device, rows // 4, 128))
+    qkv = normal(device, 4, rows // 4, 6144)
+    return fn, (qkv, normal(device, rows // 4, 128), normal(device, rows // 4, 128)), qkv[..., 5120:].nbytes
 
 
 @workload
@@ -85,7 +122,7 @@ def masked_softmax(device, rows):
 
 @workload
 def softmax_128k(device, rows):
-    return lambda x: x.softmax(-1), (normal(device, rows // 8, 131072),)
+    return softmax, (normal(device, rows // 8, 131072),)
 
 
 @workload
@@ -95,19 +132,23 @@ def column_sum(device, rows):
 
 @workload
 def full_reduction(device, rows):
-    return lambda a, b: (a.float() - b.float()).square().mean(), (
-        normal(device, rows, 4096),
-        normal(device, rows, 4096),
-    )
+    return lambda a, b: F.mse_loss(a.float(), b.float()), (normal(device, rows, 4096), normal(device, rows, 4096))
+
+
+@workload
+def groupnorm_silu(device, rows):
+    args = normal(device, max(rows // 1024, 1), 256, 128, 128), normal(device, 256), normal(device, 256)
+    return lambda x, w, b: F.silu(F.group_norm(x, 32, w, b)), args
 
 
 @workload
 def embedding_layernorm(device, rows):
     def fn(ids, table, positions, w, b):
-        return F.layer_norm(F.embedding(ids, table) + positions, (1024,), w, b)
+        return layernorm(F.embedding(ids, table) + positions, w, b)
 
     ids = torch.randint(50257, (max(rows // 256, 1), 1024), device=device)
-    return fn, (ids, *(normal(device, *shape) for shape in [(50257, 1024), (1024, 1024), (1024,), (1024,)]))
+    table, *others = (normal(device, *shape) for shape in [(50257, 1024), (1024, 1024), (1024,), (1024,)])
+    return fn, (ids, table, *others), table[len(ids.unique()) :].nbytes
 
 
 @workload
@@ -128,3 +169,31 @@ def row_quantize_int8(device, rows):
         return (x / scale).round().to(torch.int8), scale
 
     return fn, (normal(device, rows, 8192),)
+
+
+@workload
+def swiglu_train(device, rows):
+    return lambda a, b: F.silu(a) * b, (normal(device, rows, 4096, grad=True), normal(device, rows, 4096, grad=True))
+
+
+@workload
+def rmsnorm_train(device, rows):
+    return rmsnorm, (normal(device, rows, 4096, grad=True), normal(device, 4096, grad=True))
+
+
+@workload
+def layernorm_train(device, rows):
+    return layernorm, tuple(normal(device, *shape, grad=True) for shape in [(rows, 4096), (4096,), (4096,)])
+
+
+@workload
+def cross_entropy_train(device, rows):
+    labels = torch.randint(50257, (rows // 4,), device=device)
+    return lambda x, y: F.cross_entropy(x.float(), y), (normal(device, rows // 4, 50257, grad=True), labels)
+
+
+@workload
+def batchnorm_relu_train(device, rows):
+    x = normal(device, max(rows // 128, 2), 256, 56, 56).to(memory_format=torch.channels_last).requires_grad_()
+    w, b = (normal(device, 256, dtype=torch.float32, grad=True) for _ in range(2))
+    return lambda x, w, b: F.batch_norm(x, None, None, w, b, training=True).relu(), (x, w, b)

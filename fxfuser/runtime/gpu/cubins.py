@@ -1,5 +1,6 @@
 """Gets a kernel's cubin: from this process's memory, from the disk cache, from the workers, or by compiling it."""
 
+import contextlib
 from collections.abc import Iterable
 
 from cuda.bindings import nvjitlink
@@ -57,10 +58,13 @@ def cubin_of(kernel: Kernel, capability: Capability) -> bytes:
 
 
 def compile_together(kernels: Iterable[Kernel], capability: Capability) -> None:
-    """Has the workers compile what is missing. Whatever they fail on is left to `cubin_of`, which says why."""
+    """Has the workers compile what is missing. The rest is compiled here, and a failure is left for `cubin_of`."""
     missing = [kernel for kernel in dict.fromkeys(kernels) if not _is_ready(kernel, capability)]
     missing.sort(key=lambda kernel: -len(kernel.source))  # The slowest must not start last.
     results = workers.run(compile_cubin, [(kernel, capability) for kernel in missing])
     options = {"unit": "kernel", "delay": _SECONDS_WITHOUT_A_BAR, "leave": False, "disable": None}
     for position, cubin in tqdm(results, "fxfuser compiles", len(missing), **options) if len(missing) > 1 else ():
         _keep(missing[position], capability, cubin)
+    for kernel in missing:
+        with contextlib.suppress(Exception):
+            cubin_of(kernel, capability)

@@ -1,0 +1,71 @@
+"""The benchmarks, at sizes that the emulator can run."""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from benchmarks import kernels
+from benchmarks.measuring import mismatches, times_between_markers
+from benchmarks.workloads import WORKLOADS
+
+ROOT = Path(__file__).parents[1]
+
+
+def run(module, *arguments):
+    command = [sys.executable, "-m", f"benchmarks.{module}", *map(str, arguments)]
+    environment = {**os.environ, "CUDA_VISIBLE_DEVICES": ""}
+    return subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=600)
+
+
+def test_the_kernel_benchmark_measures_and_its_results_can_be_shown_later(tmp_path):
+    saved, chart = tmp_path / "kernels.json", tmp_path / "kernels.svg"
+    tiny = ["--device", "cpu", "--rows", 4, "--rounds", 1, "--calls", 1, "--without", "inductor"]
+    measured = run("kernels", "rmsnorm_train", "sweep/softmax/bf16/127", *tiny, "--json", saved)
+    assert measured.returncode == 0, measured.stdout + measured.stderr
+    results = json.loads(saved.read_text())
+    assert [*results["cases"]["rmsnorm_train"]["microseconds"]] == ["eager", "fxfuser", "dynamic", "floor"]
+
+    results["cases"]["rmsnorm_train"].update(microseconds={"eager": 90, "inductor": 30, "fxfuser": 20, "floor": 10})
+    results["cases"]["sweep/softmax/bf16/127"]["wrong"] = ["planted"]
+    saved.write_text(json.dumps(results))
+    shown = run("kernels", "--load", saved, "--chart", chart)
+    assert "| geometric mean | 90.0 | 30.0 | 20.0 | 10.0 | 1.50 |" in shown.stdout
+    assert "WRONG: sweep/softmax/bf16/127: planted" in shown.stdout and shown.returncode == 1
+    assert "rmsnorm_train" in chart.read_text() and "softmax bf16" in chart.read_text()
+
+
+@pytest.mark.parametrize(
+    ("name", "per_row", "fixed"),
+    [
+        ("swiglu_train", 8 * 8192, 0),
+        ("rmsnorm_train", 5 * 8192, 3 * 8192),
+        ("adamw_step", 7 * 8192, 0),
+        ("masked_where_with_slice", 2 * 16384 + 256, 0),
+        ("qkv_split_rope", 2 * 10240 + 128, 0),
+    ],
+)
+def test_the_floor_reads_and_writes_each_tensor_once(name, per_row, fixed):
+    options = argparse.Namespace(device="cpu", rounds=1, calls=1)
+    assert kernels.check_and_time(WORKLOADS[name]("cpu", 8), {}, options)["floor_bytes"] == 8 * per_row + fixed
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_the_check_sees_one_wrong_element_among_tiny_ones(dtype):
+    exact = torch.randn(2, 1 << 18, dtype=torch.float64).softmax(-1)
+    eagers, wider = {"y": exact.to(dtype)}, lambda: {"y": exact}
+    assert mismatches({"y": exact.to(dtype)}, eagers, wider) == []
+    for wrong in (exact.max() / 8, torch.nan):
+        ours = exact.to(dtype)
+        ours[1, -1] += wrong
+        assert "y is off by" in mismatches({"y": ours}, eagers, wider)[0]
+
+
+def test_device_times_are_split_at_markers_and_survive_a_lost_event():
+    events = [("a", 2.0)] * 9 + [("b", 1.0)] * 20 + [("marker", 1.0)] + [("a", 5.0)] * 10 + [("marker", 1.0)]
+    assert times_between_markers(events, 10) == [{"a": 2.0, "b": 2.0}, {"a": 5.0}]
