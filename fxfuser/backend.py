@@ -27,9 +27,11 @@ from fxfuser.torch_internals import (
     register_backend,
 )
 from fxfuser.tracing_faults import (
+    keep_addcmul_whole,
     keep_channels_last,
     keep_copies,
     keep_strides,
+    mask_index_fills,
     save_what_reads_updated_arguments,
     updated_and_returned_as_views,
 )
@@ -57,7 +59,9 @@ def compile_module(
         workers.start()
     must_be_dense = updated_and_returned_as_views(module)
     keep_copies(module)
+    mask_index_fills(module)
     keep_strides(module)
+    keep_addcmul_whole(module)
     keep_channels_last(module)
 
     @hidden_from_dynamo

@@ -79,6 +79,14 @@ def hint_and_lower_bound(number: torch.SymInt, part: Any) -> tuple[int | None, i
     return int(hint) if hint.is_Integer else None, int(bound) if bound.is_Integer else None
 
 
+def typical_value(number: int | torch.SymInt) -> int:
+    """The traced value, with 1024 for each size from data. This adds no guard."""
+    if isinstance(number, int):
+        return number
+    traced = number.node.expr.xreplace(number.node.shape_env.backed_var_to_val)
+    return int(traced.subs(dict.fromkeys(traced.free_symbols, 1024)))
+
+
 def floats_stay_numbers() -> contextlib.AbstractContextManager[Any]:
     """Left alone, AOTAutograd makes a changing Python float a CPU tensor, or else compiles for each value."""
     return mock.patch.object(graph_compile, "tensorify_python_scalars", lambda *arguments: None)

@@ -1,11 +1,13 @@
 """Guards against the places where torch's tracing departs from eager."""
 
+from collections.abc import Callable
+
 import torch
 from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
 from fxfuser.rewrites.views import is_view
-from fxfuser.torch_internals import has_storage, memory_format_of, storage_identity
+from fxfuser.torch_internals import has_storage, memory_format_of, storage_identity, typical_value
 
 _VIEW_OR_COPY = {"contiguous", "reshape", "reshape_as", "flatten", "ravel"}
 _UPSAMPLING = ("interpolate", "upsample", "_upsample")
@@ -14,6 +16,7 @@ _LOSES_STRIDES = {
     *("zero_", "masked_fill_", "masked_scatter_", "tril_", "triu_", "cumsum_", "cumprod_"),
     *("index_add_", "index_copy_", "index_fill_", "scatter_", "scatter_add_", "scatter_reduce_"),
 }
+_TERMS: dict[object, Callable[..., torch.Tensor]] = {torch.mul: torch.addcmul, torch.div: torch.addcdiv}
 
 
 def _value(node: object) -> torch.Tensor | None:
@@ -71,9 +74,8 @@ def keep_strides(module: fx.GraphModule) -> None:
     """Rewrites `x.tril_()` and its kind as `x.copy_(x.clone().tril_())`, which keeps `x`'s strides."""
     for node in [n for n in module.graph.nodes if n.op == "call_method" and n.target in _LOSES_STRIDES]:
         value = _value(node)
-        if value is None or not all(isinstance(stride, int) for stride in value.stride()):
-            continue
-        if list(value.stride()) != sorted(value.stride(), reverse=True):
+        strides = [] if value is None else [*map(typical_value, value.stride())]
+        if strides != sorted(strides, reverse=True):
             with module.graph.inserting_before(node):
                 copy = module.graph.call_method("clone", node.args[:1])
                 result = module.graph.call_method(_name(node), (copy, *node.args[1:]), node.kwargs)
@@ -81,6 +83,41 @@ def keep_strides(module: fx.GraphModule) -> None:
                 added.meta.update(node.meta, example_value=None)
             node.target, node.args, node.kwargs = "copy_", (node.args[0], result), {}
             module.recompile()
+
+
+def keep_addcmul_whole(module: fx.GraphModule) -> None:
+    """Dynamo 2.13 splits `addcmul_` and its kind around a private `fma`, which rounds where eager does not."""
+    for node in [n for n in module.graph.nodes if str(n.target) == "prims.fma.default"]:
+        term, factor, start = node.args
+        whole = _TERMS.get(term.target) if _value(factor) is None and len(term.users) == 1 else None
+        if whole:
+            node.target, node.args, node.kwargs = whole, (start, *term.args), {"value": factor}
+        elif _value(factor) is not None:
+            node.target, node.args = torch.addcmul, (start, term, factor)
+        module.recompile()
+
+
+def _index_fill(input: torch.Tensor, dim: int, index: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+    filled = input.index_fill(dim, index, value.detach())
+    return torch.where(
+        torch.zeros_like(filled, dtype=torch.bool).index_fill_(dim, index, True), value.to(filled), filled
+    )
+
+
+def _index_fill_(input: torch.Tensor, dim: int, index: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+    return input.copy_(_index_fill(input, dim, index, value))
+
+
+def mask_index_fills(module: fx.GraphModule) -> None:
+    """The gradient for `index_fill`'s value goes through a `unique`, which torch 2.11 traces as one element long."""
+    for node in [n for n in module.graph.nodes if n.op.startswith("call") and _name(n) in _INDEX_FILLS]:
+        value = _value(node.kwargs.get("value", node.args[-1] if node.args else None))
+        if value is not None and value.requires_grad:
+            node.op, node.target = "call_function", _INDEX_FILLS[_name(node)]
+            module.recompile()
+
+
+_INDEX_FILLS = {"index_fill": _index_fill, "index_fill_": _index_fill_}
 
 
 def keep_channels_last(module: fx.GraphModule) -> None:

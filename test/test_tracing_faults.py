@@ -6,7 +6,7 @@ import torch
 import fxfuser
 from fxfuser.runtime import launcher
 
-from support import check, replica, run_compiled
+from support import check, check_calls, replica, run_compiled
 
 
 def test_a_reshape_of_an_updated_argument_copies_where_eager_does(device):
@@ -18,14 +18,34 @@ def test_a_reshape_of_an_updated_argument_copies_where_eager_does(device):
     check(fn, torch.randn(4, 6, device=device)[:, :3])
 
 
-def test_an_update_through_a_transposed_view_keeps_the_strides(device):
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_an_update_through_a_transposed_view_keeps_the_strides(device, dynamic):
     def fn(x):
         y = x.permute(0, 2, 1).reshape(4, -1)
         y.t().zero_()
         z = x.permute(2, 0, 1) + 1
         return y, z.masked_fill_(z > 1, 0), z.triu_()
 
-    check(fn, torch.randn(2, 4, 6, device=device))
+    check(fn, torch.randn(2, 4, 6, device=device), dynamic=dynamic)
+    check(lambda x: (x.t() * 2).tril_(), torch.randn(4, 6, device=device), dynamic=dynamic)
+
+
+def test_an_update_keeps_strides_that_come_from_data(device):
+    def fn(x):
+        return (x[x[:, 0] > 0].t() * 2).tril_(), (x.t()[:, x[:, 0] > 0].contiguous().t() * 2).triu_()
+
+    check(fn, torch.randn(16, 6, device=device), fallbacks=None)
+
+
+def test_scaled_updates_stay_one_op(device):
+    def fn(x, y, a, b):
+        return x.addcmul_(a, b, value=0.3), y.addcdiv_(a, b, value=-0.7)
+
+    args = [torch.randn(64, device=device, dtype=torch.bfloat16) for _ in range(4)]
+    expected = [result.bfloat16() for result in fn(*(arg.float() for arg in args))]
+    actual, report = run_compiled(fn, *args)
+    torch.testing.assert_close(list(actual), expected, rtol=0, atol=0)
+    assert len(report.kernels) == 1 and not report.fallbacks
 
 
 def test_an_update_of_a_float64_scalar_is_not_lost():
@@ -43,6 +63,19 @@ def assert_same_gradient(fn, *args, backward=lambda result, leaf: torch.autograd
     expected = fn(eagers[0].requires_grad_(), *eagers[1:])
     torch.testing.assert_close((backward(result, ours[0]), ours), (backward(expected, eagers[0]), eagers))
     assert report.kernels
+
+
+FILLS = {
+    "method": lambda value, x, index: x.index_fill(1, index, value),
+    "keyword": lambda value, x, index: torch.index_fill(x.t(), 0, index, value=value),
+    "in place": lambda value, x, index: (x.t() * 2).index_fill_(-2, index, value),
+}
+
+
+@pytest.mark.parametrize("fill", FILLS)
+def test_the_gradient_for_the_value_of_an_index_fill(device, fill):
+    args = torch.rand((), device=device), torch.randn(4, 6, device=device), torch.tensor([5, 0, 5, 2], device=device)
+    check_calls(FILLS[fill], [(args[0].requires_grad_(), args[1].requires_grad_(), args[2])], dynamic=False)
 
 
 READS = {

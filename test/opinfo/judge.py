@@ -14,6 +14,8 @@ from support import logging_backend
 
 # These return uninitialised memory, so only their types can be compared.
 UNINITIALISED = {"empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided"}
+# The positions of results that are so: flash attention's fourth is named `unused`.
+UNINITIALISED_RESULTS = {"torch.ops.aten._flash_attention_forward": (3,)}
 # The defaults of torch.testing.assert_close.
 TOLERANCES = {torch.float16: (1e-3, 1e-5), torch.bfloat16: (1.6e-2, 1e-5), torch.float32: (1.3e-6, 1e-5)}
 
@@ -164,7 +166,9 @@ def judge(info, sample, label, dynamic=False):
         for position, (ours, theirs) in enumerate(zip(actual[kind], eagers, strict=True)):
             if kind == "result" and steps(ours) != steps(theirs):
                 tally.restrided.append(f"{label}: strides {steps(ours)}, and eager has {steps(theirs)}")
-            if kind == "result" and info.name in UNINITIALISED:
+            if kind == "result" and (
+                info.name in UNINITIALISED or position in UNINITIALISED_RESULTS.get(info.name, ())
+            ):
                 ours, theirs = torch.zeros_like(ours), torch.zeros_like(theirs)
             if (problem := difference(ours, theirs)) and not divides_an_integer_by_zero(op, sample):
                 exact = exact or reference(op, sample)
