@@ -3,7 +3,7 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 
-.PHONY: demo test lint bench opinfo
+.PHONY: demo test lint bench bench-models opinfo
 
 demo: .venv/.demo
 	$(BIN)/python examples/gpt2.py
@@ -21,6 +21,9 @@ opinfo: .venv/.test
 
 bench: .venv/.bench
 	$(BIN)/python -m benchmarks.kernels $(ARGS)
+
+bench-models: .venv/.bench
+	$(BIN)/python -m benchmarks.models $(ARGS)
 
 .venv/.torch:
 	$(PYTHON) -m venv .venv

@@ -1,6 +1,6 @@
 """The benchmarks' results as pictures."""
 
-from benchmarks.tables import LABELS, workloads_and_sweep
+from benchmarks.tables import LABELS, MEASURES, workloads_and_sweep
 
 COLOURS = {"eager": "#b8b8b8", "inductor": "#e69f00", "fxfuser": "#0072b2"}
 
@@ -58,3 +58,22 @@ def draw_kernels(results, path):
         for axes in grid[-1]:
             axes.set_xlabel("row width", fontsize=8)
     _save(figure, f"Speed in % of a plain copy's, so higher is better ({results['machine']})", path)
+
+
+def draw_models(results, path):
+    figure = _figure(10, 2.8)
+    for axes, key in zip(figure.subplots(1, 3), ("wall_ms", "peak_gib", "first_call_s"), strict=True):
+        measured = {name: model[key] for name, model in results["models"].items() if model.get(key, {}).get("fxfuser")}
+        # Models differ in size, so each is drawn relative to its longest bar.
+        shown = {name: {k: v for k, v in values.items() if k in COLOURS} for name, values in measured.items()}
+        if shown:
+            _bars(
+                axes, {name: {k: v / max(values.values()) for k, v in values.items()} for name, values in shown.items()}
+            )
+        for bars, label in zip(
+            axes.containers, (k for k in COLOURS if all(k in v for v in shown.values())), strict=False
+        ):
+            axes.bar_label(bars, [f"{values[label]:.3g}" for values in shown.values()], padding=2, fontsize=8)
+        axes.set(xticks=[], xlim=(0, 1.15))
+        axes.set_title(MEASURES[key], fontsize=9)
+    _save(figure, f"Whole models; lower is better ({results['machine']})", path)

@@ -7,9 +7,6 @@ from statistics import fmean
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from fxfuser.backend import compile_module
-from fxfuser.options import read_options
-
 # The relative tolerances of torch.testing.assert_close.
 RTOL = {torch.float16: 1e-3, torch.bfloat16: 1.6e-2, torch.float32: 1.3e-6}
 # The profiler drops events that seem to lie outside its session.
@@ -18,6 +15,10 @@ _CLOCK_SKEW = 0.005
 
 def fxfuser_backend(graphs):
     """The strict backend. It appends what it compiles to `graphs`, so that a fallback cannot go unseen."""
+    # Importing a compiler is part of its first call.
+    from fxfuser.backend import compile_module
+    from fxfuser.options import read_options
+
     options = read_options(None, {"strict": True})
     return lambda module, inputs: compile_module(
         module, inputs, options, lambda g: graphs.append(g) or g.executable.run

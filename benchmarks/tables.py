@@ -64,3 +64,40 @@ def kernel_tables(results):
     if sweep:
         parts += ["fxfuser's share of copy bandwidth (and its speed / Inductor's)", _sweep_table(sweep)]
     return "\n\n".join([*parts, "\n".join(_notes(results["cases"]))]).strip()
+
+
+MEASURES = {
+    "wall_ms": "wall time, ms",
+    "device_ms": "device time, ms",
+    "peak_gib": "peak memory, GiB",
+    "first_call_s": "first call, s",
+    "kernels_compiled": "kernels compiled",
+}
+_MODEL_COLUMNS = {label: LABELS[label] for label in ("eager", "inductor", "fxfuser", "floor")} | {
+    "again": "second process"
+}
+
+
+def _model_row(name, title, values):
+    cells = ["" if values.get(label) is None else f"{values[label]:.3g}" for label in _MODEL_COLUMNS]
+    return [
+        f"{name}: {title}",
+        *cells,
+        f"{values['fxfuser'] / values['inductor']:.2f}" if values.get("inductor") and values.get("fxfuser") else "",
+    ]
+
+
+def model_tables(results, top=0):
+    models = results["models"].items()
+    rows = [_model_row(name, title, m[key]) for key, title in MEASURES.items() for name, m in models if key in m]
+    parts = [results["machine"], table(["", *_MODEL_COLUMNS.values(), "fxfuser / Inductor"], rows)]
+    for name, model in models:
+        for compiler, times in model.get("kernel_us", {}).items() if top else ():
+            rows = [[kernel[:80], time] for kernel, time in times.items()][:top]
+            parts.append(table([f"{name} under {LABELS[compiler]}", "µs"], rows))
+        if "left_to_pytorch" in model:
+            parts.append(f"{name} leaves to PyTorch: {', '.join(model['left_to_pytorch']['fxfuser'])}")
+        for compiler, problems in model.get("problems", {}).items():
+            text = "WRONG:" if compiler == "fxfuser" else "Inductor differs from eager in"
+            parts += [f"{text} {name}, {len(problems)} tensors: {'; '.join(problems[:3])}"] if problems else []
+    return "\n\n".join(parts)

@@ -40,6 +40,23 @@ def test_the_kernel_benchmark_measures_and_its_results_can_be_shown_later(tmp_pa
     assert "rmsnorm_train" in chart.read_text() and "softmax bf16" in chart.read_text()
 
 
+def test_the_model_benchmark_measures_and_its_results_can_be_shown_later(tmp_path):
+    saved, chart = tmp_path / "models.json", tmp_path / "models.svg"
+    tiny = ["--device", "cpu", "--tiny", "--rounds", 1, "--without", "inductor"]
+    measured = run("models", "gpt2", *tiny, "--json", saved)
+    assert measured.returncode == 0, measured.stdout + measured.stderr
+    results = json.loads(saved.read_text())
+    gpt2 = results["models"]["gpt2"]
+    assert gpt2["problems"] == {"fxfuser": []} and "aten.mm.default" in gpt2["left_to_pytorch"]["fxfuser"]
+
+    gpt2["wall_ms"] = {"eager": 40, "inductor": 25, "fxfuser": 20, "floor": 15}
+    gpt2["kernels_compiled"]["again"] = 1
+    saved.write_text(json.dumps(results))
+    shown = run("models", "--load", saved, "--chart", chart, "--top", 1)
+    assert "| gpt2: wall time, ms | 40 | 25 | 20 | 15 |  | 0.80 |" in shown.stdout and shown.returncode == 1
+    assert "first call" in chart.read_text()
+
+
 @pytest.mark.parametrize(
     ("name", "per_row", "fixed"),
     [

@@ -37,6 +37,7 @@ def test_an_update_keeps_strides_that_come_from_data(device):
     check(fn, torch.randn(16, 6, device=device), fallbacks=None)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="Dynamo splits them into plain ops, which no backend can tell")
 def test_scaled_updates_stay_one_op(device):
     def fn(x, y, a, b):
         return x.addcmul_(a, b, value=0.3), y.addcdiv_(a, b, value=-0.7)
