@@ -19,12 +19,17 @@ from fxfuser.runtime.gpu import workers
 from fxfuser.runtime.launcher import FallbackWarning, warn_once
 from fxfuser.runtime.overlap import UnplannedArguments, refuse_gaps
 from fxfuser.torch_internals import (
+    CallDuties,
     boxed,
+    duties_of_wrapper,
     floats_stay_numbers,
     hidden_from_dynamo,
+    is_autocast_on,
     is_plain_memory,
+    mark_dynamic_dims,
     no_autocast,
     register_backend,
+    set_grad_enabled,
 )
 from fxfuser.tracing_faults import (
     keep_addcmul_whole,
@@ -63,13 +68,19 @@ def compile_module(
     keep_strides(module)
     keep_addcmul_whole(module)
     keep_channels_last(module)
+    # Under autocast the wrapper also switches that off, and inside a compiler it is off already.
+    inputs, may_skip_wrapper = example_inputs, not is_autocast_on()
+    direct: list[Callable[..., Any]] = []
 
     @hidden_from_dynamo
     def compile_aten(role: str, aten_module: fx.GraphModule, example_inputs: Sequence[Any]) -> Runner:
         graph = compile_graph(aten_module, options, role)
         if options.dump:
             dump(graph, options.dump)
-        return boxed(_as_backward(runner(graph), aten_module) if role == "backward" else runner(graph))
+        run = runner(graph)
+        if role == "inference" and may_skip_wrapper and (duties := duties_of_wrapper(aten_module, inputs)):
+            direct.append(_as_inference(run, duties))
+        return boxed(_as_backward(run, aten_module) if role == "backward" else run)
 
     with floats_stay_numbers():
         compiled = aot_module_simplified(
@@ -82,6 +93,8 @@ def compile_module(
             decompositions=decompositions(options.eager_random),
             keep_inference_input_mutations=True,
         )
+    compiled = direct[0] if direct else compiled
+    inputs = ()  # A backward graph compiles later, and must not keep the first call's tensors until then.
 
     @hidden_from_dynamo
     def run(*args: Any) -> Any:
@@ -101,6 +114,28 @@ def _split_joint_graph(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
     see_through_detaches(joint.graph)
     save_what_reads_updated_arguments(joint)
     return min_cut_rematerialization_partition(joint, *args, **kwargs)
+
+
+def _as_inference(run: Runner, duties: CallDuties) -> Callable[..., Any]:
+    """Stands in for AOTAutograd's wrappers, which take longer than a launch."""
+    updated, dynamic_dims = duties
+
+    def inference(*args: Any) -> Any:
+        if updated:
+            torch.autograd.graph.increment_version([args[k] for k in updated])
+        if torch.is_grad_enabled():
+            set_grad_enabled(False)
+            try:
+                results = run([*args])
+            finally:
+                set_grad_enabled(True)
+        else:
+            results = run([*args])
+        for k, dims in dynamic_dims:
+            mark_dynamic_dims(results[k], dims)
+        return results
+
+    return inference
 
 
 def _as_backward(run: Runner, module: fx.GraphModule) -> Runner:

@@ -20,6 +20,8 @@ class Symbol(NamedTuple):
     lowest: int = 1
     operation: str = ""
     operands: tuple["Size", ...] = ()
+    is_from_data: bool = False
+    """Whether it depends on a tensor's values, so that its hint is only a guess."""
 
 
 Monomial = tuple[Symbol, ...]

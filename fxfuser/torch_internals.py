@@ -1,19 +1,35 @@
 """Every private torch name that fxfuser uses, so that a torch upgrade has one file to check."""
 
 import contextlib
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
 import torch._dynamo
 from functorch.compile import config as aot_config
+from torch import fx
+from torch._C._dynamo import guards
 from torch._decomp import decomposition_table
-from torch._functorch._aot_autograd import graph_compile
+from torch._functorch._aot_autograd import graph_compile, runtime_wrappers
+from torch._functorch._aot_autograd.descriptors import PlainAOTInput, PlainAOTOutput
+from torch._guards import TracingContext
 from torch._ops import HigherOrderOperator, OpOverload
 from torch._prims_common import suggest_memory_format
 
 __all__ = ["HigherOrderOperator", "OpOverload"]
+
+# These are on the path of each call, so they are torch's own functions and not wrappers. A CPU build lacks the first.
+current_stream_handle: Callable[[int], int] = getattr(torch._C, "_cuda_getCurrentRawStream", None)  # type: ignore[assignment]
+# Takes a tuple of sizes, a tuple of strides and a dtype.
+empty_on_current_gpu: Callable[..., torch.Tensor] = guards._empty_strided_cuda  # type: ignore[attr-defined]
+# Takes a tensor, sizes, strides, and an offset from that tensor's.
+reinterpret: Callable[..., torch.Tensor] = guards._reinterpret_tensor  # type: ignore[attr-defined]
+set_grad_enabled: Callable[[bool], None] = torch._C._set_grad_enabled
+mark_dynamic_dims: Callable[[torch.Tensor, set[int]], None] = (
+    getattr(runtime_wrappers, "mark_dynamo_propagated_dynamic_indices", None)
+    or runtime_wrappers.maybe_mark_dynamic_helper  # type: ignore[attr-defined]
+)
 
 
 def register_backend(name: str, backend: Callable[..., Any]) -> None:
@@ -35,9 +51,53 @@ def backward_compiled_with_forward() -> contextlib.AbstractContextManager[Any]:
     return aot_config.patch(force_non_lazy_backward_lowering=True)
 
 
-def current_stream_handle(device_index: int) -> int:
-    """The `CUstream` of `torch.cuda.current_stream()`, without the cost of its Python object."""
-    return torch._C._cuda_getCurrentRawStream(device_index)
+def without_python_layer(function: Callable[..., Any]) -> Callable[..., Any]:
+    """What an op's `__call__` forwards to."""
+    return function._op if type(function) is OpOverload else function
+
+
+def is_builtin(op: Any) -> bool:
+    """Whether `op` is torch's or ours, and so does only what its schema says."""
+    return getattr(op, "namespace", None) in ("aten", "prims", "fxfuser")
+
+
+class CallDuties(NamedTuple):
+    """What AOTAutograd's wrapper does around a call of an inference graph."""
+
+    updated: list[int]
+    """The arguments whose version it raises."""
+    dynamic_dims: list[tuple[int, set[int]]]
+    """The dimensions of results that it marks, so that the next graph takes them as symbolic."""
+
+
+def _facts_of_forward() -> Any:
+    context = TracingContext.try_get()
+    return context.fw_metadata if context else None
+
+
+def duties_of_wrapper(module: fx.GraphModule, inputs: Sequence[Any]) -> CallDuties | None:
+    """While the inference graph `module` compiles. None if the wrapper has more to do for Dynamo's `inputs`."""
+    facts, graph = _facts_of_forward(), module.graph
+    taken = [node.meta.get("desc") for node in graph.find_nodes(op="placeholder")]
+    given = graph.output_node().meta.get("desc")
+    is_plain = (
+        facts is not None
+        and taken == [PlainAOTInput(k) for k in range(len(inputs))]
+        and list(given or ()) == [PlainAOTOutput(k) for k in range(len(graph.output_node().args[0]))]  # type: ignore[arg-type]
+        and all(type(x) in (torch.Tensor, torch.nn.Parameter) for x in inputs if isinstance(x, torch.Tensor))
+        and not (facts.num_outputs_aliased or facts.num_mutated_inp_runtime_indices or facts.tokens)
+        and facts.grad_enabled_mutation is None
+        # It checks that custom ops keep to their schemas.
+        and all(is_builtin(n.target) for n in graph.nodes if isinstance(n.target, (OpOverload, HigherOrderOperator)))
+    )
+    if facts is None or not is_plain:
+        return None
+    dims = [(k, output.dynamic_dims) for k, output in enumerate(facts.output_info) if output.dynamic_dims]
+    return CallDuties(list(facts.mutated_graph_handled_indices_seen_by_autograd), dims)
+
+
+def is_autocast_on() -> bool:
+    return torch._C._is_any_autocast_enabled()
 
 
 def storage_identity(tensor: torch.Tensor) -> int:

@@ -141,15 +141,15 @@ def test_buffers_are_freed_after_their_last_use(monkeypatch):
         made.append(weakref.ref(tensor))
         return tensor
 
-    def layers(x, w):
+    def layers(x):
         for _ in range(6):
-            x = swish(x) @ w
+            x = swish(x).sort().values
         return x
 
     monkeypatch.setattr(buffers, "allocate", allocate)
     gc.disable()
     try:
-        run_compiled(layers, torch.randn(8, 8), torch.randn(8, 8))
+        run_compiled(layers, torch.randn(8, 8))
     finally:
         gc.enable()
     assert alive == [0] * 6

@@ -1,8 +1,8 @@
 """Lowers a plan to a program: a launch for each kernel partition, and calls for the rest."""
 
 import functools
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
 import torch
@@ -13,11 +13,22 @@ from fxfuser.partition.graph import Group, HostNumber, Kind, Node, in_program_or
 from fxfuser.partition.layout import TensorType
 from fxfuser.partition.plan import Partition, Plan
 from fxfuser.runtime import buffers
-from fxfuser.runtime.overlap import refuse_offsets, refuse_overlap
-from fxfuser.runtime.program import Call, Launch, Program, Ref, symbol_ref
+from fxfuser.runtime.overlap import overlap_check, refuse_offsets
+from fxfuser.runtime.program import Allocate, Call, Launch, Program, Ref, Step, View, without_unused
+from fxfuser.runtime.recycling import with_recycled_buffers
 from fxfuser.sizes import Symbol, free_symbols, static
+from fxfuser.torch_internals import is_builtin
 
 aten = torch.ops.aten
+
+# torch's own bindings take half the time of `torch.ops` to read their arguments.
+_BINDINGS: dict[Any, Callable[..., Any]] = {aten.convolution.default: torch.convolution}
+_BINDINGS_WITH_OUT: dict[Any, Callable[..., Any]] = {
+    aten.mm.default: torch.mm,
+    aten.addmm.default: torch.addmm,
+    aten.bmm.default: torch.bmm,
+    aten.baddbmm.default: torch.baddbmm,
+}
 
 
 @dataclass(frozen=True)
@@ -40,17 +51,17 @@ def _references(value: Any) -> Any:
 
 def _call(node: Node) -> Call:
     is_mapped = node.kind is not Kind.META and node.type is not None and node.type.batch is not None
-    function = buffers.for_each(node.target) if is_mapped else node.target
+    function = buffers.for_each(node.target) if is_mapped else _BINDINGS.get(node.target, node.target)
     return Call(node.name, function, _references(node.args), _references(node.kwargs))
 
 
-def _allocation(name: str, type: TensorType) -> Call:
+def _allocation(name: str, type: TensorType) -> Call | Allocate:
     sizes, strides, _ = type.layout
     if type.batch:
         layouts: Any = tuple(member[:2] for member in type.batch)
         return Call(name, functools.partial(buffers.allocate_each, layouts), (type.dtype, type.device))
-    if type.device.type == "cuda" and not type.storage_offset:
-        return Call(name, torch.empty_strided, (sizes, strides), {"dtype": type.dtype, "device": type.device})
+    if not type.storage_offset:
+        return Allocate(name, sizes, strides, type.dtype, type.device)
     return Call(name, buffers.allocate, (sizes, strides, type.storage_offset, type.dtype, type.device))
 
 
@@ -61,13 +72,17 @@ def _raise(error: Exception, *arguments: Any) -> NoReturn:
 class _Lowering:
     def __init__(self, plan: Plan) -> None:
         self.plan, graph = plan, plan.graph
-        self.steps: list[Call | Launch] = []
+        self.steps: list[Step] = []
         self.launches: dict[Partition, tuple[Launch, Variants | None]] = {}
         calls = [node for node in graph.nodes if node.kind in (Kind.ATEN, Kind.META)]
         taken = [*graph.returned, *(tensor for call in calls for tensor in call.inputs)]
         taken += [number for node in graph.nodes for number in node.numbers]
         self.built_views = {view for tensor in taken for view in tensor.view_chain()}
         """A view that only kernels read is an index map there, and is never made."""
+        seen = [*graph.returned, *(tensor for call in calls if not is_builtin(call.target) for tensor in call.inputs)]
+        self.true_views = {view for tensor in seen for view in tensor.view_chain()}
+        """Other code sees these, so they must share their base's version counter."""
+        self.known_layouts = {node for node in graph.nodes if node.kind is Kind.COMPUTE}
         users = (node for node in graph.nodes if node.kind in (Kind.COMPUTE, Kind.VIEW) or node.target is list)
         self.laid_out = {need for node in users for need in node.needs}
         updates = (node for node in graph.nodes if node.parent and node.kind in (Kind.COMPUTE, Kind.ATEN))
@@ -86,6 +101,7 @@ class _Lowering:
             # Dynamo has checked the types of a forward graph's arguments, but nobody those of saved tensors.
             self._check_types(graph.arguments)
         else:
+            self.known_layouts.update(inputs)
             if not self.updated.isdisjoint(graph.arguments) and len(graph.traced_storage) > 1:
                 self._check_overlap(graph.traced_storage)
             self._check_offsets(node for node in graph.nodes if node.kind is Kind.COMPUTE)
@@ -94,13 +110,42 @@ class _Lowering:
                 self._launch(partition, partition.group)
                 continue
             for node in partition.nodes:
-                if node.kind is not Kind.VIEW or node in self.built_views:
+                if node.kind is Kind.VIEW:
+                    self.steps += [self._view(node)] if node in self.built_views else []
+                elif self._can_fill_a_buffer(node):
+                    self._fill_a_buffer(node)
+                else:
                     self.steps.append(_call(node))
                     self._define_symbols(node)
                     self._check_types([node])
         constants = {node.name: node.target for node in inputs if node.target is not None}
         arguments = tuple(node.name for node in graph.arguments)
-        return LoweredPlan(Program(arguments, constants, tuple(self.steps), _references(graph.outputs)), self.launches)
+        program = Program(arguments, constants, tuple(self.steps), _references(graph.outputs))
+        return LoweredPlan(with_recycled_buffers(without_unused(program)), self.launches)
+
+    def _has_known_sizes(self, node: Node) -> bool:
+        """Whether `node` is one plain tensor, whose layout can be worked out at this step."""
+        return bool(node.type and not node.type.batch and self.defined.issuperset(free_symbols(*node.layout.numbers)))
+
+    def _view(self, node: Node) -> Step:
+        base = node.base
+        is_settled = base in self.known_layouts and base not in self.updated and self._has_known_sizes(base)
+        is_plain = is_settled and self._has_known_sizes(node) and node.tensor.dtype == base.tensor.dtype
+        if is_plain and node not in self.true_views:
+            return View(node.name, Ref(base.name), *node.layout)
+        return replace(_call(node), is_optional=True)
+
+    def _can_fill_a_buffer(self, node: Node) -> bool:
+        is_dense = node.target in _BINDINGS_WITH_OUT and all(tensor.type for tensor in node.inputs)
+        return is_dense and node not in self.updated and self._has_known_sizes(node)
+
+    def _fill_a_buffer(self, node: Node) -> None:
+        """The result then has its traced layout without a check, and its memory can be recycled."""
+        kwargs = {**_references(node.kwargs), "out": Ref(node.name)}
+        call = Call(node.name, _BINDINGS_WITH_OUT[node.target], _references(node.args), kwargs, only_fills=True)
+        self.steps += [_allocation(node.name, node.tensor), call]
+        self._define_symbols(node)
+        self.known_layouts.add(node)
 
     def _check_overlap(self, storages: Mapping[Node, int]) -> None:
         """Nor does Dynamo notice if arguments that were apart when traced overlap in a later call."""
@@ -113,7 +158,7 @@ class _Lowering:
             )
 
         facts = tuple((size(node.tensor), node in self.updated, storage) for node, storage in storages.items())
-        self.steps.append(Call("no overlap", refuse_overlap, (_references(list(storages)), facts)))
+        self.steps.append(Call("no overlap", overlap_check(facts), (_references(list(storages)),)))
 
     def _check_offsets(self, ops: Iterable[Node]) -> None:
         """Nor if an argument has moved within its storage, from whose start `as_strided_scatter` counts."""
@@ -125,18 +170,15 @@ class _Lowering:
     def _check_types(self, nodes: Iterable[Node]) -> None:
         for node in nodes:
             is_relied_on = node in self.laid_out and node.parent is None and node not in self.updated
-            if not is_relied_on or not node.type or node.type.batch or node.target is torch.empty_strided:
-                continue
-            if self.defined.issuperset(free_symbols(*node.layout.numbers)):
+            if is_relied_on and node.target is not torch.empty_strided and self._has_known_sizes(node):
+                self.known_layouts.add(node)
                 traced = (*node.layout[:2], node.tensor.dtype)
                 self.steps.append(Call(node.name, buffers.as_traced, (Ref(node.name), *traced, node.name)))
 
     def _define_symbols(self, node: Node) -> None:
         for symbol in self.symbols_of.get(node, ()):
             _, query, arguments = self.plan.graph.sources[symbol]
-            self.steps.append(
-                Call(symbol_ref(symbol).name, query or int, (Ref(node.name), *arguments), is_optional=True)
-            )
+            self.steps.append(Call(symbol, query or int, (Ref(node.name), *arguments), is_optional=True))
             self.defined.add(symbol)
 
     def _launch(self, partition: Partition, group: Group) -> None:
@@ -153,7 +195,7 @@ class _Lowering:
         tensors = _references(variants.general.buffers if variants else ())
         numbers = _references(variants.general.numbers if variants else ())
         symbols = tuple(free_symbols(*sizes_of(group)))
-        taken = (*tensors, *numbers, *map(symbol_ref, symbols))
+        taken = (*tensors, *numbers, *map(Ref, symbols))
         args = (*taken, *(ref for ref in dict.fromkeys(_references([*outside, *fresh])) if ref not in taken))
         launch = Launch(
             variants.general.kernel.name if variants else "fallback",
@@ -173,7 +215,7 @@ class _Lowering:
 def _in_pytorch(group: Group, args: tuple[Ref, ...], fresh: list[Node]) -> Program:
     """The group's ops as ATen calls, which fill the buffers that its kernel would."""
     views = {view for op in group.ops for tensor in op.inputs for view in tensor.view_chain()}
-    steps = []
+    steps: list[Step] = []
     for node in in_program_order([*group.ops, *views]):
         call = _call(node)
         shapes = {k: arg for k, arg in enumerate(node.args) if isinstance(arg, TensorType)}

@@ -51,7 +51,8 @@ class Symbols:
         if not (is_arithmetic and all(part.is_integer for part in parts)):
             hint, bound = hint_and_lower_bound(number, expression)
             bound = UNBOUNDED if bound is None else max(bound, UNBOUNDED)
-            return monomial(1, Symbol(str(expression), max(_GUESS, bound) if hint is None else hint, bound))
+            guess = max(_GUESS, bound) if hint is None else hint
+            return monomial(1, Symbol(str(expression), guess, bound, is_from_data=hint is None))
         sizes = [self._convert(part, number, is_distance) for part in parts]
         if name not in _OPERATIONS:
             return sum(sizes) if expression.is_Add else product(sizes[:1] * int(parts[1]) if is_power else sizes)

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from fxfuser.torch_internals import current_stream_handle
+from fxfuser.torch_internals import current_stream_handle, empty_on_current_gpu
 
 _tickets: dict[tuple[torch.device, int, int, int], torch.Tensor] = {}
 
@@ -24,10 +24,18 @@ def allocate(
         tensor = storage.as_strided(sizes, strides, offset)
     else:
         tensor = torch.empty_strided(sizes, strides, dtype=dtype, device=device)
-    if device.type == "cpu":
-        # The emulator is for checking: reused memory must not pass for a result that was never written.
-        tensor.fill_(torch.nan if dtype.is_floating_point else 113)
-    return tensor
+    return poisoned(tensor) if device.type == "cpu" else tensor
+
+
+def poisoned(tensor: torch.Tensor) -> torch.Tensor:
+    """For checking kernels: what memory held before must not pass for a result that was never written."""
+    return tensor.fill_(torch.nan if tensor.is_floating_point() else 113)
+
+
+def scratch(length: int, dtype: torch.dtype, device: torch.device) -> Callable[[], torch.Tensor]:
+    if device.type == "cuda" and torch.cuda.device_count() == 1:
+        return functools.partial(empty_on_current_gpu, (length,), (1,), dtype)
+    return functools.partial(torch.empty, length, dtype=dtype, device=device)
 
 
 def allocate_each(

@@ -1,15 +1,19 @@
 """Turns a program into one flat Python function."""
 
 import keyword
-import linecache
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
+
+from fxfuser.runtime import buffers
+from fxfuser.runtime.generated import define
 from fxfuser.runtime.launcher import Launcher, compile_ahead
-from fxfuser.runtime.program import Call, Launch, Program, Ref, references, symbol_ref
-from fxfuser.sizes import Symbolic, formula
+from fxfuser.runtime.program import Allocate, Call, Launch, Name, Program, Ref, Step, View, names_read, references
+from fxfuser.sizes import Symbol, Symbolic, formula
+from fxfuser.torch_internals import empty_on_current_gpu, reinterpret, without_python_layer
 
 
 class Executable:
@@ -18,20 +22,20 @@ class Executable:
     def __init__(self, program: Program, strict: bool) -> None:
         self._strict = strict
         self._globals: dict[str, Any] = {}
-        self._variables: dict[str, str] = {}
+        self._variables: dict[Name, str] = {}
         self._objects: dict[int, str] = {}
         self._taken = Counter(
             {"run": 1, "arguments": 1, "slice": 1, "min": 1, "max": 1, **dict.fromkeys(keyword.kwlist, 1)}
         )
         self.launchers: dict[Launch, Launcher] = {}
+        self._gpu = next((s.device for s in program.steps if isinstance(s, Allocate) and s.device.type == "cuda"), None)
         compile_ahead([step for step in program.steps if isinstance(step, Launch)])
         for name, value in program.constants.items():
             self._globals[self._variable(name)] = value
         self.source = "\n    ".join(["def run(arguments):", *self._body(program)]) + "\n"
-        filename = f"<fxfuser program {hash(self.source) & 0xFFFFFFFF:08x}>"
-        linecache.cache[filename] = (len(self.source), None, self.source.splitlines(keepends=True), filename)
-        exec(compile(self.source, filename, "exec"), self._globals)
-        self.run: Callable[[list[Any]], Any] = self._globals["run"]
+        self.run: Callable[[list[Any]], Any] = define("run", self.source, self._globals)
+        if self._gpu and torch.cuda.device_count() > 1:
+            self.run = _on_gpu(self.run, self._gpu.index)
 
     def _fresh(self, hint: str) -> str:
         """Names from the graph reach the source only as plain identifiers; other values, never."""
@@ -42,9 +46,9 @@ class Executable:
         self._taken[name] = 1
         return name
 
-    def _variable(self, name: str) -> str:
+    def _variable(self, name: Name) -> str:
         if name not in self._variables:
-            self._variables[name] = self._fresh(name.removeprefix("size "))
+            self._variables[name] = self._fresh(name.name if isinstance(name, Symbol) else name)
         return self._variables[name]
 
     def _global(self, value: Any, hint: str) -> str:
@@ -57,7 +61,7 @@ class Executable:
         if isinstance(value, Ref):
             return self._variable(value.name)
         if isinstance(value, Symbolic):
-            return formula(value, lambda symbol: self._text(symbol_ref(symbol)))
+            return formula(value, self._variable)
         if value is None or type(value) in (bool, int):
             return repr(value)
         if isinstance(value, list):
@@ -66,42 +70,74 @@ class Executable:
             return f"({', '.join(map(self._text, value))}{',' * (len(value) == 1)})"
         if isinstance(value, Mapping):
             return f"{{{', '.join(f'{self._text(key)}: {self._text(item)}' for key, item in value.items())}}}"
-        return self._global(value, type(value).__name__)
+        hint = str(value).removeprefix("torch.") if isinstance(value, torch.dtype) else type(value).__name__
+        return self._global(value, hint)
 
-    def _statement(self, step: Call | Launch) -> str:
-        arguments = [self._text(argument) for argument in step.args]
+    def _allocation(self, step: Allocate) -> str:
+        dead, layout = step.recycles, (step.sizes, step.strides)
+        if dead is None:
+            if step.device == self._gpu:
+                return self._call(empty_on_current_gpu, "empty", *layout, step.dtype)
+            return self._call(buffers.allocate, "allocate", *layout, 0, step.dtype, step.device)
+        text = self._variable(dead.result)
+        if layout != (dead.sizes, dead.strides):
+            text = self._call(reinterpret, "reinterpret", Ref(dead.result), *layout, 0)
+        return f"{self._global(buffers.poisoned, 'poisoned')}({text})" if step.device.type == "cpu" else text
+
+    def _call(self, function: Callable[..., Any], hint: str, /, *args: Any, **kwargs: Any) -> str:
+        arguments = [self._text(argument) for argument in args]
+        if all(re.fullmatch(r"[A-Za-z_]\w*", key, re.ASCII) and not keyword.iskeyword(key) for key in kwargs):
+            arguments += [f"{key}={self._text(value)}" for key, value in kwargs.items()]
+        else:
+            arguments.append(f"**{self._text(kwargs)}")
+        return f"{self._global(without_python_layer(function), hint)}({', '.join(arguments)})"
+
+    def _statement(self, step: Step) -> str:
         if isinstance(step, Launch):
             launcher = self.launchers[step] = Launcher(step, self._strict, lambda: self._fallback(step))
-            return f"{self._global(launcher, step.name)}({', '.join(arguments)})"
-        if all(re.fullmatch(r"[A-Za-z_]\w*", key, re.ASCII) and not keyword.iskeyword(key) for key in step.kwargs):
-            arguments += [f"{key}={self._text(value)}" for key, value in step.kwargs.items()]
+            if not step.symbols:
+                return self._call(launcher.at(), step.name, *step.args)
+            bound = self._call(launcher.at, step.name, *map(Ref, step.symbols))
+            return f"{bound}({', '.join(map(self._text, step.args))})"
+        if isinstance(step, Allocate):
+            value = self._allocation(step)
+        elif isinstance(step, View):
+            value = self._call(reinterpret, "reinterpret", step.base, step.sizes, step.strides, step.offset)
         else:
-            arguments.append(f"**{self._text(step.kwargs)}")
-        function = self._global(step.function, getattr(step.function, "__name__", "call"))
-        return f"{self._variable(step.result)} = {function}({', '.join(arguments)})"
+            value = self._call(step.function, getattr(step.function, "__name__", "call"), *step.args, **step.kwargs)
+        return value if isinstance(step, Call) and step.only_fills else f"{self._variable(step.result)} = {value}"
 
-    def _fallback(self, launch: Launch) -> Callable[[Any], Any]:
+    def _fallback(self, launch: Launch) -> Callable[..., Any]:
         run = Executable(launch.fallback, self._strict).run
-        return lambda tensors: run(list(tensors))
+        return lambda *tensors: run([*tensors])
 
     def _body(self, program: Program) -> list[str]:
-        uses = {id(s): [*references((s.args, s.kwargs if isinstance(s, Call) else ()))] for s in program.steps}
-        used = {ref.name for refs in uses.values() for ref in refs}
-        steps = [s for s in program.steps if not (isinstance(s, Call) and s.is_optional) or s.result in used]
-        last_use = dict.fromkeys(program.arguments, -1)
-        for position, step in enumerate(steps):
-            last_use.update((ref.name, position) for ref in uses[id(step)])
-            if isinstance(step, Call):
+        last_use: dict[Name, int] = dict.fromkeys(program.arguments, -1)
+        for position, step in enumerate(program.steps):
+            last_use.update(dict.fromkeys(names_read(step), position))
+            if not isinstance(step, Launch):
                 last_use[step.result] = position
         kept = {ref.name for ref in references(program.outputs)} | set(program.constants)
         dying = defaultdict(list)
         for name, position in last_use.items():
-            if name not in kept and not name.startswith("size "):
+            if name not in kept and not isinstance(name, Symbol):
                 dying[position].append(self._variable(name))
         lines = [f"[{', '.join(map(self._variable, program.arguments))}] = arguments", "arguments.clear()"]
-        for position in range(-1, len(steps)):
+        for position in range(-1, len(program.steps)):
             if position >= 0:
-                lines.append(self._statement(steps[position]))
+                lines.append(self._statement(program.steps[position]))
             if dying[position]:
                 lines.append(f"del {', '.join(dying[position])}")
         return [*lines, f"return {self._text(program.outputs)}"]
+
+
+def _on_gpu(run: Callable[[list[Any]], Any], index: int) -> Callable[[list[Any]], Any]:
+    """The quick allocator takes no device."""
+
+    def run_on_gpu(arguments: list[Any]) -> Any:
+        if torch.cuda.current_device() == index:
+            return run(arguments)
+        with torch.cuda.device(index):
+            return run(arguments)
+
+    return run_on_gpu

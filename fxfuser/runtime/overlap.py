@@ -1,10 +1,13 @@
 """Notices arguments that lie in memory otherwise than a program was planned for."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
 from fxfuser.runtime.buffers import extent
+
+# Of each tensor: its bytes (None if they vary), whether it is updated, and its traced storage.
+Facts = Sequence[tuple[int | None, bool, int]]
 
 
 class UnplannedArguments(Exception):
@@ -21,13 +24,24 @@ def refuse_offsets(tensors: Sequence[torch.Tensor], offsets: Sequence[int]) -> N
         raise UnplannedArguments("it addresses an argument's storage, in which that argument has moved")
 
 
-def refuse_overlap(tensors: Sequence[torch.Tensor], facts: Sequence[tuple[int | None, bool, int]]) -> None:
-    """`facts` has each tensor's bytes (None if they vary), whether it is updated, and its traced storage.
+def overlap_check(facts: Facts) -> Callable[[Sequence[torch.Tensor]], None]:
+    """A function that refuses tensors of which an updated one overlaps another."""
+    has_fixed_sizes, accepted = all(size is not None for size, _, _ in facts), None
 
-    Tensors that were traced on one storage are known to be apart, even where they interleave.
-    """
+    def refuse_overlap(tensors: Sequence[torch.Tensor]) -> None:
+        nonlocal accepted
+        starts = [*map(torch.Tensor.data_ptr, tensors)]
+        if starts != accepted:
+            _sweep(tensors, starts, facts)
+            accepted = starts if has_fixed_sizes else None
+
+    return refuse_overlap
+
+
+def _sweep(tensors: Sequence[torch.Tensor], starts: list[int], facts: Facts) -> None:
+    """Tensors that were traced on one storage are known to be apart, even where they interleave."""
     open_ranges: list[tuple[int, bool, int]] = []
-    for start, position in sorted((tensor.data_ptr(), position) for position, tensor in enumerate(tensors)):
+    for start, position in sorted(zip(starts, range(len(starts)), strict=True)):
         size, is_updated, storage = facts[position]
         tensor = tensors[position]
         size = extent(tensor.shape, tensor.stride()) * tensor.itemsize if size is None else size

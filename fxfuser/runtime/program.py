@@ -1,34 +1,58 @@
 """A program: the steps that run one graph, over named tensors."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
 from fxfuser.runtime.kernel import Variant
-from fxfuser.sizes import Symbol, Symbolic, free_symbols
+from fxfuser.sizes import Size, Symbol, Symbolic, free_symbols
+
+Name = str | Symbol
 
 
 @dataclass(frozen=True)
 class Ref:
-    name: str
-
-
-def symbol_ref(symbol: Symbol) -> Ref:
-    return Ref(f"size {symbol.name}")  # No node's name holds a space.
+    name: Name
 
 
 @dataclass(frozen=True)
 class Call:
     """Arguments may hold `Ref`s and symbolic sizes, at any depth of lists, tuples and dicts."""
 
-    result: str
+    result: Name
     function: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: Mapping[str, Any] = field(default_factory=dict)
     is_optional: bool = False
     """Whether it is left out if nothing uses its result."""
+    only_fills: bool = False
+    """Whether it just writes to its `out`: it returns no new memory, and keeps no alias of an argument."""
+
+
+@dataclass(frozen=True)
+class Allocate:
+    """An unwritten tensor that starts at the start of its storage."""
+
+    result: str
+    sizes: tuple[Size, ...]
+    strides: tuple[Size, ...]
+    dtype: torch.dtype
+    device: torch.device
+    recycles: "Allocate | None" = None
+    """A dead buffer whose memory it takes."""
+
+
+@dataclass(frozen=True)
+class View:
+    """Another layout over `base`, in one step however many views led to it. Autograd does not know it as a view."""
+
+    result: str
+    base: Ref
+    sizes: tuple[Size, ...]
+    strides: tuple[Size, ...]
+    offset: Size
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,11 +72,14 @@ class Launch:
     fallback: "Program"
 
 
+Step = Call | Allocate | View | Launch
+
+
 @dataclass(frozen=True)
 class Program:
-    arguments: tuple[str, ...]
+    arguments: tuple[Name, ...]
     constants: Mapping[str, Any]
-    steps: tuple[Call | Launch, ...]
+    steps: tuple[Step, ...]
     outputs: tuple[Any, ...]
 
 
@@ -60,7 +87,28 @@ def references(value: Any) -> Iterator[Ref]:
     if isinstance(value, Ref):
         yield value
     elif isinstance(value, Symbolic):
-        yield from map(symbol_ref, free_symbols(value))
+        yield from map(Ref, free_symbols(value))
     elif isinstance(value, (list, tuple, Mapping)):
         for item in value.values() if isinstance(value, Mapping) else value:
             yield from references(item)
+
+
+def names_read(step: Step) -> list[Name]:
+    if isinstance(step, Allocate):
+        read: Any = (step.sizes, step.strides, step.recycles and Ref(step.recycles.result))
+    elif isinstance(step, View):
+        read = (step.base, step.sizes, step.strides, step.offset)
+    else:
+        read = (step.args, step.kwargs if isinstance(step, Call) else ())
+    return [ref.name for ref in references(read)]
+
+
+def without_unused(program: Program) -> Program:
+    """`program`, less the views and optional calls that lead to nothing."""
+    used, steps = {ref.name for ref in references(program.outputs)}, []
+    for step in reversed(program.steps):
+        if (isinstance(step, View) or (isinstance(step, Call) and step.is_optional)) and step.result not in used:
+            continue
+        used.update(names_read(step))
+        steps.append(step)
+    return replace(program, steps=tuple(reversed(steps)))

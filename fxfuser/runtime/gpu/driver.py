@@ -48,9 +48,9 @@ class _Arguments(threading.local):
     def __init__(self, lengths: Sequence[int]) -> None:
         """`lengths` counts each parameter's 8-byte words."""
         *starts, total = itertools.accumulate(lengths, initial=0)
-        self.values = (ctypes.c_uint64 * total)()
-        self.pointers = (ctypes.c_void_p * len(starts))(*(ctypes.addressof(self.values) + 8 * k for k in starts))
-        self.address = ctypes.addressof(self.pointers)
+        values = (ctypes.c_uint64 * total)()
+        self.pointers = (ctypes.c_void_p * len(starts))(*(ctypes.addressof(values) + 8 * k for k in starts))
+        self.packed = values, ctypes.addressof(self.pointers)
 
 
 def _raise_limits(function: Any, kernel: Kernel) -> None:
@@ -76,20 +76,40 @@ class LoadedKernel:
         lengths = [type.length if isinstance(type, TableType) else 1 for type in types]
         codes = ("d" if isinstance(type, Number) and type.dtype.is_float else "q" for type in types)
         self._pack = struct.Struct("".join(map("{}{}".format, lengths, codes))).pack_into
-        self._has_tables = any(isinstance(type, TableType) for type in types)
         self._arguments = _Arguments(lengths)
         self._threads, self._shared, self._device_index = kernel.threads, kernel.dynamic_shared_bytes, device_index
 
     def __call__(self, blocks: int, tensors: Sequence[Any], numbers: Sequence[Any] = ()) -> None:
-        if self._has_tables:
-            tensors, numbers = _flattened(tensors), _flattened(numbers)
-        arguments, stream = self._arguments, current_stream_handle(self._device_index)
-        self._pack(arguments.values, 0, *[tensor.data_ptr() for tensor in tensors], *numbers)
-        launch = (self._function, blocks, 1, 1, self._threads, 1, 1, self._shared, stream, arguments.address, 0)
-        if driver.cuLaunchKernel(*launch)[0]:
+        pointers = [tensor.data_ptr() for tensor in _flattened(tensors)]
+        self._pack(self._arguments.packed[0], 0, *pointers, *_flattened(numbers))
+        self._launch_in_context(blocks)
+
+    def _launch_in_context(self, blocks: int) -> None:
+        stream, address = current_stream_handle(self._device_index), self._arguments.packed[1]
+        shape = (blocks, 1, 1, self._threads, 1, 1, self._shared)
+        with self._context:
+            _checked(*driver.cuLaunchKernel(self._function, *shape, stream, address, 0))
+
+    def inlined(self, words: Sequence[str]) -> tuple[list[str], dict[str, Any]]:
+        """Statements that launch `blocks` blocks with these expressions as arguments, and the names that they use."""
+        lines = [
+            "values, address = this_thread.packed",
+            f"pack(values, 0, {', '.join(words)})",
+            "if launch_kernel(function, blocks, 1, 1, threads, 1, 1, shared, stream_of(device), address, 0)[0]:",
             # Nothing was launched. The usual cause: this thread has another device's context, or none.
-            with self._context:
-                _checked(*driver.cuLaunchKernel(*launch))
+            "    launch_in_context(blocks)",
+        ]
+        return lines, {
+            "this_thread": self._arguments,
+            "pack": self._pack,
+            "launch_kernel": driver.cuLaunchKernel,
+            "function": self._function,
+            "threads": self._threads,
+            "shared": self._shared,
+            "stream_of": current_stream_handle,
+            "device": self._device_index,
+            "launch_in_context": self._launch_in_context,
+        }
 
 
 def _flattened(arguments: Sequence[Any]) -> list[Any]:

@@ -1,0 +1,72 @@
+"""Writes the function that launches one kernel at known sizes. On a GPU it calls no other Python function."""
+
+import functools
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from fxfuser.runtime import buffers
+from fxfuser.runtime.generated import define
+from fxfuser.runtime.kernel import Variant
+from fxfuser.runtime.primitives import VECTOR_BYTES, TableType
+from fxfuser.runtime.program import Launch
+from fxfuser.sizes import Symbol, evaluate
+
+# Takes a launch's `args`.
+Runner = Callable[..., object]
+# Takes the number of blocks, the tensors, and the numbers.
+Built = Callable[[int, Sequence[Any], Sequence[Any]], None]
+
+
+def launch_function(
+    launch: Launch,
+    built: Built,
+    variant: Variant,
+    values: Mapping[Symbol, int],
+    checked: Sequence[int],
+    if_misaligned: Callable[[], Runner],
+) -> Runner:
+    """A call in which a tensor at a `checked` position is not aligned goes to `if_misaligned()`."""
+    names: dict[str, Any] = {"blocks": evaluate(variant.blocks, values), "if_misaligned": if_misaligned}
+    parameters, count = variant.kernel.parameters, len(launch.tensors)
+    arguments = [f"a{k}" for k in range(len(launch.args))]
+    tensors, tables = arguments[:count], {k for k in range(count) if isinstance(parameters[k].type, TableType)}
+    lines = [f"p{k} = [*map(data_ptr, a{k})]" if k in tables else f"p{k} = a{k}.data_ptr()" for k in range(count)]
+    words = [f"*p{k}" if k in tables else f"p{k}" for k in range(count)]
+    if checked:
+        bits = " | ".join(f"reduce(or_, p{k})" if k in tables else f"p{k}" for k in checked)
+        lines += [f"if ({bits}) % {VECTOR_BYTES}:", f"    return if_misaligned()({', '.join(arguments)})"]
+
+    for k, scratch in enumerate(variant.scratch):
+        length = evaluate(scratch.length, values)
+        if scratch.is_tickets:
+            names[f"get_scratch{k}"] = functools.partial(buffers.tickets, length, k, launch.device)
+        else:
+            names[f"get_scratch{k}"] = buffers.scratch(length, scratch.dtype.torch, launch.device)
+        lines.append(f"scratch{k} = get_scratch{k}()")
+        tensors.append(f"scratch{k}")
+        words.append(f"scratch{k}.data_ptr()")
+
+    types: list[Any] = [parameter.type for parameter in parameters[len(tensors) :][: len(launch.numbers)]]
+    numbers = [f"{'float' if type.dtype.is_float else 'int'}(a{k})" for k, type in enumerate(types, count)]
+    words += numbers
+    for k, size in enumerate(variant.sizes):
+        names[f"size{k}"] = size if isinstance(size, tuple) else evaluate(size, values)
+        numbers.append(f"size{k}")
+        words.append(f"*size{k}" if isinstance(size, tuple) else f"size{k}")
+
+    if inlined := getattr(built, "inlined", None):
+        last, used = inlined(words)
+    else:
+        last, used = [f"built(blocks, [{', '.join(tensors)}], [{', '.join(numbers)}])"], {"built": built}
+    body = "".join(f"        {line}\n" for line in (*lines, *last))
+    header = f"def bind({', '.join([*names, *used])}):\n    def launch({', '.join(arguments)}):\n"
+    return _binder(f"{header}{body}    return launch\n")(**names, **used)
+
+
+@functools.cache
+def _binder(source: str) -> Callable[..., Runner]:
+    """The source holds no size, so a new size compiles no Python."""
+    return define("bind", source, {"data_ptr": torch.Tensor.data_ptr, "reduce": functools.reduce, "or_": operator.or_})
