@@ -13,6 +13,7 @@ from fxfuser.compiler import CompiledGraph, compile_graph
 from fxfuser.decompositions import decompositions
 from fxfuser.dump import dump
 from fxfuser.options import Options, read_options
+from fxfuser.rewrites.matmuls import pad_matmuls
 from fxfuser.rewrites.seeds import share_seeds
 from fxfuser.rewrites.views import see_through_detaches
 from fxfuser.runtime.gpu import workers
@@ -112,6 +113,7 @@ def compile_module(
 def _split_joint_graph(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
     share_seeds(joint.graph)
     see_through_detaches(joint.graph)
+    pad_matmuls(joint.graph)
     save_what_reads_updated_arguments(joint)
     return min_cut_rematerialization_partition(joint, *args, **kwargs)
 

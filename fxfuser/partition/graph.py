@@ -89,6 +89,11 @@ class Node:
         return self.kind is Kind.COMPUTE and self.parent is not None
 
     @property
+    def is_allocation(self) -> bool:
+        """It reads nothing, so it can wait until it is used."""
+        return self.kind is Kind.META and self.target is torch.empty_strided
+
+    @property
     def operands(self) -> tuple["Node", ...]:
         """The tensors that a compute op reads."""
         return self.inputs[1:] if self.updates_in_place else self.inputs

@@ -37,6 +37,8 @@ class _Sweep:
         self.storages = {node: tuple(dict.fromkeys(need.storage for need in node.needs)) for node in self.waiting}
         self.uses = Counter(itertools.chain.from_iterable(self.storages.values()))
         self.uses.update(output.storage for output in graph.returned)
+        self.unmade = {node for node in self.waiting if node.is_allocation}
+        """Allocations whose first user is still to come. Their bytes count from then."""
         self.early: dict[Node, int] = {}
         """Bytes that nodes placed ahead of their turn have added, net of what they freed."""
         self.early_bytes = 0
@@ -60,6 +62,7 @@ class _Sweep:
         self.slots[node] = slot
         for storage in self.storages[node]:
             self.uses[storage] -= 1
+            self.unmade.discard(storage)
         for successor in self.graph.successors[node]:
             self.waiting[successor] -= 1
             if not self.waiting[successor]:
@@ -91,7 +94,8 @@ class _Sweep:
                 storage for storage in self.storages[node] if used[storage] + already[storage] == self.uses[storage]
             )
             freed = sum(s.new_bytes for s in dead if s.kind is not Kind.INPUT or self.graph.frees_arguments)
-            changes.append(node.new_bytes - freed)
+            made = sum(s.new_bytes for s in self.storages[node] if s in self.unmade and used[s] + already[s] == 1)
+            changes.append(made + node.new_bytes * (not node.is_allocation) - freed)
         return list(itertools.accumulate(changes))
 
     def _place_calls(self, slot: int) -> None:

@@ -35,7 +35,8 @@ class MemoryProfile:
         slots = self._placement.slots
         if buffer.kind is Kind.COMPUTE and not self._placement.stored(buffer):
             return slice(0, 0)
-        first = min(slots[buffer], default=0)
+        makers = [user for user, _ in self._users[buffer]] if buffer.is_allocation else [buffer]
+        first = min((slot for maker in makers for slot in slots[maker]), default=0)
         if buffer in self._returned:
             return slice(first, self._end + 1)
         uses = (slot for user, need in self._users[buffer] for slot in slots[user] - slots[need])

@@ -6,8 +6,6 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
-import torch
-
 from fxfuser.partition.graph import Graph, Group, Kind, Node, in_program_order
 from fxfuser.partition.placement import Cost, Placement
 
@@ -54,7 +52,7 @@ def assemble(placement: Placement) -> Plan:
             add(Partition("kernel", tuple(in_program_order([*group.ops, *inner])), group))
             continue
         for call in in_program_order(placement.members[slot]):
-            if _is_allocation(call):
+            if call.is_allocation:
                 continue
             add_meta(_views(call.inputs) | _allocations(call.inputs))
             if call.kind is Kind.ATEN:
@@ -76,13 +74,8 @@ def _views(tensors: Iterable[Node]) -> set[Node]:
     return {view for tensor in tensors for view in tensor.view_chain()}
 
 
-def _is_allocation(node: Node) -> bool:
-    """It reads nothing, so it can wait until it is used."""
-    return node.kind is Kind.META and node.target is torch.empty_strided
-
-
 def _allocations(tensors: Iterable[Node]) -> set[Node]:
-    return {tensor.base for tensor in tensors if _is_allocation(tensor.base)}
+    return {tensor.base for tensor in tensors if tensor.base.is_allocation}
 
 
 def _split_views(group: Group) -> tuple[set[Node], set[Node]]:

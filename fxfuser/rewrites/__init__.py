@@ -2,7 +2,9 @@
 
 from torch import fx
 
+from fxfuser.rewrites.duplicates import merge_duplicates
 from fxfuser.rewrites.foreach import batch_foreach_ops
+from fxfuser.rewrites.matmuls import pad_matmuls, store_into_padding
 from fxfuser.rewrites.results import split_results
 from fxfuser.rewrites.scatters import scatter_in_place
 from fxfuser.rewrites.seeds import share_seeds
@@ -16,8 +18,12 @@ def rewritten(module: fx.GraphModule) -> fx.Graph:
     graph.output(graph.graph_copy(module.graph, {}))
     retrace_views(graph)
     inline_fill_values(graph, module)
+    merge_duplicates(graph)
+    retrace_views(graph)
+    pad_matmuls(graph)
     narrow_updates(graph)
     scatter_in_place(graph)
+    store_into_padding(graph)
     batch_foreach_ops(graph)
     split_results(graph)
     retrace_views(graph)

@@ -36,11 +36,10 @@ kernel (reads 34816 B, writes 32768 B)
   t5 = expand(t4): bool[16, 16, 32] strides [16, 1, 0]
   t6 = scalar_tensor(): float32[]
   t7 = where(t2, t6, in2): float32[16, 16, 32]
-  t8 = scalar_tensor(): float32[]
-  t9 = where(t5, t8, t7): float32[16, 16, 32], stored
+  t8 = where(t5, t6, t7): float32[16, 16, 32], stored
 meta
-  t10 = slice(in2): float32[16, 16, 16] strides [512, 32, 1] offset 16
-return t10, t9""",
+  t9 = slice(in2): float32[16, 16, 16] strides [512, 32, 1] offset 16
+return t9, t8""",
     )
 
 

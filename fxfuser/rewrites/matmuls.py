@@ -1,0 +1,130 @@
+"""Pads large 16-bit matmuls with zeros, where their rows are not multiples of 16 bytes.
+
+cuBLAS's fast kernels need such rows. The pads and the copy back are plain ops, so they fuse with their neighbours: a
+producer writes the padded operand itself, and a consumer reads the padded result.
+"""
+
+import math
+from typing import Any
+
+import torch
+from torch import fx
+from torch.utils.checkpoint import CheckpointPolicy
+
+from fxfuser.lowering.ops import OPS
+from fxfuser.rewrites.editing import fake_call, insert, same_shape_and_strides, same_storage, storage_of
+from fxfuser.rewrites.views import is_view, retrace_views
+from fxfuser.torch_internals import typical_value
+
+aten = torch.ops.aten
+
+_MATMULS = (aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default)
+_ALIGNMENT = 8
+# Padding at least halves a matmul's time. That must pay for copying each element, and for the launches.
+_MULTIPLIES_PER_COPY = 256
+_LEAST_MULTIPLIES = 1 << 32
+
+Padding = tuple[int, int]
+
+
+def pad_matmuls(graph: fx.Graph) -> None:
+    """In training this comes before the min cut, which can then save the padded tensors in place of the others."""
+    padded: dict[str, fx.Node] = {}
+    for matmul in [node for node in graph.nodes if node.op == "call_function" and node.target in _MATMULS]:
+        *bias, left, right = operands = matmul.args
+        m, k, n = _paddings(left.meta["val"], right.meta["val"], matmul.meta["val"])
+        if not (m or k or n):
+            continue
+        paddings = [*[(m, n)] * len(bias), (m, k), (k, n)]
+        operands = tuple(_pad(matmul, *pair, padded) for pair in zip(operands, paddings, strict=True))
+        result = _call(matmul, matmul.target, *operands, **matmul.kwargs)
+        for dim, extra in ((-2, m), (-1, n)):
+            result = _call(matmul, aten.slice.Tensor, result, dim, 0, -extra) if extra else result
+        if not same_shape_and_strides(result.meta["val"], matmul.meta["val"]):
+            result = _call(matmul, aten.clone.default, result, memory_format=torch.contiguous_format)
+        matmul.replace_all_uses_with(result)
+        graph.erase_node(matmul)
+        retrace_views(graph)
+
+
+def _is_transposed(matrix: torch.Tensor) -> bool:
+    return matrix.dim() > 1 and typical_value(matrix.stride(-2)) == 1 and typical_value(matrix.stride(-1)) > 1
+
+
+def _paddings(left: torch.Tensor, right: torch.Tensor, result: torch.Tensor) -> tuple[int, int, int]:
+    """What to add to each of M, K and N. Only a size that some matrix has along its memory matters."""
+    if any(t.dtype not in (torch.float16, torch.bfloat16) or t.layout is not torch.strided for t in (left, right)):
+        return 0, 0, 0
+    matters = _is_transposed(left), not _is_transposed(left) or _is_transposed(right), True
+    sizes = zip((*left.shape[-2:], right.shape[-1]), matters, strict=True)
+    m, k, n = (-size % _ALIGNMENT if counts and isinstance(size, int) and size > 1 else 0 for size, counts in sizes)
+    copied = sum(typical_value(t.numel()) for t, extra in ((left, m or k), (right, k or n), (result, n)) if extra)
+    multiplies = math.prod(map(typical_value, (*left.shape, right.shape[-1])))
+    return (m, k, n) if multiplies >= _MULTIPLIES_PER_COPY * copied + _LEAST_MULTIPLIES else (0, 0, 0)
+
+
+def _elements(node: fx.Node) -> str:
+    """Equal for nodes that show the same memory in the same way. Comparing symbolic sizes as text adds no guard."""
+    value = node.meta["val"]
+    return repr((storage_of(node), value.dtype, value.shape, value.stride(), value.storage_offset()))
+
+
+def _pad(matmul: fx.Node, matrix: Any, padding: Padding, padded: dict[str, fx.Node]) -> fx.Node:
+    """Keeps the order in memory, so that a gradient and its transpose share one padded tensor."""
+    value = matrix.meta["val"]
+    if _is_transposed(value) and any(padding):
+        rows = _pad(matmul, _call(matmul, aten.transpose.int, matrix, -2, -1), (padding[1], padding[0]), padded)
+        return _call(matmul, aten.transpose.int, rows, -2, -1)
+    # A bias may lack a dimension, or broadcast along it.
+    sizes = zip(reversed(value.shape), reversed(padding), strict=False)
+    ends = [end for size, extra in sizes for end in (0, extra * (typical_value(size) != 1))]
+    if not any(ends):
+        return matrix
+    key = f"{_elements(matrix)} {ends}"
+    if key not in padded:
+        padded[key] = _call(matmul, aten.constant_pad_nd.default, matrix, ends)
+        padded[key].meta["pads_for_matmul"] = True
+    return padded[key]
+
+
+def store_into_padding(graph: fx.Graph) -> None:
+    """Has the kernel that computes an operand store it in the padded buffer, row for row.
+
+    As a pad, it would be read under a mask in rows of another length, which a kernel with reductions cannot do.
+    """
+    for pad in graph.find_nodes(op="call_function", target=aten.constant_pad_nd.default):
+        matrix, ends = pad.args[:2]
+        source = matrix
+        while is_view(source):
+            source = source.args[0]
+        if not pad.meta.get("pads_for_matmul") or source.target not in OPS:
+            continue
+        value = pad.meta["val"]
+        kind = {"dtype": value.dtype, "device": value.device}
+        sizes = [
+            n if isinstance(n, int) else _call(pad, aten.sym_size.int, matrix, d) for d, n in enumerate(value.shape)
+        ]
+        inside = buffer = insert(pad, aten.empty.memory_format, (sizes,), value, kind)
+        margins = []
+        for dim, extra in zip((-1, -2), ends[1::2], strict=False):
+            if extra:
+                margins.append(_call(pad, aten.slice.Tensor, inside, dim, -extra, value.shape[dim]))
+                inside = _call(pad, aten.slice.Tensor, inside, dim, 0, -extra)
+        _call(pad, aten.copy_.default, inside, matrix)
+        for margin in margins:
+            _call(pad, aten.copy_.default, margin, _call(pad, aten.new_zeros.default, margin, []))
+        # The gradient of a bias is such a sum. It would be the only reader of a second copy.
+        for total in graph.find_nodes(op="call_function", target=aten.sum.dim_IntList):
+            if total > pad and same_storage(total.args[0], matrix) and _elements(total.args[0]) == _elements(matrix):
+                total.update_arg(0, inside)
+        pad.replace_all_uses_with(buffer)
+        graph.erase_node(pad)
+
+
+def _call(before: fx.Node, target: Any, *args: Any, **kwargs: Any) -> fx.Node:
+    """A call in the pass, and the checkpointed region, of `before`."""
+    node = insert(before, target, args, fake_call(target, args, kwargs), kwargs)
+    node.meta = {key: item for key, item in before.meta.items() if key != "tensor_meta"} | node.meta
+    if "recompute" in node.meta and target is not before.target:
+        node.meta["recompute"] = CheckpointPolicy.PREFER_RECOMPUTE
+    return node
