@@ -12,7 +12,9 @@ from torch import fx
 from fxfuser.compiler import CompiledGraph, compile_graph
 from fxfuser.decompositions import decompositions
 from fxfuser.dump import dump
+from fxfuser.fast_exp import FAST_EXP
 from fxfuser.options import Options, read_options
+from fxfuser.rewrites.masks import mask_relus_by_their_operands
 from fxfuser.rewrites.matmuls import pad_matmuls
 from fxfuser.rewrites.seeds import share_seeds
 from fxfuser.rewrites.views import see_through_detaches
@@ -24,6 +26,7 @@ from fxfuser.torch_internals import (
     boxed,
     duties_of_wrapper,
     floats_stay_numbers,
+    fusible_for_min_cut,
     hidden_from_dynamo,
     is_autocast_on,
     is_plain_memory,
@@ -114,8 +117,10 @@ def _split_joint_graph(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
     share_seeds(joint.graph)
     see_through_detaches(joint.graph)
     pad_matmuls(joint.graph)
+    mask_relus_by_their_operands(joint.graph)
     save_what_reads_updated_arguments(joint)
-    return min_cut_rematerialization_partition(joint, *args, **kwargs)
+    with fusible_for_min_cut(FAST_EXP):
+        return min_cut_rematerialization_partition(joint, *args, **kwargs)
 
 
 def _as_inference(run: Runner, duties: CallDuties) -> Callable[..., Any]:

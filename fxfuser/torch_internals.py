@@ -1,6 +1,7 @@
 """Every private torch name that fxfuser uses, so that a torch upgrade has one file to check."""
 
 import contextlib
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 from unittest import mock
@@ -11,6 +12,7 @@ from functorch.compile import config as aot_config
 from torch import fx
 from torch._C._dynamo import guards
 from torch._decomp import decomposition_table
+from torch._functorch import partitioners
 from torch._functorch._aot_autograd import graph_compile, runtime_wrappers
 from torch._functorch._aot_autograd.descriptors import PlainAOTInput, PlainAOTOutput
 from torch._guards import TracingContext
@@ -147,9 +149,23 @@ def typical_value(number: int | torch.SymInt) -> int:
     return int(traced.subs(dict.fromkeys(traced.free_symbols, 1024)))
 
 
+def guarded_factor(number: torch.SymInt, part: Any) -> int:
+    """The largest number that Dynamo's guards make a part of `number`'s expression a multiple of."""
+    remainders = (remainder.args for remainder in number.node.shape_env.divisible)
+    return math.lcm(*(int(divisor) for dividend, divisor in remainders if dividend == part and divisor.is_Integer))
+
+
 def floats_stay_numbers() -> contextlib.AbstractContextManager[Any]:
     """Left alone, AOTAutograd makes a changing Python float a CPU tensor, or else compiles for each value."""
     return mock.patch.object(graph_compile, "tensorify_python_scalars", lambda *arguments: None)
+
+
+def fusible_for_min_cut(op: OpOverload) -> contextlib.AbstractContextManager[Any]:
+    """The min cut takes an op that is not on its lists to need its operands in memory, and saves around it."""
+    kinds = partitioners.get_default_op_list()
+    kinds.fusible_ops.add(op.overloadpacket)
+    kinds.recomputable_ops.add(op.overloadpacket)
+    return mock.patch.object(partitioners, "get_default_op_list", lambda: kinds)
 
 
 def fake_mode_of(tensor: torch.Tensor) -> contextlib.AbstractContextManager[Any]:

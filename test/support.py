@@ -133,6 +133,17 @@ def assert_traffic(report, launches):
         assert read <= kernel.bytes_read if "check_index" in kernel.source else read == kernel.bytes_read, kernel.source
 
 
+def whole_numbers(*shape, device, dtype=torch.float32):
+    """Their sums are exact in any order."""
+    return torch.randint(-3, 4, shape, device=device).to(dtype)
+
+
+def assert_schedule(report, name, *fragments):
+    (kernel,) = report.kernels
+    assert kernel.name.startswith(name), kernel.source
+    assert all(fragment in kernel.source for fragment in fragments), kernel.source
+
+
 def trace(fn, *shapes, dtype=torch.float32):
     """The ATen graph of `fn`, on fake tensors: any size costs nothing."""
     with FakeTensorMode():
@@ -165,7 +176,7 @@ def edge_values(dtype):
     return torch.tensor([sign * float(v) for v in magnitudes for sign in (1, -1)] + [torch.nan], dtype=dtype)
 
 
-def handwritten(body, threads=32, blocks=1, **buffers):
+def handwritten(body, threads=32, blocks=1, cluster=1, dynamic_shared_bytes=0, **buffers):
     """A kernel from its statements, its blocks and its arguments. Those named `out...` are writable."""
     lines = textwrap.indent(textwrap.dedent(body).strip("\n"), "    ")
     source = f"def by_hand({', '.join(buffers)}):\n    thread = thread_id()\n    block = block_id()\n{lines}\n"
@@ -173,4 +184,4 @@ def handwritten(body, threads=32, blocks=1, **buffers):
         Parameter(name, PointerType(FROM_TORCH[t.dtype], writable=name.startswith("out"), aligned="loose" not in name))
         for name, t in buffers.items()
     )
-    return Kernel("by_hand", source, parameters, threads), blocks, list(buffers.values())
+    return Kernel("by_hand", source, parameters, threads, cluster, dynamic_shared_bytes), blocks, list(buffers.values())

@@ -145,11 +145,12 @@ def test_a_known_inner_size_keeps_its_vectors_in_the_general_kernel():
     assert "held in registers" in kernel.source and ", 8" in kernel.source and kernel.bytes_read == x.nbytes
 
 
-@pytest.mark.parametrize(("width", "is_vector", "is_resident"), [(1024, True, True), (1001, False, True)])
-def test_a_large_call_gets_a_tuned_variant(width, is_vector, is_resident):
+@pytest.mark.parametrize(("width", "is_peeled"), [(1024, False), (1001, True)])
+def test_a_large_call_gets_a_tuned_variant(width, is_peeled):
     x = torch.randn(80, width)
     (kernel,) = run_compiled(lambda x: (x * width).softmax(1), x, dynamic=True)[1].kernels
-    assert (", 4, " in kernel.source, "held in registers" in kernel.source) == (is_vector, is_resident), kernel.source
+    assert ", 4, " in kernel.source and "held in registers" in kernel.source, kernel.source
+    assert ("edge" in kernel.source) == is_peeled
 
 
 def test_kernels_run_on_both_sides_of_a_size_that_depends_on_data(device):
@@ -230,3 +231,11 @@ def test_tensors_past_two_to_the_31_elements(dynamic):
             ("u64(thread_id())" in k.source) == (x.numel() > 2**31) for k in report.kernels
         )
         torch.compiler.reset() if not dynamic else None
+
+
+def test_a_size_that_is_split_into_groups_and_joined_again_cuts_no_kernel(device):
+    def fn(x, w):
+        return F.silu(F.group_norm(x, 4, w))
+
+    calls = [[torch.randn(n, c, 5, 7, device=device), torch.randn(c, device=device)] for n, c in [(2, 12), (3, 24)]]
+    assert len(check_calls(fn, calls).kernels) == 1

@@ -77,7 +77,7 @@ def row_pow_mean_add_rsqrt(in0, in1, out0):
     x0 = load(in0, offset, 8)
     x0_f32 = f32(x0)
     pow = x0_f32 * x0_f32
-    row_sum = warp_reduce("sum", fold_lanes("sum", fold_chunks("sum", pow)), 16)
+    row_sum = warp_reduce("sum", fold_chunks("sum", fold_lanes("sum", pow)), 16)
     rsqrt_1 = rsqrt(row_sum / 512.0 + 1e-06)
     x1 = load(in1, col, 8)
     store(out0, offset, x1 * bf16(x0_f32 * rsqrt_1), 8)

@@ -1,7 +1,4 @@
-"""Layer, RMS, group and batch norm, and their backwards.
-
-Each takes two passes, the mean and then the squares around it, so a large common offset cancels nothing.
-"""
+"""Layer, RMS, group and batch norm, and their backwards."""
 
 import math
 from collections.abc import Sequence
@@ -20,8 +17,7 @@ def _centre(x: Tensor, dims: Dims) -> tuple[Tensor, Tensor, Tensor]:
     """`x` less its mean, the mean, and the biased variance."""
     wide = widened(x)
     mean = wide.mean(dims, keepdim=True)
-    centred = wide - mean
-    return centred, mean, (centred * centred).mean(dims, keepdim=True)
+    return wide - mean, mean, wide.var(dims, correction=0, keepdim=True)
 
 
 def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
@@ -174,25 +170,27 @@ def batch_norm(
     eps: float,
 ) -> Any:
     """Gives the result, the mean and inverse deviation that it used, and the new running statistics."""
-    others = [0, *range(2, x.dim())]
+    others, wide = [0, *range(2, x.dim())], widened(x)
     running = [statistic for statistic in (running_mean, running_var) if statistic is not None]
     if is_empty(x) or len(running) == 1 or not (training or running):
         return NotImplemented
     if training:
-        centred, mean, variance = _centre(x, others)
+        mean, variance = wide.mean(others), wide.var(others, correction=0)
         count = math.prod(x.shape[dim] for dim in others)
-        seen = mean.flatten(), variance.flatten() * count / (count - 1)
+        seen = mean, variance * count / (count - 1)
         running = [
             ((1 - momentum) * widened(old) + momentum * new).to(old.dtype)
             for old, new in zip(running, seen, strict=False)
         ]
     else:
-        mean, variance = (along(widened(statistic), 1, x.dim()) for statistic in running)
-        centred, running = widened(x) - mean, [statistic.clone() for statistic in running]
+        mean, variance = map(widened, running)
+        running = [statistic.clone() for statistic in running]
     rstd, dtype = torch.rsqrt(variance + eps), _statistics_type(x, weight, bias, running_mean)
-    result = _like_input(_affine(centred * rstd, _per_channel(weight, x), _per_channel(bias, x)), x)
+    # The backward writes both of these in the same way, so that it needs each only once.
+    centred, scale = wide - along(mean, 1, x.dim()), _per_channel(_affine(rstd, weight, None), x)
+    result = _like_input(_affine(centred, scale, _per_channel(bias, x)), x)
     saved = (
-        v.flatten().to(dtype, copy=not training) if training or not x.is_cpu else v.new_empty(0, dtype=dtype)
+        v.to(dtype, copy=not training) if training or not x.is_cpu else v.new_empty(0, dtype=dtype)
         for v in (mean, rstd)
     )
     return result, *saved, *running

@@ -1,15 +1,14 @@
 """Softmax, variance, and reductions with several results."""
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from fxfuser.decompositions.registry import aten, decomposes, is_empty, widened
+from fxfuser.fast_exp import FAST_EXP
 
 
 def _shifted(x: Tensor, dim: int) -> Tensor:
@@ -19,17 +18,17 @@ def _shifted(x: Tensor, dim: int) -> Tensor:
 
 @decomposes(aten._softmax.default, floats_only=True)
 def softmax(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
-    exp = _shifted(x, dim).exp()
-    total = exp.sum(dim, keepdim=True)
     if x.itemsize == 2 and not half_to_float:
-        return (exp * total.reciprocal()).to(x.dtype).contiguous()
-    return (exp / total).contiguous()
+        exp = FAST_EXP(_shifted(x, dim))
+        return (exp * exp.sum(dim, keepdim=True).reciprocal()).to(x.dtype).contiguous()
+    exp = _shifted(x, dim).exp()
+    return (exp / exp.sum(dim, keepdim=True)).contiguous()
 
 
 @decomposes(aten._log_softmax.default, floats_only=True)
 def log_softmax(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
     shifted = _shifted(x, dim)
-    result = shifted - shifted.exp().sum(dim, keepdim=True).log()
+    result = shifted - FAST_EXP(shifted).sum(dim, keepdim=True).log()
     return (result if half_to_float else result.to(x.dtype)).contiguous()
 
 
@@ -53,20 +52,14 @@ def _spread(
     correction: float | None = None,
     keepdim: bool = False,
 ) -> Any:
-    dims, wide = list(dim or range(x.dim())), widened(x)
-    count = math.prod(x.shape[d] for d in dims) if x.dim() else 1
-    freedom = count - (1 if correction is None else correction)
-    mean = wide.mean(dims, keepdim=True)
-    centred = wide - mean
-    squares = (centred * centred).sum(dims, keepdim=keepdim)
-    result = finish(squares / (0 if guard_or_false(freedom < 0) else freedom)).to(x.dtype)
-    return (result, mean.reshape(result.shape).to(x.dtype)) if with_mean else result
+    wide = widened(x)
+    result = finish(aten.var.correction(wide, dim, correction=correction, keepdim=keepdim)).to(x.dtype)
+    return (result, aten.mean.dim(wide, dim, keepdim).to(x.dtype)) if with_mean else result
 
 
-for _name, _finish in {"var": lambda variance: variance, "std": torch.sqrt}.items():
-    for _suffix in ("", "_mean"):
-        _overload = getattr(aten, _name + _suffix).correction
-        decomposes(_overload, floats_only=True)(functools.partial(_spread, _finish, bool(_suffix)))
+decomposes(aten.std.correction, floats_only=True)(functools.partial(_spread, torch.sqrt, False))
+decomposes(aten.std_mean.correction, floats_only=True)(functools.partial(_spread, torch.sqrt, True))
+decomposes(aten.var_mean.correction, floats_only=True)(functools.partial(_spread, lambda variance: variance, True))
 
 
 def _extreme(locate: Callable[..., Tensor], x: Tensor, dim: int, keepdim: bool = False) -> tuple[Tensor, Tensor]:

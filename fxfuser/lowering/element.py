@@ -180,7 +180,7 @@ class Element:
         if stand_in := self.source.stand_in(self.op, row, extent):
             return stand_in.to(dtype)
         whole_row = Element(self.source, self.op, self.offset, self._row_guard(row, rows), self.layout)
-        return ir.Reduce(kind, term(whole_row, Index.of(column(extent))), column(extent))
+        return ir.reduced(kind, term(whole_row, Index.of(column(extent))), column(extent))
 
     def cumsum(self, operand: Node, dim: int) -> Value:
         extent, rows = self.layout.sizes[dim], _rows(operand.layout, (dim,), self.layout)

@@ -33,6 +33,7 @@ class _Interned(type):
             value = _interned.get(key)
             if value is None:
                 value = _interned[key] = super().__call__(*fields)
+                value.fields = fields
         return value
 
 
@@ -42,6 +43,9 @@ def _binary(name: str, reflected: bool = False) -> Callable[["Value", "Value | N
 
 class Value(metaclass=_Interned):
     """`==` is identity; `eq` and `ne` compare in the kernel."""
+
+    fields: tuple[Any, ...]
+    """What it was made from."""
 
     def __init__(self, dtype: DType, operands: tuple["Value", ...], index: Index | None = None) -> None:
         self.dtype, self.operands = dtype, operands
@@ -292,6 +296,22 @@ def in_range(index: Index, start: Size, stop: Size) -> Value:
     # The comparison is unsigned, so a bound that may be negative is raised to zero.
     bounds = (None if bound is None else greatest(0, bound) for bound in (lower, upper))
     return InRange(index - index.low, *bounds)
+
+
+def reduced(kind: str, body: Value, column: Var) -> Value:
+    """A sum with zeros at all positions but one, as a loss's gradient has, needs no loop."""
+    choice = body.operands[0] if isinstance(body, Cast) else body
+    if kind == "sum" and is_call(choice, "where") and is_call(choice.operands[0], "eq"):
+        test, chosen, otherwise = choice.operands
+        others = [side for side in test.operands if side is not position(Index.of(column))]
+        is_one_hot = len(others) == 1 and column not in others[0].variables | chosen.variables
+        if is_one_hot and otherwise is constant(0, otherwise.dtype):
+            return where((others[0] >= 0) & (others[0] < column.extent), chosen.to(body.dtype) + 0, 0)
+    return Reduce(kind, body, column)
+
+
+def is_call(value: Value, *primitives: str) -> bool:
+    return isinstance(value, Apply) and value.primitive in primitives
 
 
 def _narrowed(value: Value, half: DType) -> Value | None:

@@ -9,14 +9,14 @@ from fxfuser.lowering import ir, traffic
 from fxfuser.lowering.element import dtype_of
 from fxfuser.lowering.index import Digit
 from fxfuser.lowering.schedules import schedule
-from fxfuser.lowering.schedules.base import Schedule, counted
+from fxfuser.lowering.schedules.base import Choices, Schedule, counted
 from fxfuser.lowering.sections import Section
 from fxfuser.lowering.size_class import SizeClass
 from fxfuser.lowering.writer import Writer
 from fxfuser.partition.graph import Group, HostNumber, Node
 from fxfuser.runtime.dtypes import DType
 from fxfuser.runtime.kernel import Kernel, Variant
-from fxfuser.sizes import Size, Symbol, Symbolic, formula, typical
+from fxfuser.sizes import Size, Symbol, Symbolic, ceil_div, formula
 
 INDEX_LIMIT = 2**31
 _NAMED_OPS = 4
@@ -37,24 +37,29 @@ class LoweredKernel:
     def kernel(self) -> Kernel:
         return self.variant.kernel
 
+    @property
+    def sections(self) -> list[Section]:
+        return [section for s in self.schedules for section in s.sections]
+
     @functools.cached_property
     def reads(self) -> dict[Node, int]:
-        return traffic.bytes_read([s.section for s in self.schedules], self.values)
+        return traffic.bytes_read(self.sections, self.values)
 
     @functools.cached_property
     def writes(self) -> dict[Node, int]:
-        return traffic.bytes_written([s.section for s in self.schedules], self.values)
+        return traffic.bytes_written(self.sections, self.values)
 
 
-def lower_kernel(group: Group, sizes: SizeClass | None = None) -> LoweredKernel:
+def lower_kernel(group: Group, sizes: SizeClass | None = None, choices: Choices | None = None) -> LoweredKernel:
     """The source holds no name from the graph, so that equal work gives equal text."""
     sizes = sizes or SizeClass()
-    schedules = schedule(group, sizes, must_accept=True)
-    sections = [s.section for s in schedules]
+    schedules = schedule(group, sizes, must_accept=True, choices=choices)
+    sections = [section for s in schedules for section in s.sections]
     bounds = _index_bounds(sections)
     is_wide = sizes.is_wide or any(isinstance(bound, int) and bound >= INDEX_LIMIT for bound in bounds)
     writer = Writer(DType.u64 if is_wide else DType.u32)
-    written = dict.fromkeys(store.buffer for section in sections for store in section.stores)
+    stored = {store.op: store.buffer for section in sections for store in section.stores}
+    written = dict.fromkeys(stored[op] for op, _ in group.stores)
     loaded = {load.buffer for section in sections for load in section.loads} - written.keys()
     read = dict.fromkeys(need for op in group.ops for need in op.needs if need in loaded)
     for prefix, buffers in (("in", read), ("out", written)):
@@ -70,15 +75,17 @@ def lower_kernel(group: Group, sizes: SizeClass | None = None) -> LoweredKernel:
 
     ops = {op.target.overloadpacket.__name__.strip("_"): bool(op.operands) for op in group.ops}
     telling = [name for name in ops if ops[name] and name not in ("to_copy", "clone")] or list(ops)
-    name = "_".join([max(schedules, key=lambda s: typical(s.section.elements)).name, *telling[:_NAMED_OPS]])
-    blocks, threads, parameters = sum(s.blocks for s in schedules), schedules[0].threads, writer.parameters()
+    name = "_".join([schedules[0].name, *telling[:_NAMED_OPS]])
+    threads, cluster, parameters = schedules[0].threads, schedules[0].cluster, writer.parameters()
+    blocks = ceil_div(sum(s.blocks for s in schedules), cluster) * cluster
     header = [
         f"def {name}({', '.join(parameter.name for parameter in parameters)}):",
         f"    # {counted(blocks, 'block') if isinstance(blocks, int) else 'blocks'} of {threads} threads",
         *(f"    # {writer.pointer(buffer)}: {buffer.tensor}" for buffer in (*read, *written)),
         *(f"    # {n} = {s}" for s, n in writer.sizes.items() if isinstance(s, Symbolic) and formula(s) != n),
     ]
-    kernel = Kernel(name, "\n".join([*header, *writer.lines, ""]), parameters, threads)
+    source, limits = "\n".join([*header, *writer.lines, ""]), schedules[0].register_limits
+    kernel = Kernel(name, source, parameters, threads, cluster, writer.dynamic_shared_bytes, limits)
     variant = Variant(kernel, blocks, writer.scratch_buffers(), tuple(writer.sizes))
     return LoweredKernel(variant, (*read, *written), tuple(writer.numbers), tuple(schedules), bounds)
 
@@ -93,7 +100,7 @@ def _write_sections(writer: Writer, schedules: Sequence[Schedule]) -> None:
         return
     for s, stop in zip(schedules, itertools.accumulate(s.blocks for s in schedules), strict=True):
         first = stop - s.blocks
-        is_last = s is schedules[-1]
+        is_last = s is schedules[-1] and schedules[0].cluster == 1  # Whole clusters may leave blocks over.
         header = "else:" if is_last else f"{'elif' if first else 'if'} {block} < {writer.size(stop, 'blocks')}:"
         with writer.indented(header):
             writer.line(f"# {s.name}: {s.describe()}")

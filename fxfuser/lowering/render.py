@@ -38,7 +38,7 @@ _INFIX = {
     "mul": ("*", _PRODUCT),
     "truediv": ("/", _PRODUCT),
 }
-_EXTENTS = {"i": "elements", "row": "rows", "col": "columns"}
+_EXTENTS = {"i": "elements", "row": "rows", "col": "columns", "plane": "planes"}
 _PREFIX = {"neg": "-", "invert": "~"}
 
 
@@ -89,6 +89,18 @@ class Loop:
     """Whether it can run past its extent."""
     length: str = ""
     """A variable that takes the place of its extent."""
+    cuts_vectors: bool | None = None
+    """Whether its end can fall inside a vector, if its extent does not tell."""
+    first: str = ""
+    period: Size = 0
+    """The chunks lie a multiple of this apart, and `first` holds the first."""
+
+    def repeats(self, atom: Atom) -> bool:
+        """Whether `atom`, which must depend on this loop alone, is the same in every chunk."""
+        is_digit = isinstance(atom, Digit) and not any(isinstance(inner, (Digit, Lookup)) for inner in atom.of.atoms())
+        if not (self.period and is_digit and isinstance(atom, Digit) and atom.base is not None):
+            return False
+        return quotient(self.period, atom.unit * atom.base) is not None
 
 
 class Renderer:
@@ -100,7 +112,7 @@ class Renderer:
         self.loops: dict[Var, Loop] = {}
         self.known: ChainMap[Any, Text] = ChainMap()
         self._uses = Counter(operand for value in section.values for operand in value.operands)
-        self._uses.update(store.value for store in section.stores)
+        self._uses.update(section.roots)
         self._offsets = Counter(place.index for place in (*section.loads, *section.stores))  # type: ignore[attr-defined]
         self._hints: dict[Value, str] = {}
         for node, _, value in section.evaluations:
@@ -114,7 +126,7 @@ class Renderer:
             yield
         self.known = self.known.parents
 
-    def _named(self, hint: str, text: Text) -> Text:
+    def named(self, hint: str, text: Text) -> Text:
         if text.code.isidentifier():
             return text
         if text.code not in self.known:
@@ -142,24 +154,32 @@ class Renderer:
             ):
                 self.value(value)
 
+    def can_warm(self, load: ir.Load) -> bool:
+        return not load.operands and self.lanes.is_vector_access(load.index, load.dtype.itemsize)
+
+    def warm(self, load: ir.Load) -> None:
+        """Asks for what `load` will read to be brought into the L2 cache."""
+        index, mask = self._address(load.index, load.dtype)[0], self.mask(load.variables, each_lane=False)
+        self.writer.line(call("prefetch", self.writer.pointer(load.buffer), index, *filter(None, [mask])))
+
     def variable(self, value: Value) -> str:
         """`value`, held in a variable of the current scope."""
         value = value.value if isinstance(value, ir.Scattered) else value
         if not isinstance(value, ir.Constant):
             text = self.value(value)
-            self.known[value] = self._named(self.hint(value), text)
+            self.known[value] = self.named(self.hint(value), text)
         return self.value(value).code
 
     def value(self, root: Value) -> Text:
         for value in ir.postorder([root], self.known):
             if isinstance(value, ir.Scattered):
                 continue
-            text = self._expression(value)
+            text = self.expression(value)
             is_worth_a_name = (
                 isinstance(value, (ir.Load, ir.CheckedIndex, ir.RandomBits)) or len(text.code) > _LONGEST_INLINE
             )
             if not isinstance(value, (ir.Constant, ir.Argument)) and (is_worth_a_name or self._uses[value] > 1):
-                text = self._named(self.hint(value), text)
+                text = self.named(self.hint(value), text)
             self.known[value] = text
         return self.known[root.value if isinstance(root, ir.Scattered) else root]
 
@@ -177,7 +197,7 @@ class Renderer:
             Text(literal(v), _UNARY) if isinstance(v, ir.Constant) and v is not typed else self.known[v] for v in values
         ]
 
-    def _expression(self, value: Value) -> Text:
+    def expression(self, value: Value) -> Text:
         if isinstance(value, ir.Constant):
             return Text(typed_literal(value))
         if isinstance(argument := value.operands[0] if isinstance(value, ir.Cast) else value, ir.Argument):
@@ -192,7 +212,7 @@ class Renderer:
             return self._in_range(value)
         if isinstance(value, ir.Load):
             index, width = self._address(value.index, value.dtype)
-            mask = self.mask(value.variables, value in self.lanes.varying, value.guard)
+            mask = self.mask(self._bounding(value), value in self.lanes.varying, value.guard)
             return Text(call("load", self.writer.pointer(value.buffer, width), index, *access(width, mask)))
         if isinstance(value, ir.RandomBits):
             index, width = self._address(value.index, value.dtype)
@@ -202,6 +222,8 @@ class Renderer:
             size = self.writer.size(value.size)
             return Text(call("check_index", self.known[value.operands[0]].code, size, *filter(None, [mask])))
         assert isinstance(value, ir.Apply), f"the schedule must write {type(value).__name__} itself"
+        if value.primitive in ("eq", "ne") and (narrow := self._narrow_comparison(value)):
+            return narrow
         if value.primitive == "where":
             operands = [self.known[value.operands[0]], *self._operands(value.operands[1:])]
         else:
@@ -212,12 +234,27 @@ class Renderer:
             return Text(_PREFIX[value.primitive] + operands[0].within(_ATOM), _UNARY)
         return Text(call(value.primitive, *(operand.code for operand in operands)))
 
+    def _narrow_comparison(self, value: ir.Apply) -> Text | None:
+        """Each lane's position against one number, as in a one-hot row, takes a third of the work in 32 bits."""
+        position, number = sorted(value.operands, key=lambda operand: operand not in self.lanes.varying)
+        is_one_hot = isinstance(position, ir.Position) and position in self.lanes.varying and number.variables
+        if not is_one_hot or number in self.lanes.varying or self.writer.index_dtype is not DType.u32:
+            return None
+        wanted = self.named("wanted", Text(f"u32(minimum(u64({self.known[number].code}), 0xFFFFFFFF))"))
+        return _infix(self._each_lane(position.index), *_INFIX[value.primitive], wanted)  # type: ignore[attr-defined]
+
+    def _bounding(self, load: ir.Load) -> frozenset[Var]:
+        """The loops whose ends limit `load`. An index that only cycles is in range past the end too."""
+        loop = self.loops.get(self.lanes.variable)
+        cycles = loop is not None and not load.operands and all(loop.repeats(atom) for atom, _ in load.index.terms)
+        return frozenset() if cycles else load.variables
+
     def _in_range(self, value: ir.InRange) -> Text:
         index = self._each_lane(value.index) if value in self.lanes.varying else self._index(value.index)
         if value.start is not None and value.stop == value.start + 1:
             return _infix(index, "==", _COMPARE, self._size(value.start, "bound"))
         if value.start is not None and value.stop is not None:
-            index = self._named("position", index)
+            index = self.named("position", index)
         bounds = ((">=", value.start), ("<", value.stop))
         result = _conjunction(
             _infix(index, sign, _COMPARE, self._size(n, "bound")) for sign, n in bounds if n is not None
@@ -227,7 +264,7 @@ class Renderer:
 
     def _lane_values(self, variable: Var) -> Text:
         name = self.loops[variable].name
-        return self._named(f"{name}_lanes", Text(f"{name} + {self.lane_numbers()}", _SUM))
+        return self.named(f"{name}_lanes", Text(f"{name} + {self.lane_numbers()}", _SUM))
 
     def lane_numbers(self, primitive: str = "lanes", count: int | None = None) -> str:
         numbers = call(primitive, count or self.lanes.width)
@@ -239,7 +276,13 @@ class Renderer:
         if isinstance(atom, Lookup):
             return Text(call(self.writer.index_dtype.name, self.known[atom.value].code))
         assert isinstance(atom, Digit)
-        text = self._index(atom.of, each_lane)
+        loop = self.loops.get(self.lanes.variable)
+        if loop and not each_lane and loop.repeats(atom):
+            self.loops[self.lanes.variable] = Loop(loop.first, False)
+            text = self._index(atom.of)
+            self.loops[self.lanes.variable] = loop
+        else:
+            text = self._index(atom.of, each_lane)
         for sign, number in (("//", atom.unit), ("%", atom.base)):
             text = text if number is None or number == 1 else _infix(text, sign, _PRODUCT, self._size(number))
         return text
@@ -260,6 +303,14 @@ class Renderer:
             text = _infix(text, "+" if is_added else "-", _SUM, part)
         return text
 
+    def index_tile(self, index: Index) -> str:
+        """`index`, which must not depend on the lanes, as one operand."""
+        return (
+            self._index(index).within(_PRODUCT)
+            if index.terms
+            else call(self.writer.index_dtype.name, self._index(index).code)
+        )
+
     def _each_lane(self, index: Index) -> Text:
         stride = self.lanes.stride(index)
         if stride == 0 or index == Index.of(self.lanes.variable):
@@ -274,7 +325,7 @@ class Renderer:
         is_vector = self.lanes.is_vector_access(index, dtype.itemsize)
         text = self._index(index) if is_vector else self._each_lane(index)
         if index.terms and (self._offsets[index] > 1 or len(text.code) > _LONGEST_INLINE):
-            text = self._named("offset", text)
+            text = self.named("offset", text)
         return text.code, self.lanes.width if is_vector else 1
 
     def mask(
@@ -288,17 +339,16 @@ class Renderer:
         for variable in sorted(variables, key=lambda variable: variable.name, reverse=True):
             loop = self.loops[variable]
             if loop.is_padded or spell_out:
-                is_uneven = (
-                    spell_out
-                    or loop.length
-                    or quotient(self._sizes.factored(variable.extent), self.lanes.width) is None
-                )
-                is_cut = each_lane and variable == self.lanes.variable and self.lanes.width > 1 and is_uneven
+                is_uneven = loop.cuts_vectors
+                if is_uneven is None:
+                    is_uneven = quotient(self._sizes.factored(variable.extent), self.lanes.width) is None
+                is_vector = each_lane and variable == self.lanes.variable and self.lanes.width > 1
+                is_cut = is_vector and (is_uneven or spell_out)
                 position = self._lane_values(variable) if is_cut else Text(loop.name)
                 extent = loop.length or self.writer.size(variable.extent, _EXTENTS[variable.name])
-                conditions.append(self._named(f"{position.code}_live", Text(f"{position.code} < {extent}", _COMPARE)))
+                conditions.append(self.named(f"{position.code}_live", Text(f"{position.code} < {extent}", _COMPARE)))
         mask = _conjunction(itertools.chain(conditions, map(self.value, guard)))
-        return self._named("live", mask).code if mask else None
+        return self.named("live", mask).code if mask else None
 
     def store(self, store: Store, only: str | None = None) -> None:
         """`only` picks one of the threads that hold the same element."""

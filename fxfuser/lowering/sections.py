@@ -8,7 +8,9 @@ different blocks of one launch.
 import functools
 import itertools
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 from fxfuser.lowering import ir
 from fxfuser.lowering.element import column, is_column
@@ -28,18 +30,26 @@ class Section:
     outer: Var
     """`i`, or `row`."""
     stores: tuple[Store, ...]
-    inliner: Inliner
+    evaluated: Mapping[tuple[Node, Index, Any], Value]
+    """The value of each op and buffer at each offset. Some may belong to other sections."""
+    row_lengths: Mapping[Node, Size]
     sizes: SizeClass
+    extra: tuple[Value, ...] = ()
+    """Values that its schedule needs, besides those that it stores."""
+
+    @property
+    def roots(self) -> tuple[Value, ...]:
+        return (*(store.value for store in self.stores), *self.extra)
 
     @functools.cached_property
     def values(self) -> dict[Value, None]:
         """Every value, operands first."""
-        return dict.fromkeys(ir.postorder(store.value for store in self.stores))
+        return dict.fromkeys(ir.postorder(self.roots))
 
     @functools.cached_property
     def evaluations(self) -> list[tuple[Node, Index, Value]]:
         """Each op that is computed and each buffer that is loaded, with the offset and the value."""
-        return [(node, at, value) for (node, at, _), value in self.inliner.values.items() if value in self.values]
+        return [(node, at, value) for (node, at, _), value in self.evaluated.items() if value in self.values]
 
     @functools.cached_property
     def reductions(self) -> list[ir.Reduce | ir.Scan]:
@@ -48,6 +58,11 @@ class Section:
     @functools.cached_property
     def loads(self) -> list[ir.Load]:
         return [value for value in self.values if isinstance(value, ir.Load)]
+
+    @functools.cached_property
+    def streams(self) -> list[ir.Load]:
+        """The loads that move along both the rows and the columns."""
+        return [load for load in self.loads if len(load.variables) > 1 or self.outer.extent == 1]
 
     @functools.cached_property
     def columns(self) -> list[Var]:
@@ -86,7 +101,7 @@ class _Builder:
                 i = Var("i", region.numel)
                 flat = self._section(op, region, Index.of(i), i)
                 # A walk for each store is needed only once a reduction has turned up.
-                markers = [v for v in flat.values if isinstance(v, RowMarker)] if flat.inliner.row_lengths else []
+                markers = [v for v in flat.values if isinstance(v, RowMarker)] if flat.row_lengths else []
                 if markers:
                     _join(self._around_rows(_Target(op, region, flat), markers), by_rows)
                 else:
@@ -95,7 +110,10 @@ class _Builder:
         for target in loose:
             if not any(self._adopt(target, by_rows, k) for k in range(len(by_rows))):
                 flat_stores[target.flat.outer] += target.flat.stores
-        return by_rows + [Section(i, tuple(stores), self.inliners[i], self.sizes) for i, stores in flat_stores.items()]
+        return by_rows + [self._of_stores(i, *stores) for i, stores in flat_stores.items()]
+
+    def _of_stores(self, outer: Var, *stores: Store) -> Section:
+        return Section(outer, stores, self.inliners[outer].values, self.inliners[outer].row_lengths, self.sizes)
 
     def _section(self, op: Node, region: Layout, position: Index, outer: Var) -> Section:
         if outer not in self.inliners:
@@ -104,7 +122,7 @@ class _Builder:
         place = op.parent if op.updates_in_place and op.parent else op
         value = inliner.evaluate(op, offset)
         index = value.index if isinstance(value, ir.Scattered) else offset + place.layout.offset
-        return Section(outer, (Store(op, place.base, index, value, position.variables),), inliner, self.sizes)
+        return self._of_stores(outer, Store(op, place.base, index, value, position.variables))
 
     def _around_rows(self, target: _Target, markers: list[RowMarker]) -> Section:
         """Splits the store's loop into the digits that pick a reduction's row, and the rest."""
@@ -154,7 +172,7 @@ def _matching_position(own: Index, theirs: Index, i: Var, row: Var) -> Index | N
 
 def _join(new: Section, sections: list[Section]) -> None:
     """Adds `new`, merged with every section that has one of its reductions or full-size loads."""
-    shared = [*new.reductions, *(load for load in new.loads if len(load.variables) > 1 or new.outer.extent == 1)]
+    shared = [*new.reductions, *new.streams]
     related = [s for s in sections if s.outer == new.outer and any(value in s.values for value in shared)]
     sections[:] = [section for section in sections if section not in related]
     sections.append(replace(new, stores=tuple(store for s in (*related, new) for store in s.stores)))

@@ -7,6 +7,7 @@
 | general | everything | a call is small, or misses both |
 """
 
+import contextlib
 import functools
 import threading
 from collections.abc import Mapping
@@ -17,7 +18,7 @@ from torch.fx.node import map_aggregate
 
 from fxfuser.lowering.ir import Unsupported
 from fxfuser.lowering.kernel import INDEX_LIMIT, LoweredKernel, lower_kernel
-from fxfuser.lowering.schedules import SMALL_WORK
+from fxfuser.lowering.schedules.base import SMALL_WORK, Choices
 from fxfuser.lowering.size_class import SizeClass, class_of
 from fxfuser.partition.graph import Group
 from fxfuser.runtime.kernel import Kernel, Variant
@@ -52,6 +53,12 @@ def sizes_of(group: Group) -> list[Symbolic]:
     return list(dict.fromkeys(item for item in found if isinstance(item, Symbolic)))
 
 
+def _alternatives(kernel: Kernel) -> list[Choices]:
+    shapes = [Choices(threads, chunks) for threads in (128, 256, 512) for chunks in (1, 2, 4, 8)]
+    clusters = [kernel.cluster // 2, kernel.cluster * 2] if kernel.cluster > 1 else []
+    return [*shapes, Choices(width=4), *(Choices(t, cluster=c) for c in clusters for t in (256, 512))]
+
+
 class Variants:
     def __init__(self, group: Group) -> None:
         self._group, self._sizes = group, sizes_of(group)
@@ -67,6 +74,19 @@ class Variants:
         if not self._sizes:
             return self.general.variant
         return self._choice(values)[1] if self._holds(values) else None
+
+    def candidates(self, values: Mapping[Symbol, int]) -> list[Variant]:
+        """What `choose` gives, and then other launch shapes for the same work. Small work has no others."""
+        if self._sizes and not self._holds(values):
+            return []
+        size_class, variant = self._choice(values) if self._sizes else (_GENERAL, self.general.variant)
+        found = {variant.kernel: variant}
+        if max(evaluate(section.elements, values) for section in self.general.sections) >= SMALL_WORK:
+            for choices in _alternatives(variant.kernel):
+                with contextlib.suppress(Unsupported):
+                    other = lower_kernel(self._group, size_class, choices).variant
+                    found.setdefault(other.kernel, other)
+        return list(found.values())
 
     def lowered(self, values: Mapping[Symbol, int] | None) -> LoweredKernel | None:
         """The kernel of a call with these values, to report on. With no values, the general one at the hints."""
@@ -93,7 +113,7 @@ class Variants:
             return max(evaluate(size, values) for size in sizes)
 
         general = replace(_GENERAL, is_wide=largest(self.general.index_bounds) >= INDEX_LIMIT)
-        if not general.is_wide and largest(tuple(s.section.elements for s in self.general.schedules)) < SMALL_WORK:
+        if not general.is_wide and largest(tuple(s.elements for s in self.general.sections)) < SMALL_WORK:
             return general, self.general.variant
         narrowest = class_of(self._sizes, values, general)
         with _choosing:

@@ -2,7 +2,7 @@
 
 import functools
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -42,11 +42,22 @@ def _step(index: Index, variable: Var, width: int, sizes: SizeClass) -> Step:
     return Step(first, None if lane in first.variables else stride)
 
 
-class Lanes:
-    """`width` consecutive values of `variable` in each thread, starting at a multiple of `width`."""
+@functools.lru_cache(maxsize=1 << 12)
+def _peeled_step(index: Index, variable: Var, anchor: Index, sizes: SizeClass) -> Step:
+    """The lanes may start at any value of `variable`. All that is known is that `anchor` plus that is aligned."""
+    stride = dict(index.terms).get(variable, 0)
+    rest = index - Index.of(variable) * stride
+    return Step((rest - anchor).resized(sizes.factored), None if variable in rest.variables else stride)
 
-    def __init__(self, section: Section, variable: Var, width: int) -> None:
-        self.variable, self.width, self._sizes = variable, width, section.sizes
+
+class Lanes:
+    """`width` consecutive values of `variable` in each thread.
+
+    The first is a multiple of `width`; or, with an `anchor`, adds up to one with that.
+    """
+
+    def __init__(self, section: Section, variable: Var, width: int, anchor: Index | None = None) -> None:
+        self.variable, self.width, self.anchor, self._sizes = variable, width, anchor, section.sizes
         self.varying: set[ir.Value] = set()
         """The values that differ from lane to lane."""
         for value in section.values if width > 1 else ():
@@ -67,13 +78,16 @@ class Lanes:
     def stride(self, index: Index) -> Size | None:
         if any(isinstance(atom, Lookup) and atom.value in self.varying for atom in index.atoms()):
             return None
-        return _step(index, self.variable, self.width, self._sizes).stride
+        return self._step(index).stride
+
+    def _step(self, index: Index) -> Step:
+        if self.anchor is None:
+            return _step(index, self.variable, self.width, self._sizes)
+        return _peeled_step(index, self.variable, self.anchor, self._sizes)
 
     def is_vector(self, index: Index, alignment: int) -> bool:
         """Whether the lanes are adjacent, and the first lies at a multiple of `alignment`."""
-        return self.stride(index) == 1 and _step(index, self.variable, self.width, self._sizes).is_multiple_of(
-            alignment
-        )
+        return self.stride(index) == 1 and self._step(index).is_multiple_of(alignment)
 
     def is_vector_access(self, index: Index, itemsize: int) -> bool:
         return self.is_vector(index, min(self.width, VECTOR_BYTES // itemsize))
@@ -110,22 +124,51 @@ def contiguous_traffic(accesses: Iterable[Access], variable: Var) -> int:
     return sum(access.traffic for access in accesses if steps_by_one(access.index))
 
 
-def choose_lanes(section: Section, variable: Var, most: int = VECTOR_BYTES) -> Lanes:
-    """16 bytes of the type that has most traffic; fewer where that would leave most of it unaligned."""
-    moving = accesses(section, variable)
+def _widest(moving: Sequence[Access]) -> int:
+    """16 bytes of the type that has most traffic."""
     by_size: Counter[int] = Counter()
     for access in moving:
         by_size[access.itemsize] += access.traffic
     width = VECTOR_BYTES // max(by_size, key=lambda size: (by_size[size], -size), default=VECTOR_BYTES)
     # Wider types take several accesses a thread, and more than two of them coalesce badly.
-    width = min(width, 2 * VECTOR_BYTES // max((s for s in by_size if 8 * by_size[s] > by_size.total()), default=1))
+    return min(width, 2 * VECTOR_BYTES // max((s for s in by_size if 8 * by_size[s] > by_size.total()), default=1))
+
+
+def _scalar_accesses(lanes: Lanes, moving: Sequence[Access]) -> list[Access]:
+    return [a for a in moving if lanes.stride(a.index) != 0 and not lanes.is_vector_access(a.index, a.itemsize)]
+
+
+def _serves(lanes: Lanes, moving: Sequence[Access]) -> bool:
+    return 2 * sum(a.traffic for a in _scalar_accesses(lanes, moving)) <= sum(a.traffic for a in moving)
+
+
+def choose_lanes(
+    section: Section, variable: Var, most: int = VECTOR_BYTES, moving: Sequence[Access] | None = None
+) -> Lanes:
+    """The widest that leave most of the traffic aligned. `moving` is all that moves along `variable`, by default."""
+    moving = accesses(section, variable) if moving is None else moving
+    width = _widest(moving)
     while width > 1:
-        lanes = Lanes(section, variable, width)
-        good = (a for a in moving if lanes.stride(a.index) == 0 or lanes.is_vector_access(a.index, a.itemsize))
-        if (
-            width <= min(most, section.sizes.estimate(variable.extent))
-            and 2 * sum(access.traffic for access in good) >= by_size.total()
-        ):
-            return lanes
+        if width <= min(most, section.sizes.estimate(variable.extent)):
+            lanes = Lanes(section, variable, width)
+            if _serves(lanes, moving):
+                return lanes
         width //= 2
     return Lanes(section, variable, 1)
+
+
+def peeled_lanes(section: Section, column: Var, most: int | None = None) -> Lanes | None:
+    """Lanes that start wherever a row's busiest access is first aligned, if most traffic is aligned there too."""
+    moving = accesses(section, column)
+    starts = ((access.index - Index.of(column), access) for access in moving)
+    plain = [
+        (s, a) for s, a in starts if all(column not in t.variables and not isinstance(t, Lookup) for t in s.atoms())
+    ]
+    if not plain:
+        return None
+    anchor = max(plain, key=lambda pair: pair[1].traffic)[0]
+    lanes = Lanes(section, column, min(_widest(moving), most or VECTOR_BYTES), anchor)
+    if most is None and lanes.width > 4 and len(_scalar_accesses(lanes, moving)) > 1:
+        # A warp's scalar load passes through as many cache lines as its vectors span.
+        lanes = Lanes(section, column, 4, anchor)
+    return lanes if lanes.width > 1 and _serves(lanes, moving) else None

@@ -11,7 +11,7 @@ from typing import Any
 from fxfuser.partition.graph import HostNumber
 from fxfuser.runtime.dtypes import DType
 from fxfuser.runtime.kernel import Parameter, Scratch
-from fxfuser.runtime.primitives import CONSTANTS, RULES, Number, PointerType, TableType
+from fxfuser.runtime.primitives import CONSTANTS, RULES, VECTOR_BYTES, Number, PointerType, TableType
 from fxfuser.sizes import Size, formula
 
 _RESERVED = {*RULES, *CONSTANTS, *keyword.kwlist, "range"} - {
@@ -51,6 +51,7 @@ class Writer:
     numbers: dict[HostNumber, str] = field(default_factory=dict)
     sizes: dict[Size | tuple[int, ...], str] = field(default_factory=dict)
     """The parameters that hold symbolic sizes, and tables of known ones."""
+    dynamic_shared_bytes: int = 0
     _names: Counter[str] = field(default_factory=Counter)
     _depth: int = 1
 
@@ -83,6 +84,12 @@ class Writer:
         buffer = Scratch(f"{hint} {len(self.pointers)}", dtype, length, is_tickets)
         self.declare(buffer, hint, dtype, writable=True)
         return buffer
+
+    def dynamic_shared(self, hint: str, dtype: DType, count: int) -> str:
+        """A table in the shared memory that the launch asks for, which may be larger than a declared one."""
+        table = self.assign(hint, call("shared", f'"{dtype}"', count, self.dynamic_shared_bytes))
+        self.dynamic_shared_bytes += -(-count * dtype.itemsize // VECTOR_BYTES) * VECTOR_BYTES
+        return table
 
     def scratch_buffers(self) -> tuple[Scratch, ...]:
         return tuple(buffer for buffer in self.pointers if isinstance(buffer, Scratch))

@@ -7,8 +7,8 @@ import sympy
 import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from fxfuser.sizes import UNBOUNDED, Size, Symbol, derived, free_symbols, monomial, product, typical
-from fxfuser.torch_internals import expression_of, hint_and_lower_bound
+from fxfuser.sizes import UNBOUNDED, Size, Symbol, derived, free_symbols, monomial, product, symbols, typical
+from fxfuser.torch_internals import expression_of, guarded_factor, hint_and_lower_bound
 
 _OPERATIONS = {"FloorDiv": "//", "CleanDiv": "//", "Mod": "%", "PythonMod": "%", "Max": "max", "Min": "min"}
 # Data-dependent sizes have no hint.
@@ -23,10 +23,19 @@ class Source(NamedTuple):
     arguments: tuple[int, ...] = ()
 
 
+def _as_multiple(symbol: Symbol, factor: int) -> Size:
+    """Written as `factor * (symbol // factor)`, a size that is split into groups and joined again is itself."""
+    if factor == 1 or symbol.lowest < 1:
+        return monomial(1, symbol)
+    (groups,) = symbols(derived("//", monomial(1, symbol), factor))
+    return monomial(factor, groups._replace(lowest=max(1, groups.lowest)))
+
+
 class Symbols:
     def __init__(self, tensors: Iterable[torch.Tensor]) -> None:
         self.sources: dict[Symbol, Source] = {}
         self._sizes: dict[tuple[Any, bool], Size] = {}
+        self._whole_symbols: dict[Size, Symbol] = {}
         symbolic = {expression_of(n) for tensor in tensors for n in tensor.shape if not isinstance(n, int)}
         self._parts_of_sizes = {part for size in symbolic for part in sympy.preorder_traversal(size)}
 
@@ -52,7 +61,10 @@ class Symbols:
             hint, bound = hint_and_lower_bound(number, expression)
             bound = UNBOUNDED if bound is None else max(bound, UNBOUNDED)
             guess = max(_GUESS, bound) if hint is None else hint
-            return monomial(1, Symbol(str(expression), guess, bound, is_from_data=hint is None))
+            symbol = Symbol(str(expression), guess, bound, is_from_data=hint is None)
+            size = _as_multiple(symbol, guarded_factor(number, expression))
+            self._whole_symbols[size] = symbol
+            return size
         sizes = [self._convert(part, number, is_distance) for part in parts]
         if name not in _OPERATIONS:
             return sum(sizes) if expression.is_Add else product(sizes[:1] * int(parts[1]) if is_power else sizes)
@@ -71,11 +83,8 @@ class Symbols:
                 shown += [(n, Source(node, query, (dim,))) for dim, n in enumerate(query(value))]
             shown.append((value.storage_offset(), Source(node, torch.Tensor.storage_offset)))
         for number, source in shown:
-            if isinstance(number, torch.SymInt):
-                size = self.size(number)
-                for symbol in free_symbols(size):
-                    if size == monomial(1, symbol):
-                        self.sources.setdefault(symbol, source)
+            if isinstance(number, torch.SymInt) and (symbol := self._whole_symbols.get(self.size(number))):
+                self.sources.setdefault(symbol, source)
 
     def are_known(self, *sizes: Size) -> bool:
         return all(symbol in self.sources for symbol in free_symbols(*sizes))

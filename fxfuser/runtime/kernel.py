@@ -34,6 +34,8 @@ class Kernel:
     cluster: int = 1
     """How many neighbouring blocks form a thread-block cluster."""
     dynamic_shared_bytes: int = 0
+    register_limits: tuple[int, ...] = ()
+    """For each thread, rising. The first that needs no spills applies, so that more blocks fit on the GPU."""
 
 
 class Scratch(NamedTuple):

@@ -103,7 +103,7 @@ ELEMENTWISE: dict[str, tuple[int, tuple[str, ...]]] = {
     **dict.fromkeys((*COMPARISONS, "maximum", "minimum"), (2, _ANY)),
     **dict.fromkeys(("truediv", "atan2", "copysign"), (2, _FLOATS)),
     **dict.fromkeys(("fmod", "power"), (2, _NUMBERS)),
-    **dict.fromkeys((*MATH, "fast_sigmoid"), (1, _FLOATS)),
+    **dict.fromkeys((*MATH, "fast_exp", "fast_sigmoid"), (1, _FLOATS)),
     "invert": (1, _BITS),
     "fma": (3, _FLOATS),
 }
@@ -212,6 +212,13 @@ def load(pointer: PointerType, index: Operand, width: Number | None = None, mask
 
 
 @_primitive
+def prefetch(pointer: PointerType, index: Operand, mask: Operand | None = None) -> None:
+    """Starts to bring the memory around each index into the L2 cache, and does not wait for it."""
+    _access(pointer, index, None, mask)
+    _require(not pointer.shared, "expected global memory")
+
+
+@_primitive
 def store(
     pointer: PointerType, index: Operand, value: TileType, width: Number | None = None, mask: Operand | None = None
 ) -> None:
@@ -259,15 +266,28 @@ def check_index(index: TileType, size: Number, mask: Operand | None = None) -> T
 
 
 @_primitive
-def shared(dtype: str, count: Number) -> PointerType:
-    """Uninitialised memory that the threads of a block share."""
+def shared(dtype: str, count: Number, first_byte: Number | None = None) -> PointerType:
+    """Uninitialised memory that the threads of a block share. With `first_byte`, a part of its dynamic share."""
     _literal(count)
+    _require(_literal(first_byte or Number(DType.i64, 0)) % VECTOR_BYTES == 0, "shared memory must be aligned")
     return PointerType(DType[dtype], writable=True, shared=True)
 
 
 @_primitive
 def barrier() -> None:
     """Waits for the block, and orders its threads' accesses."""
+
+
+@_primitive
+def cluster_barrier() -> None:
+    """Waits for all the blocks of the cluster, and orders their accesses."""
+
+
+@_primitive
+def send(table: PointerType, peer: TileType, index: Operand, value: TileType, mask: TileType) -> None:
+    """A store to the shared memory of the cluster's block number `peer`. A cluster barrier must have come first."""
+    _require(table.shared and peer == TileType(DType.u32), "expected shared memory and one u32")
+    _require(_access(table, index, None, mask) == value == TileType(value.dtype), f"cannot send {value}")
 
 
 @_primitive
@@ -287,6 +307,19 @@ def take_ticket(pointer: PointerType, index: Operand, tickets: Number, mask: Til
     """Atomically counts 0, 1, ..., `tickets - 1`, and then leaves the counter at zero again."""
     _require(pointer.writable and _access(pointer, index, None, mask) == TileType(DType.u32), "expected one counter")
     return TileType(DType.u32)
+
+
+@_primitive
+def all_taken(pointer: PointerType, index: Operand, mask: TileType) -> TileType:
+    """For a thread that has taken a ticket: whether the last has been taken too. False where masked off."""
+    take_ticket(pointer, index, Number(DType.i64), mask)
+    return TileType(DType.boolean)
+
+
+@_primitive
+def wait_until_all_taken(pointer: PointerType, index: Operand, mask: TileType) -> None:
+    """It would wait for ever for a block that has no room to start, so all must be known to have started."""
+    all_taken(pointer, index, mask)
 
 
 def _combinable(kind: str, value: TileType) -> TileType:

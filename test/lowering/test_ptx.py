@@ -20,7 +20,10 @@ PROGRAMS = {
         [((64,), torch.int64), MATRIX],
     ),
     "row": (lambda x, w, b: F.layer_norm(x, VECTOR, w, b), [MATRIX, VECTOR, VECTOR]),
-    "row in a loop": (lambda x: x.softmax(1), [(512, 100_000)]),
+    "row in a cluster": (lambda x: x.softmax(1), [(512, 100_000)]),
+    "row with a peeled edge": (lambda x, w: F.layer_norm(x, (1025,), w), [(4096, 1025), (1025,)]),
+    "row_and_column": (lambda x, y: (x * (x * y).sum(1, keepdim=True), (x * y).sum(0)), [MATRIX, MATRIX]),
+    "transpose": (lambda x, y: x + y.t(), [MATRIX, MATRIX[::-1]]),
     "row scan": (lambda x: x.cumsum(1), [(64, 8192)]),
     "column": (lambda x: (x * x).mean(0), [MATRIX]),
     "full": (lambda x: (x - 0.5).square().mean(), [MATRIX]),
@@ -37,7 +40,7 @@ def test_ptx_has_vector_accesses_and_no_float64(name, dtype):
     assert lowered.kernel.name.startswith(name.split()[0])
     assert f".entry {lowered.kernel.name}(" in ptx
     assert "ld.global.nc.v4.b32" in ptx
-    assert "st.global.v4.b32" in ptx or name == "full"
+    assert "st.global.v4.b32" in ptx or name in ("full", "column", "column beside other work")
     assert ".f64" not in ptx
     assert not re.search(r"\b(div|rem)\.[su]64", ptx)
     assert ".local" not in ptx

@@ -5,18 +5,7 @@ import torch
 
 from fxfuser.runtime.dtypes import DType
 
-from support import check, kernels_of
-
-
-def whole_numbers(*shape, device, dtype=torch.float32):
-    """Their sums are exact in any order."""
-    return torch.randint(-3, 4, shape, device=device).to(dtype)
-
-
-def assert_schedule(report, name, *fragments):
-    (kernel,) = report.kernels
-    assert kernel.name.startswith(name), kernel.source
-    assert all(fragment in kernel.source for fragment in fragments), kernel.source
+from support import assert_schedule, check, kernels_of, whole_numbers
 
 
 @pytest.mark.parametrize("count", [1, 3, 8, 1023, 2048, 4101, 2_200_003])
@@ -60,13 +49,8 @@ def test_rows(device, rows, width, dtype):
 
     args = whole_numbers(rows, width, device=device, dtype=dtype), whole_numbers(width, device=device, dtype=dtype)
     report = check(fn, *args)
-    assert_schedule(report, "row", "for " if width > 16384 else "held in registers")
-    if width <= 16384:
-        assert report.kernels[0].source.count("load(in") == 2
-
-
-def test_rows_too_long_for_registers_are_swept_again(device):
-    assert_schedule(check(lambda x: x.softmax(1), torch.randn(3, 20000, device=device)), "row", "for start_2 in")
+    assert_schedule(report, "row", "held in shared memory" if width > 16384 else "held in registers")
+    assert report.kernels[0].source.count("load(in0") == 1
 
 
 def test_a_few_long_rows_are_split_over_blocks(device):
@@ -115,8 +99,8 @@ def test_a_split_reduction_gives_the_same_bits_on_every_call(device):
 
 
 def test_normalising_by_a_large_full_reduction_takes_two_kernels(device):
-    report = check(lambda x: x - x.max(), torch.randn(100_000, device=device), kernels=2)
-    assert "would leave 1 block to do all the work" in str(report)
+    report = check(lambda x: x - x.max(), torch.randn(600_000, device=device), kernels=2)
+    assert "would leave 16 blocks to do all the work" in str(report)
 
 
 @pytest.mark.parametrize(("rows", "width"), [(1, 2), (2, 8), (700, 33), (3, 1025), (2, 9000)])

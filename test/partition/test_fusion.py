@@ -165,7 +165,7 @@ BIG = (4096, 4096)
         (lambda x: (x.sin() @ x).cos(), [BIG], "mm must run between them"),
         (lambda x: x.sum(1).sum(0), [BIG], "sum_1 is a reduction, and is read across its rows"),
         (lambda x: x - x.sum(0) - x.sum(1, keepdim=True), [BIG], "is a reduction, and would be computed many times"),
-        (lambda x: x / x.sum(), [BIG], "would leave 1 block to do all the work"),
+        (lambda x: x / x.sum(), [BIG], "would leave 16 blocks to do all the work"),
         (lambda x, f: x * f.sin().tan().erf(), [BIG, (4096,)], "would be computed many times over"),
         (lambda x, y: (x.sum(0), y + 1), [BIG, BIG], "large loops of unlike schedules"),
     ],

@@ -104,6 +104,46 @@ def test_reading_another_block_without_fence_and_ticket_is_caught(fault):
         hand_over(**fault)
 
 
+def across_a_cluster(first="cluster_barrier()", second="cluster_barrier()", peers=2):
+    body = f"""
+        table = shared("f32", 2)
+        {first}
+        send(table, thread, block % 2, f32(block), thread < {peers})
+        {second}
+        store(out, block * 32 + thread, load(table, thread % 2))
+    """
+    return run(body, blocks=4, cluster=2, out=torch.zeros(128))
+
+
+def test_the_blocks_of_a_cluster_exchange_values():
+    assert across_a_cluster().view(4, 32)[:, :2].tolist() == [[0, 1], [0, 1], [2, 3], [2, 3]]
+
+
+@pytest.mark.parametrize(
+    ("fault", "problem"),
+    [
+        ({"first": "barrier()"}, "may not have started"),
+        ({"second": "barrier()"}, "race: load of shared"),
+        ({"second": "if block == 0: cluster_barrier()"}, "only some blocks"),
+        ({"peers": 3}, "has no block 2"),
+    ],
+)
+def test_faults_in_a_cluster_are_caught(fault, problem):
+    with pytest.raises(KernelFault, match=problem):
+        across_a_cluster(**fault)
+
+
+def test_waiting_for_blocks_that_may_not_have_started_is_caught():
+    body = "take_ticket(out, 0, 600, thread == 0)\nwait_until_all_taken(out, 0, thread == 0)"
+    with pytest.raises(KernelFault, match="deadlock"):
+        run(body, blocks=600, out=torch.zeros(1, dtype=torch.uint32))
+
+
+def test_more_dynamic_shared_memory_than_the_launch_has_is_caught():
+    with pytest.raises(KernelFault, match="only 256 bytes"):
+        run('shared("f32", 64, 16)', dynamic_shared_bytes=256, out=torch.zeros(1))
+
+
 def test_a_branch_that_diverges_within_a_block_is_refused():
     with pytest.raises(KernelFault, match="disagree on `if thread < 5`"):
         run("if thread < 5:\n    store(out, thread, f32(1.0))", out=torch.zeros(32))

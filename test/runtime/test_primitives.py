@@ -6,6 +6,7 @@ import functools
 import pytest
 import torch
 
+from fxfuser.lowering.schedules.base import gpu_of
 from fxfuser.runtime.dtypes import DType
 from fxfuser.runtime.emulator import EmulatedKernel
 from fxfuser.runtime.gpu.cubins import compile_cubin
@@ -32,10 +33,11 @@ SIGNS = {
     **{"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="},
 }
 # CUDA documents errors of up to 5 units in the last place for its math functions, and NumPy up to 4.
-# `fast_sigmoid` also loses what rounding its exponent loses. All other primitives must agree exactly.
+# The fast ones also lose what rounding their exponent loses. All other primitives must agree exactly.
 ULPS = {
     **dict.fromkeys({*MATH, "atan2", "power"} - {"sqrt", "floor", "ceil", "trunc", "rint"}, 9),
     "fast_sigmoid": 64,
+    "fast_exp": 64,
 }
 ULPS["fma"] = 1  # The emulator rounds twice.
 
@@ -92,6 +94,7 @@ def accesses(dtype):
         "store(table, thread * 8, load(data, 1000 - thread * 3 - lanes(8) * 2), 8)",
         "barrier()",
         "store(out_shared, thread * 8, load(table, (31 - thread) * 8, 8), 8)",
+        "prefetch(data, thread * 64 + chunks(2), thread < 16)",
         "store(out_spread, thread * 4 + chunks(2) * 128, spread(load(data, thread), 2, 4), 4)",
     ]
     data, other = values(dtype, 1025)
@@ -133,6 +136,53 @@ def last_block():
     return handwritten(body, threads=64, blocks=300, rows=rows, out_tickets=blank(DType.u32, 2), **outputs)
 
 
+def waiting_block():
+    body = """
+        take_ticket(out_tickets, 1, 8, thread == 0)
+        store(out_shares, block * 32 + thread, thread * block)
+        fence()
+        barrier()
+        take_ticket(out_tickets, 0, 8, thread == 0)
+        wait_until_all_taken(out_tickets, 0, thread == 0)
+        barrier()
+        fence()
+        store(out_started, block * 32 + thread, all_taken(out_tickets, 1, thread == 0))
+        store(out_mirrored, block * 32 + thread, load(out_shares, 255 - block * 32 - thread))
+    """
+    outputs = {name: blank(DType.u32, 256) for name in ("out_tickets", "out_shares", "out_mirrored")}
+    return handwritten(body, blocks=8, out_started=blank(DType.boolean, 256), **outputs)
+
+
+def cluster_exchange(dtype, size):
+    body = f"""
+        large = shared("{dtype}", 8192, 16)
+        table = shared("{dtype}", {size})
+        store(large, 8191 - thread, load(data, block * 32 + thread))
+        cluster_barrier()
+        send(table, thread, block % {size}, load(large, 8160 + thread), thread < {size})
+        cluster_barrier()
+        store(out, block * 32 + thread, load(table, thread % {size}))
+    """
+    return handwritten(
+        body, 32, 32, size, 16 + 8192 * dtype.itemsize, data=values(dtype, 1024)[0], out=blank(dtype, 1024)
+    )
+
+
+def shared_divisor_block():
+    """Quotients of any bits, of all-ones significands, and of pairs near both ends of the quick way's range."""
+    count = 1 << 18
+    x, d = (torch.randint(2**23, (n,), dtype=torch.int32) for n in (count, count // 8))
+    x[::5], d[::7] = 2**23 - 1, 2**23 - 1
+    x = (x | torch.randint(127 - 82, 127 + 82, (count,), dtype=torch.int32) << 23).view(torch.float32)
+    d = (d | torch.randint(127 - 42, 127 + 42, (count // 8,), dtype=torch.int32) << 23).view(torch.float32)
+    x[::3] *= -1
+    x[::11] *= 0
+    edges = edge_values(torch.float32)
+    x[: 8 * len(edges) ** 2 : 8], d[: len(edges) ** 2] = edges.repeat_interleave(len(edges)), edges.repeat(len(edges))
+    body = "i = block * 256 + thread\nstore(out, i * 8, load(x, i * 8, 8) / load(d, i), 8)"
+    return handwritten(body, threads=256, blocks=count // 2048, x=x, d=d, out=blank(DType.f32, count))
+
+
 def scatters(dtype):
     """Factors of one and two, and sums of them, are exact in any order."""
     lines = [
@@ -167,7 +217,9 @@ CASES = {
     for dtype in DType
 }
 CASES.update({f"scatters-{dtype}": functools.partial(scatters, dtype) for dtype in DType})
-CASES.update(last_block=last_block, random_block=random_block)
+CASES.update({make.__name__: make for make in (last_block, waiting_block, random_block, shared_divisor_block)})
+CLUSTERS = {DType.f32: 16, DType.f64: 8, DType.i16: 4, DType.u8: 2}
+CASES.update({f"cluster of {n}": functools.partial(cluster_exchange, dtype, n) for dtype, n in CLUSTERS.items()})
 
 
 def disagreement(name, emulated, real):
@@ -187,6 +239,8 @@ def disagreement(name, emulated, real):
 @pytest.mark.parametrize("case", CASES)
 def test_the_two_bodies_agree(case):
     kernel, blocks, emulated = CASES[case]()
+    if kernel.cluster > gpu_of(torch.device("cuda")).largest_cluster:
+        pytest.skip("this GPU has no such clusters")
     real = [
         t.new_empty(0, device="cuda").set_(t.untyped_storage().cuda(), t.storage_offset(), t.shape) for t in emulated
     ]
@@ -214,6 +268,11 @@ def test_each_case_runs_in_the_emulator(case):
 )
 def test_the_gpu_bodies_assemble_for_the_oldest_supported_gpu(case):
     assert compile_cubin(CASES[case]()[0], (8, 0)).startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize("size", CLUSTERS.values())
+def test_the_cluster_bodies_assemble(size):
+    assert compile_cubin(CASES[f"cluster of {size}"]()[0], (9, 0)).startswith(b"\x7fELF")
 
 
 def test_the_cases_use_every_primitive():

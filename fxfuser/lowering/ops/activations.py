@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from fxfuser.fast_exp import FAST_EXP
 from fxfuser.lowering import ir
 from fxfuser.lowering.element import Element
 from fxfuser.lowering.ir import Number, Value, apply, where
@@ -144,6 +145,11 @@ def softplus(element: Element, x: Node, beta: Number = 1, limit: Number = 20) ->
 def softplus_backward(element: Element, gradient: Node, x: Node, beta: Number, limit: Number) -> Value:
     incoming, scaled = operand_of(element, gradient), operand_of(element, x) * beta
     return where(scaled > limit, incoming, incoming * apply("exp", scaled) / (apply("exp", scaled) + 1))
+
+
+@op(FAST_EXP, cost=MODERATE)
+def fast_exp(element: Element, x: Node) -> Value:
+    return apply("fast_exp", operand_of(element, x))
 
 
 @op(torch.ops.fxfuser.keep_mask.default, cost=HEAVY)

@@ -7,7 +7,7 @@ from typing import Any
 from fxfuser.lowering import ir
 from fxfuser.lowering.element import Element, dtype_of, identity
 from fxfuser.lowering.index import Index
-from fxfuser.lowering.ir import Unsupported, Value, where
+from fxfuser.lowering.ir import Number, Scalar, Unsupported, Value, where
 from fxfuser.lowering.ops.table import MODERATE, aten, op
 from fxfuser.partition.graph import Node
 from fxfuser.runtime.dtypes import DType
@@ -55,9 +55,31 @@ op(aten.all.default, aten.all.dim, aten.all.dims, cost=MODERATE)(functools.parti
 @op(aten.mean.default, aten.mean.dim, cost=MODERATE)
 def mean(element: Element, x: Node, dim: Dims = None, keepdim: bool = False, dtype: Any = None) -> Value:
     total = _reduce("sum", element, x, dim)
-    count = ir.position(Index.of(product(x.layout.sizes[d] for d in _dims(x, dim))))
     # A true division makes the mean of equal values that value, so that their norm is zero.
-    return total / count.to(total.dtype)
+    return total / _count(x, dim).to(total.dtype)
+
+
+def _count(x: Node, dim: Dims) -> Value:
+    return ir.position(Index.of(product(x.layout.sizes[d] for d in _dims(x, dim))))
+
+
+@op(aten.var.correction, cost=MODERATE)
+def var(element: Element, x: Node, dim: Dims = None, correction: Number | None = None, keepdim: bool = False) -> Value:
+    """The squares are taken around the mean, so a large common offset cancels nothing."""
+    if not dtype_of(x).is_float:
+        raise Unsupported("it is defined only for floats")
+    centre = mean(element, x, dim)
+
+    def square(value: Value, position: Index) -> Value:
+        return (value.widened() - centre) * (value.widened() - centre)
+
+    squares, count = element.reduce("sum", x, _dims(x, dim), centre.dtype, square), _count(x, dim).to(centre.dtype)
+    correction = 1 if correction is None else correction
+    if correction == 0:
+        return squares / count
+    if isinstance(count, ir.Constant) and isinstance(correction, Scalar):
+        return squares / max(0, count.value - correction)
+    return squares / ir.apply("maximum", count - correction, 0)
 
 
 def _position_of_extreme(kind: str, element: Element, x: Node, dim: int | None = None, keepdim: bool = False) -> Value:

@@ -5,28 +5,30 @@ from collections.abc import Sequence
 
 from fxfuser.lowering.ir import Unsupported
 from fxfuser.lowering.ops import OPS
-from fxfuser.lowering.schedules.base import Schedule
+from fxfuser.lowering.schedules.base import SMALL_WORK, Choices, Gpu, Schedule, gpu_of
 from fxfuser.lowering.schedules.foreach import schedule_foreach
-from fxfuser.lowering.schedules.pointwise import schedule_pointwise
+from fxfuser.lowering.schedules.pointwise import as_rows, schedule_pointwise
 from fxfuser.lowering.schedules.reduction import schedule_reduction
+from fxfuser.lowering.schedules.row_and_column import find_pairing, schedule_row_and_column
+from fxfuser.lowering.schedules.transpose import schedule_transpose
 from fxfuser.lowering.sections import Section, build_sections, check_updates
 from fxfuser.lowering.size_class import SizeClass
 from fxfuser.partition.graph import Group, Node
-from fxfuser.sizes import product, typical
+from fxfuser.sizes import Size, product, typical
 
 MOST_OPS = 128
 _MOST_SECTIONS = 16
 _MOST_BUFFERS = 256
 _MOST_ARGUMENT_BYTES = 31_000
 _MOST_SHARED_BYTES = 48 << 10
-# Less work than this takes about as long as a launch, so wasting it costs nothing.
-SMALL_WORK = 1 << 16
 _LARGE_SECTION = 1 << 22
 # What a memory-bound kernel can spend on each element for free, in the op table's units of cost.
 _FREE_ARITHMETIC = 32
 
 
-def schedule(group: Group, sizes: SizeClass, must_accept: bool = False) -> list[Schedule]:
+def schedule(
+    group: Group, sizes: SizeClass, must_accept: bool = False, choices: Choices | None = None
+) -> list[Schedule]:
     """Raises `Unsupported` with the reason. Speed is no reason for a single op, nor with `must_accept`."""
     must_accept |= len(group.ops) == 1
     if len(group.ops) > MOST_OPS:
@@ -44,12 +46,17 @@ def schedule(group: Group, sizes: SizeClass, must_accept: bool = False) -> list[
         raise Unsupported("the kernel would have too many loops or arguments")
     if not must_accept:
         _check_repeated_work(sections, group)
+    gpu, choices = gpu_of(group.ops[0].tensor.device), choices or Choices()
     largest = max(sections, key=lambda section: typical(section.elements))
-    first = _schedule(largest, None, must_accept)
-    schedules = [
-        first if section is largest else _schedule(section, first.threads, must_accept) for section in sections
-    ]
-    if not must_accept and len({s.name for s in schedules if typical(s.section.elements) > _LARGE_SECTION}) > 1:
+    found = (find_pairing(rows, [s for s in sections if s is not rows]) for rows in sections)
+    pairing = next((p for p in found if p and p.rows.elements == largest.elements), None)
+    first: Schedule | None = schedule_row_and_column(pairing, gpu, choices) if pairing else None
+    rest = [s for s in sections if all(s is not taken for taken in (first.sections if first else [largest]))]
+    first = first or _schedule(largest, gpu, choices, must_accept, is_first=True)
+    schedules = [first, *(_schedule(s, gpu, Choices(first.threads), must_accept, is_first=False) for s in rest)]
+    # Sizes that are not known here may yet allow a pairing at the call.
+    apart = [s for s in schedules if not pairing or all(s.sections[0] is not column for column in pairing.columns)]
+    if not must_accept and len({s.name for s in apart if typical(s.sections[0].elements) > _LARGE_SECTION}) > 1:
         raise Unsupported("large loops of unlike schedules would have to share one block size and register count")
     if sum(s.shared_bytes for s in schedules) > _MOST_SHARED_BYTES:
         raise Unsupported("its reductions would need too much shared memory")
@@ -66,18 +73,25 @@ def _list_length(group: Group) -> int:
     return next(iter(by_length))
 
 
-def _schedule(section: Section, threads: int | None, must_accept: bool) -> Schedule:
-    if section.reductions:
-        return schedule_reduction(section, threads, must_accept)
-    return (schedule_foreach if section.stores[0].op.tensor.batch else schedule_pointwise)(section, threads)
+def _schedule(section: Section, gpu: Gpu, choices: Choices, must_accept: bool, is_first: bool) -> Schedule:
+    if section.stores[0].op.tensor.batch:
+        return schedule_foreach(section, gpu, choices)
+    if section.columns:
+        return schedule_reduction(section, gpu, choices, must_accept, is_first)
+    if transpose := schedule_transpose(section, choices):
+        return transpose
+    if rows := as_rows(section):
+        return schedule_reduction(rows, gpu, choices, must_accept, is_first)
+    return schedule_pointwise(section, gpu, choices)
 
 
 def _check_repeated_work(sections: Sequence[Section], group: Group) -> None:
     """Inlining computes an op again wherever it is read. That must not come to dominate."""
     counts: Counter[Node] = Counter()
-    members, row_lengths = set(group.ops), {}
+    members = set(group.ops)
+    row_lengths: dict[Node, Size] = {}
     for section in sections:
-        row_lengths.update(section.inliner.row_lengths)
+        row_lengths.update(section.row_lengths)
         for node, offset, _ in section.evaluations:
             if node in members:
                 loops = offset.variables | {section.outer} if node in row_lengths else offset.variables

@@ -1,20 +1,61 @@
 """What all schedules share."""
 
-from typing import Protocol
+import functools
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import torch
 
 from fxfuser.lowering.sections import Section
 from fxfuser.lowering.writer import Writer
+from fxfuser.runtime.primitives import PORTABLE_CLUSTER
 from fxfuser.sizes import Size
 
-# Launch shapes are planned for an sm_90 GPU, in the emulator too.
-MULTIPROCESSORS = 132
-RESIDENT_THREADS = MULTIPROCESSORS * 2048
 DEFAULT_THREADS = 256
+# Less work than this takes about as long as a launch, so wasting it costs nothing.
+SMALL_WORK = 1 << 16
+
+
+class Gpu(NamedTuple):
+    """The defaults are an H100's, for which the emulator plans too."""
+
+    multiprocessors: int = 132
+    largest_cluster: int = 16
+    shared_bytes: int = 228 << 10
+    """Of one multiprocessor."""
+
+    @property
+    def resident_threads(self) -> int:
+        return self.multiprocessors * 2048
+
+
+@functools.cache
+def gpu_of(device: torch.device) -> Gpu:
+    if device.type != "cuda" or not torch.cuda.is_available():
+        return Gpu()
+    found = torch.cuda.get_device_properties(device)
+    # A larger cluster than the portable one needs the large processing clusters of a whole data-centre chip.
+    is_large = found.major in (9, 10) and found.multi_processor_count >= 128
+    cluster = 1 if found.major < 9 else PORTABLE_CLUSTER * (1 + is_large)
+    return Gpu(found.multi_processor_count, cluster, found.shared_memory_per_multiprocessor)
+
+
+@dataclass(frozen=True)
+class Choices:
+    """What is settled before a schedule's rules apply. They fill in each None, and pass over what cannot be had."""
+
+    threads: int | None = None
+    chunks: int | None = None
+    """The most vectors that a thread takes at a time."""
+    width: int | None = None
+    """The most lanes."""
+    cluster: int | None = None
 
 
 class Schedule(Protocol):
     @property
-    def section(self) -> Section: ...
+    def sections(self) -> tuple[Section, ...]:
+        """Those that it writes. The first is the largest."""
 
     @property
     def name(self) -> str: ...
@@ -26,13 +67,20 @@ class Schedule(Protocol):
     def threads(self) -> int: ...
 
     @property
-    def shared_bytes(self) -> int: ...
+    def cluster(self) -> int: ...
+
+    @property
+    def register_limits(self) -> tuple[int, ...]: ...
+
+    @property
+    def shared_bytes(self) -> int:
+        """Without the dynamic share."""
 
     def describe(self) -> str:
         """One line for the kernel's reader."""
 
     def write(self, writer: Writer, block: str, thread: str) -> None:
-        """`block` counts from this section's first block."""
+        """`block` counts from this schedule's first block."""
 
 
 def divided_up(a: int, b: int) -> int:

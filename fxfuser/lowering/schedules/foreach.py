@@ -4,10 +4,10 @@ The pointers arrive as tables among the kernel's arguments. Each block finds the
 """
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from fxfuser.lowering.ir import Unsupported
-from fxfuser.lowering.schedules.base import next_power_of_two
+from fxfuser.lowering.schedules.base import Choices, Gpu, next_power_of_two
 from fxfuser.lowering.schedules.pointwise import Pointwise, schedule_pointwise
 from fxfuser.lowering.sections import Section
 from fxfuser.lowering.writer import Writer, call
@@ -21,10 +21,12 @@ class Foreach:
     lengths: tuple[int, ...]
     name = "foreach"
     shared_bytes = 0
+    cluster = 1
+    register_limits = ()
 
     @property
-    def section(self) -> Section:
-        return self.body.section
+    def sections(self) -> tuple[Section, ...]:
+        return self.body.sections
 
     @property
     def threads(self) -> int:
@@ -50,7 +52,7 @@ class Foreach:
             probe = writer.assign("probe", f"{member} + ({slots // 2} >> {level})")
             writer.line(f"{member} = where({self._entry(writer, starts, probe)} <= {block}, {probe}, {member})")
         writer.select_member(member)
-        if self.section.elements == 1:
+        if self.body.section.elements == 1:
             self.body.write(writer, "", thread)
             return
         within = writer.assign("block", f"{block} - {self._entry(writer, starts, member)}")
@@ -62,9 +64,10 @@ class Foreach:
         return call(writer.index_dtype.name, call("entry", table, position))
 
 
-def schedule_foreach(section: Section, threads: int | None) -> Foreach:
+def schedule_foreach(section: Section, gpu: Gpu, choices: Choices) -> Foreach:
     batches = (store.op.tensor.batch or () for store in section.stores)
     lengths, *others = {tuple(static(member.numel) for member in batch) for batch in batches}
     if others:
         raise Unsupported("its lists have members of unlike lengths")
-    return Foreach(schedule_pointwise(section, threads or (WARP if section.elements == 1 else None)), lengths)
+    threads = choices.threads or (WARP if section.elements == 1 else None)
+    return Foreach(schedule_pointwise(section, gpu, replace(choices, threads=threads)), lengths)

@@ -1,20 +1,28 @@
 """The pointwise schedule: one flat loop in the order of its stores, a few vectors to a thread."""
 
+import math
 from dataclasses import dataclass
 
 from fxfuser.lowering import ir
+from fxfuser.lowering.element import column
+from fxfuser.lowering.index import Digit, Index, Var
 from fxfuser.lowering.ops import OPS
+from fxfuser.lowering.reindex import reindexed
 from fxfuser.lowering.render import Loop, Renderer
-from fxfuser.lowering.schedules.base import DEFAULT_THREADS, RESIDENT_THREADS, counted
+from fxfuser.lowering.schedules.base import DEFAULT_THREADS, SMALL_WORK, Choices, Gpu, counted
 from fxfuser.lowering.sections import Section
 from fxfuser.lowering.vectors import Lanes, accesses, choose_lanes
 from fxfuser.lowering.writer import Writer, linear
-from fxfuser.sizes import Size, ceil_div, quotient
+from fxfuser.runtime.primitives import VECTOR_BYTES
+from fxfuser.sizes import Size, ceil_div, common_factor, derived, quotient, typical
 
 _BYTES_IN_FLIGHT = 16
 _MOST_ELEMENTS = 16
 # For one thread, in the op table's units. Past it memory is no limit, and more lanes only slow the compiler.
 _MOST_ARITHMETIC = 2048
+_CHUNKS_PER_CYCLE = 2
+_LONGEST_PERIOD = 1 << 14
+_SHORTEST_ROW = 256
 
 
 @dataclass(frozen=True)
@@ -23,8 +31,18 @@ class Pointwise:
     threads: int
     lanes: Lanes
     chunks: int
+    period: Size = 0
+    """A thread's chunks lie a multiple of this apart, so operands that repeat so often are loaded once for all."""
+    interleaved: Size = 1
+    """How many blocks take their chunks in turn, to make that so."""
     name = "pointwise"
     shared_bytes = 0
+    cluster = 1
+    register_limits = ()
+
+    @property
+    def sections(self) -> tuple[Section, ...]:
+        return (self.section,)
 
     @property
     def per_block(self) -> int:
@@ -32,24 +50,31 @@ class Pointwise:
 
     @property
     def blocks(self) -> Size:
-        return ceil_div(self.section.elements, self.per_block)
+        return ceil_div(self.section.elements, self.per_block * self.interleaved) * self.interleaved
 
     def describe(self) -> str:
         return f"{counted(self.section.elements, 'element')}, {self.chunks * self.lanes.width} to a thread"
 
+    def _loop(self, renderer: Renderer, block: str, thread: str, length: str) -> Loop:
+        writer, width, span = renderer.writer, self.lanes.width, self.threads * self.lanes.width
+        chunks = renderer.lane_numbers("chunks", self.chunks) if self.chunks > 1 else ""
+        is_padded = bool(length) or quotient(self.section.elements, self.per_block * self.interleaved) is None
+        start = [(block if self.blocks != 1 or length else "", self.per_block)]
+        if not self.period:
+            name = writer.assign("i", linear(*start, (chunks, span), (thread, width)))
+            return Loop(name, is_padded, length, cuts_vectors=True if length else None)
+        if self.interleaved != 1:
+            turns = writer.size(self.interleaved, "turns")
+            start = [(f"{block} // {turns} * {turns}", self.per_block), (f"{block} % {turns}", span)]
+        first = writer.assign("first", linear(*start, (thread, width)))
+        name = writer.assign("i", linear((first, 1), (chunks, writer.size(span * self.interleaved, "stride"))))
+        return Loop(name, is_padded, first=first, period=self.period)
+
     def write(self, writer: Writer, block: str, thread: str, length: str = "") -> None:
         """`length` names a variable to use in place of the section's own extent."""
-        section, width = self.section, self.lanes.width
-        renderer = Renderer(writer, section)
+        section, renderer = self.section, Renderer(writer, self.section)
         renderer.lanes = self.lanes
-        chunks = renderer.lane_numbers("chunks", self.chunks) if self.chunks > 1 else ""
-        first = (
-            (block if self.blocks != 1 or length else "", self.per_block),
-            (chunks, self.threads * width),
-            (thread, width),
-        )
-        is_padded = bool(length) or quotient(section.elements, self.per_block) is None
-        renderer.loops[section.outer] = Loop(writer.assign("i", linear(*first)), is_padded, length)
+        renderer.loops[section.outer] = self._loop(renderer, block, thread, length)
         if section.elements == 1:
             # The loop variable has dropped out of every index, and with it the mask.
             for store in section.stores:
@@ -62,15 +87,58 @@ class Pointwise:
             renderer.stores(section.stores)
 
 
-def schedule_pointwise(section: Section, threads: int | None) -> Pointwise:
+def schedule_pointwise(section: Section, gpu: Gpu, choices: Choices) -> Pointwise:
     arithmetic = sum(OPS[node.target].cost for node, _, value in section.evaluations if not isinstance(value, ir.Load))
-    most = max(1, min(_MOST_ELEMENTS, _MOST_ARITHMETIC // max(1, arithmetic)))
-    count, lanes = section.sizes.estimate(section.outer.extent), choose_lanes(section, section.outer, most)
+    affordable, count = max(1, _MOST_ARITHMETIC // max(1, arithmetic)), section.sizes.estimate(section.outer.extent)
+    lanes = choose_lanes(section, section.outer, min(affordable, choices.width or VECTOR_BYTES))
     streams = [a for a in accesses(section, section.outer)[: len(section.loads)] if a.traffic * 4 > count * a.itemsize]
-    in_flight = max(1, sum(access.itemsize for access in streams)) * lanes.width
-    chunks = 1
+    in_flight, threads = (
+        max(1, sum(access.itemsize for access in streams)) * lanes.width,
+        choices.threads or DEFAULT_THREADS,
+    )
     # More loads in flight hide latency, once there are enough threads to fill the GPU.
-    most = min(most, count // RESIDENT_THREADS)
-    while in_flight * chunks < _BYTES_IN_FLIGHT and 2 * chunks * lanes.width <= most:
+    most = max(1, min(affordable, count // gpu.resident_threads) // lanes.width)
+    if period := _period(section, lanes, in_flight // lanes.width):
+        chunks, span = choices.chunks or min(_CHUNKS_PER_CYCLE, 1 << most.bit_length() - 1), threads * lanes.width
+        shared = math.gcd(span, typical(common_factor(section.sizes.factored(period), span)))
+        if chunks > 1:
+            return Pointwise(section, threads, lanes, chunks, period, derived("//", period, shared))
+    chunks = 1
+    while in_flight * chunks < _BYTES_IN_FLIGHT and 2 * chunks <= min(most, _MOST_ELEMENTS // lanes.width):
         chunks *= 2
-    return Pointwise(section, threads or DEFAULT_THREADS, lanes, chunks)
+    return Pointwise(section, threads, lanes, choices.chunks or chunks)
+
+
+def _digits(section: Section) -> list[Digit]:
+    indices = (value.index for value in section.values if isinstance(value, ir.Indexed))
+    atoms = dict.fromkeys(atom for index in indices for atom in index.atoms())
+    return [atom for atom in atoms if isinstance(atom, Digit) and atom.of == Index.of(section.outer)]
+
+
+def _period(section: Section, lanes: Lanes, stream_bytes: int) -> Size:
+    """After how many elements some operands repeat, if they are more to load than those that do not. Else zero."""
+
+    def repeating_bytes(period: Size) -> int:
+        loop = Loop("", False, period=period)
+        loads = (load for load in section.loads if load in lanes.varying and not load.operands)
+        return sum(load.dtype.itemsize for load in loads if all(loop.repeats(atom) for atom, _ in load.index.terms))
+
+    periods = [digit.unit * digit.base for digit in _digits(section) if digit.base is not None]
+    short = [period for period in periods if (section.sizes.highest(period) or math.inf) <= _LONGEST_PERIOD]
+    best = max(short, key=repeating_bytes, default=0)
+    return best if best and repeating_bytes(best) > stream_bytes else 0
+
+
+def as_rows(section: Section) -> Section | None:
+    """`section` as rows, if they have a length that a flat loop's vectors would straddle."""
+    count, sizes = section.outer.extent, section.sizes
+    if typical(count) < SMALL_WORK or any(isinstance(store.value, ir.Scattered) for store in section.stores):
+        return None
+    lengths = (digit.base if digit.unit == 1 else digit.unit for digit in _digits(section))
+    length = min(filter(None, lengths), key=typical, default=None)
+    if length is None or typical(length) < _SHORTEST_ROW or quotient(sizes.factored(length), 4) is not None:
+        return None
+    if (rows := quotient(count, length)) is None:
+        return None
+    row = Var("row", rows)
+    return reindexed(section, {section.outer: Index.of(row) * length + Index.of(column(length))}, row)

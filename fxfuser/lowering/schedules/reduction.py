@@ -1,4 +1,4 @@
-"""The row, column and full schedules: how each tiles a section that has reductions.
+"""The row, column and full schedules: how each tiles a section that has rows.
 
 | schedule | adjacent in memory | a block takes |
 | --- | --- | --- |
@@ -6,37 +6,48 @@
 | column | the rows | a tile of rows, each thread a vector of them |
 | full | the one row | a share of it |
 
-When blocks would be too few, each takes a share of the columns, and the last to finish combines.
+When blocks would be too few, each takes a share of the columns, and the last to finish combines. A long row
+whose reductions are read back waits in shared memory, of a whole cluster of blocks if need be.
 """
 
-import functools
+from collections import Counter
 from dataclasses import dataclass, replace
 
 from fxfuser.lowering import ir
 from fxfuser.lowering.index import Var
 from fxfuser.lowering.ir import Unsupported
+from fxfuser.lowering.render import Renderer
 from fxfuser.lowering.schedules.base import (
     DEFAULT_THREADS,
-    MULTIPROCESSORS,
-    RESIDENT_THREADS,
+    SMALL_WORK,
+    Choices,
+    Gpu,
     counted,
     divided_up,
     next_power_of_two,
 )
-from fxfuser.lowering.schedules.sweeps import Sweep, Tiling, depths, write_reductions
+from fxfuser.lowering.schedules.sweeps import Sweeper, reads_back, row_stores, turns
+from fxfuser.lowering.schedules.team import Team
+from fxfuser.lowering.schedules.tiling import Sweep, Tiling
 from fxfuser.lowering.sections import Section
-from fxfuser.lowering.vectors import Lanes, accesses, choose_lanes, contiguous_traffic
+from fxfuser.lowering.vectors import Lanes, accesses, choose_lanes, contiguous_traffic, peeled_lanes
 from fxfuser.lowering.writer import Writer
-from fxfuser.runtime.primitives import WARP
-from fxfuser.sizes import Size, ceil_div, derived, greatest, least
+from fxfuser.runtime.primitives import PORTABLE_CLUSTER, VECTOR_BYTES, WARP
+from fxfuser.sizes import Size, ceil_div, derived, greatest, least, quotient, typical
 
-_MOST_ROW_THREADS = 512
+_MOST_THREADS = 512
+_FILLS_A_GPU = 1 << 21
 _SHORT_ROW_BLOCK = 128
 _RESIDENT_ELEMENTS = 32
-_LOOP_CHUNKS = 4
-_COLUMN_TILE_THREADS = 16
+_MOST_CHUNKS = 4
+_HELD_CHUNKS = 2
+_TRIPS_OF_A_SHARE = 8
+_COLUMN_TILE = 64
+_SHORTEST_PEELED = 48
 # A block gets through this many elements in about the time of a launch.
 _QUICK_BLOCK = 1 << 15
+# What a block holds of a row in shared memory, if a cluster can make it so. Several must fit on a multiprocessor.
+_HELD_BYTES = 32 << 10
 
 
 @dataclass(frozen=True)
@@ -46,100 +57,179 @@ class Reduction:
     tiling: Tiling
 
     @property
+    def sections(self) -> tuple[Section, ...]:
+        return (self.section,)
+
+    @property
     def threads(self) -> int:
-        return self.tiling.row_threads * self.tiling.column_threads
+        return self.tiling.threads
+
+    @property
+    def cluster(self) -> int:
+        return self.tiling.cluster
 
     @property
     def blocks(self) -> Size:
         return self.tiling.tiles * self.tiling.splits
 
     @property
+    def register_limits(self) -> tuple[int, ...]:
+        """Left alone, the assembler spends registers on overlapping arithmetic, and so has fewer loads in flight."""
+        if typical(self.section.elements) < _FILLS_A_GPU:
+            return ()
+        return (40, 64) if self.tiling.held else (64,)
+
+    @property
     def shared_bytes(self) -> int:
-        tiling = self.tiling
+        tiling, reductions = self.tiling, self.section.reductions
         slots = tiling.groups * tiling.rows_per_block * (tiling.groups > 1) * (1 + (tiling.splits != 1))
-        return sum(slots * reduction.dtype.itemsize + 16 for reduction in self.section.reductions)
+        paired = [each for turn in turns(self.section) for each in turn.accumulators if len(each.fields) > 2]
+        return sum((slots + tiling.cluster) * each.dtype.itemsize + 16 for each in (*reductions, *paired))
 
     def describe(self) -> str:
         tiling, longest = self.tiling, self.section.columns[0]
-        shape = (
-            f"{counted(tiling.rows, 'row')} of {longest.extent}, {counted(tiling.column_threads, 'thread')} to a row"
-        )
+        text = f"{counted(tiling.rows, 'row')} of {longest.extent}, {counted(tiling.column_threads, 'thread')} to a row"
         if tiling.splits != 1:
-            return f"{shape} in each of {tiling.splits if isinstance(tiling.splits, int) else 'several'} blocks"
-        return shape + (", held in registers" if tiling.takes_one_trip(longest, self.section.sizes) else "")
+            text += f" in each of {tiling.splits if isinstance(tiling.splits, int) else 'several'} blocks"
+            text += " of a cluster" * (tiling.cluster > 1)
+        if tiling.splits == tiling.cluster and tiling.most_trips(longest, self.section.sizes) == 1:
+            return f"{text}, held in registers"
+        return text + ", held in shared memory" * bool(tiling.held)
 
     def write(self, writer: Writer, block: str, thread: str) -> None:
-        write_reductions(writer, self.section, self.tiling, block, thread)
+        team = Team(Renderer(writer, self.section), self.tiling, thread)
+        team.take_block(block)
+        Sweeper(self.section, team).write()
 
 
-def schedule_reduction(section: Section, threads: int | None, must_accept: bool) -> Reduction:
+def has_scan(section: Section) -> bool:
+    return any(isinstance(value, ir.Scan) for value in section.reductions)
+
+
+def runs_down_columns(section: Section) -> bool:
+    full_size = accesses(section, section.columns[0])
+    across, along = (contiguous_traffic(full_size, variable) for variable in (section.outer, section.columns[0]))
+    return across > along and not has_scan(section)
+
+
+def schedule_reduction(section: Section, gpu: Gpu, choices: Choices, must_accept: bool, is_first: bool) -> Reduction:
+    """Only a kernel's first schedule can have clusters and dynamic shared memory."""
     estimate, rows, longest = section.sizes.estimate, section.outer.extent, section.columns[0]
-    has_scan = any(isinstance(value, ir.Scan) for value in section.reductions)
-    full_size = accesses(section, longest)
-    down_columns = not has_scan and contiguous_traffic(full_size, section.outer) > contiguous_traffic(
-        full_size, longest
-    )
-    tiling = _column_tiling(section, threads) if down_columns else _row_tiling(section, threads, has_scan)
-    work, tiles = (
-        min(estimate(rows), tiling.rows_per_block) * longest.extent,
-        divided_up(estimate(rows), tiling.rows_per_block),
-    )
-    is_long = estimate(work) > _QUICK_BLOCK
-    if (is_long or section.sizes.highest(work) is None) and tiles < 2 * MULTIPROCESSORS:
-        depth = depths(section)
-        is_one_pass = all(depth[value] == 1 for value in section.reductions) and not has_scan
-        if is_one_pass and all(depth[s.value] == 0 or s.variables <= {section.outer} for s in section.stores):
-            tiling = _split(tiling, longest, work)
-        elif is_long and tiles < MULTIPROCESSORS // 2 and not must_accept:
-            raise Unsupported(f"reading a reduction back would leave {counted(tiles, 'block')} to do all the work")
+    down_columns = runs_down_columns(section)
+    tiling = _column_tiling(section, choices) if down_columns else row_tiling(section, gpu, choices)
+    work = min(estimate(rows), tiling.rows_per_block) * longest.extent
+    tiles, is_long = divided_up(estimate(rows), tiling.rows_per_block), estimate(work) > _QUICK_BLOCK
+    if not section.reductions:
+        if not row_stores(section) and len(section.columns) == 1:
+            trips = _TRIPS_OF_A_SHARE if estimate(section.elements) > _TRIPS_OF_A_SHARE * _FILLS_A_GPU else 1
+            tiling = replace(tiling, splits=ceil_div(longest.extent, tiling.step(longest) * trips))
+    elif has_scan(section) or reads_back(section):
+        if is_first and not down_columns and not has_scan(section) and len(section.columns) == 1:
+            tiling = _held_tiling(section, tiling, gpu, choices)
+        blocks = tiles * tiling.cluster
+        if estimate(work) > _QUICK_BLOCK * tiling.cluster and blocks < gpu.multiprocessors // 2 and not must_accept:
+            raise Unsupported(f"reading a reduction back would leave {counted(blocks, 'block')} to do all the work")
+    elif (is_long or section.sizes.highest(work) is None) and tiles < 2 * gpu.multiprocessors:
+        tiling = _split(tiling, gpu, longest, work)
     return Reduction(section, "column" if down_columns else "row" if rows != 1 else "full", tiling)
 
 
-def _split(tiling: Tiling, longest: Var, work: Size) -> Tiling:
-    wanted = derived("//", RESIDENT_THREADS // (tiling.row_threads * tiling.column_threads), tiling.tiles)
+def _split(tiling: Tiling, gpu: Gpu, longest: Var, work: Size) -> Tiling:
+    wanted = derived("//", gpu.resident_threads // 2 // tiling.threads, tiling.tiles)
     worthwhile = least(ceil_div(work, _QUICK_BLOCK // 2), ceil_div(longest.extent, tiling.step(longest)))
     # The last block reads every share alone, so wide tiles get fewer.
     return replace(tiling, splits=greatest(1, least(wanted, _QUICK_BLOCK // tiling.rows_per_block, worthwhile)))
 
 
-def _row_tiling(section: Section, threads: int | None, has_scan: bool) -> Tiling:
-    estimate, rows, longest = section.sizes.estimate, section.outer.extent, section.columns[0]
-    lanes = {column: choose_lanes(section, column) for column in section.columns}
-    vectors = {column: divided_up(estimate(column.extent), lanes[column].width) for column in section.columns}
-    most_chunks = functools.partial(_most_chunks, section, has_scan)
-    per_row = next_power_of_two(divided_up(vectors[longest], most_chunks(lanes[longest])))
+def _row_lanes(section: Section, column: Var, choices: Choices) -> Lanes:
+    """Peeling writes each sweep twice, so it is only for large sections whose vectors would be narrow or cut."""
+    lanes, sizes = choose_lanes(section, column, choices.width or VECTOR_BYTES), section.sizes
+    is_large = typical(section.elements) >= SMALL_WORK and typical(column.extent) >= _SHORTEST_PEELED
+    if not is_large or has_scan(section) or len(section.columns) > 1:
+        return lanes
+    if lanes.width >= 4 and quotient(sizes.factored(column.extent), lanes.width) is not None:
+        return lanes
+    peeled = peeled_lanes(section, column, choices.width)
+    return peeled if peeled and (peeled.width > lanes.width or lanes.width > 2) else lanes
+
+
+def row_tiling(section: Section, gpu: Gpu, choices: Choices) -> Tiling:
+    estimate, rows, longest, threads = section.sizes.estimate, section.outer.extent, section.columns[0], choices.threads
+    lanes = {column: _row_lanes(section, column, choices) for column in section.columns}
+    vectors = {column: _vectors(estimate(column.extent), lanes[column]) for column in section.columns}
+    most_chunks = {column: _most_chunks(section, lanes[column], choices) for column in section.columns}
+    per_row = next_power_of_two(divided_up(vectors[longest], most_chunks[longest]))
     # Eight threads cover a 128-byte line; and few rows are spread thin, to fill the GPU.
-    spread = max(8, min(DEFAULT_THREADS, next_power_of_two(RESIDENT_THREADS // 4 // estimate(rows))))
+    spread = max(8, min(DEFAULT_THREADS, next_power_of_two(gpu.resident_threads // 4 // estimate(rows))))
     per_row = max(per_row, min(spread, next_power_of_two(vectors[longest])))
-    per_row = min(per_row, threads or _MOST_ROW_THREADS)
+    # Few large blocks of many registers fit at once. That matters only if there are rows enough to fill the GPU.
+    is_plenty = estimate(rows) * _SHORT_ROW_BLOCK >= gpu.resident_threads
+    is_full = most_chunks[longest] * lanes[longest].width >= _RESIDENT_ELEMENTS
+    if per_row > (threads or (_SHORT_ROW_BLOCK if is_plenty and is_full else _MOST_THREADS)) or not section.reductions:
+        per_row = min(per_row, threads or (_SHORT_ROW_BLOCK if is_plenty else DEFAULT_THREADS))
     if rows == 1:
         per_row = threads = threads or max(per_row, WARP)
     sweeps = {}
     for column, count in vectors.items():
-        needed, most = divided_up(count, per_row), most_chunks(lanes[column])
+        needed, most = divided_up(count, per_row), most_chunks[column]
         fits = needed <= most and section.sizes.highest(column.extent) is not None
-        sweeps[column] = Sweep(lanes[column], needed if fits else min(needed, most, _LOOP_CHUNKS))
+        sweeps[column] = Sweep(lanes[column], needed if fits else min(needed, most))
     row_threads = (threads or max(per_row, _SHORT_ROW_BLOCK)) // per_row
     return Tiling(rows, row_threads, per_row, Lanes(section, section.outer, 1), sweeps, along_rows=False)
 
 
-def _most_chunks(section: Section, has_scan: bool, lanes: Lanes) -> int:
+def _vectors(length: int, lanes: Lanes) -> int:
+    return divided_up(length, lanes.width) if lanes.anchor is None else max(1, length // lanes.width)
+
+
+def _most_chunks(section: Section, lanes: Lanes, choices: Choices) -> int:
     """What a thread can hold of a row without spilling, or crowding other blocks out."""
-    if has_scan:
+    if has_scan(section):
         return 1
-    streams = [load for load in section.loads if len(load.variables) > 1 or section.outer.extent == 1]
-    loaded = sum(max(2, load.dtype.itemsize) for load in streams)
+    loaded = sum(max(2, load.dtype.itemsize) for load in section.streams)
     elements = _RESIDENT_ELEMENTS if loaded <= 8 else _RESIDENT_ELEMENTS // 2
-    return max(1, min(8, elements // lanes.width))
+    most = (_MOST_CHUNKS if section.reductions else _HELD_CHUNKS) * (1 + (lanes.width < 4))
+    return choices.chunks or max(1, min(most, elements // lanes.width))
 
 
-def _column_tiling(section: Section, threads: int | None) -> Tiling:
-    estimate, rows = section.sizes.estimate, section.outer.extent
-    threads, lanes = threads or DEFAULT_THREADS, choose_lanes(section, section.outer)
+def _held_tiling(section: Section, tiling: Tiling, gpu: Gpu, choices: Choices) -> Tiling:
+    """For rows that several sweeps visit: keeps them on the chip, so that they are read once."""
+    column, sizes = section.columns[0], section.sizes
+    lanes, length = tiling.sweeps[column].lanes, sizes.estimate(column.extent)
+    if tiling.row_threads > 1 or tiling.is_in_registers(column, sizes):
+        return tiling
+    visits = Counter(load for turn in turns(section) for load in turn.loads)
+    held = tuple(load for load in section.streams if visits[load] > 1 and column in load.variables)
+    itemsize = sum(load.dtype.itemsize for load in held)
+    cluster = next_power_of_two(divided_up(length * itemsize, _HELD_BYTES))
+    # Twice as much is the lesser cost where it saves having a cluster, or a very large one.
+    cluster //= 2 if cluster == 2 or cluster > PORTABLE_CLUSTER else 1
+    # A few rows are spread further, to fill the GPU.
+    to_fill = min(PORTABLE_CLUSTER, gpu.multiprocessors // sizes.estimate(tiling.rows), length // tiling.step(column))
+    cluster = min(gpu.largest_cluster, choices.cluster or max(cluster, next_power_of_two(to_fill)))
+    share = length * itemsize // cluster
+    is_light = to_fill < 2 and share <= (_HELD_BYTES if lanes.anchor is not None else _HELD_BYTES // 3)
+    threads = choices.threads or (_SHORT_ROW_BLOCK if is_light else DEFAULT_THREADS * (1 + (share > 1.5 * _HELD_BYTES)))
+    each = divided_up(_vectors(length, lanes), threads * cluster)
+    trips = divided_up(each, choices.chunks or max(_HELD_CHUNKS, 2 * VECTOR_BYTES // max(1, lanes.width * itemsize)))
+    sweeps = {column: Sweep(lanes, divided_up(each, trips))}
+    tiling = replace(tiling, column_threads=threads, sweeps=sweeps, splits=cluster, cluster=cluster)
+    most_trips = tiling.most_trips(column, sizes)
+    if most_trips is None or most_trips == 1 or most_trips * tiling.step(column) * itemsize > gpu.shared_bytes * 0.45:
+        return tiling
+    return replace(tiling, held=held)
+
+
+def _column_tiling(section: Section, choices: Choices) -> Tiling:
+    estimate, rows, most_chunks = section.sizes.estimate, section.outer.extent, choices.chunks or _MOST_CHUNKS
+    threads, lanes = (
+        choices.threads or DEFAULT_THREADS,
+        choose_lanes(section, section.outer, choices.width or VECTOR_BYTES),
+    )
     vectors = next_power_of_two(divided_up(estimate(rows), lanes.width))
-    across = min(_COLUMN_TILE_THREADS * (1 + (lanes.width == 1)), vectors)
-    down = next_power_of_two(divided_up(estimate(section.columns[0].extent), 2 * _LOOP_CHUNKS))
+    across = min(max(8, _COLUMN_TILE // lanes.width // (1 + (lanes.width == 1))), vectors)
+    down = next_power_of_two(divided_up(estimate(section.columns[0].extent), 2 * _MOST_CHUNKS))
     column_threads = max(min(threads // across, down), threads // max(across, vectors))
     chunks = {column: divided_up(estimate(column.extent), column_threads) for column in section.columns}
-    sweeps = {column: Sweep(lanes, min(_LOOP_CHUNKS, count)) for column, count in chunks.items()}
+    sweeps = {column: Sweep(lanes, min(most_chunks, count)) for column, count in chunks.items()}
     return Tiling(rows, threads // column_threads, column_threads, lanes, sweeps, along_rows=True)

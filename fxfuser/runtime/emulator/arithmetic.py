@@ -125,6 +125,7 @@ FUNCTIONS: dict[str, Callable[..., Array]] = {
     "mul": np.multiply,
     "neg": np.negative,
     "truediv": np.divide,
+    "fast_exp": np.exp,
     "fast_sigmoid": lambda array: (1 / (1 + np.exp(-array.astype(np.float64)))).astype(array.dtype),
     "floordiv": lambda a, b: _all_ones_for_zero(b, a // b),
     "mod": _fmod,

@@ -49,7 +49,7 @@ class EmulatedKernel:
 
     def __call__(self, blocks: int, tensors: Sequence[Any], numbers: Sequence[Any] = ()) -> None:
         kernel, traffic = self._kernel, _traffic.get()
-        clock = Clock(blocks, kernel.threads)
+        clock = Clock(blocks, kernel.threads, kernel.cluster)
         arguments: _Variables = {}
         memories: dict[str, list[Memory]] = {}
         for parameter, argument in zip(kernel.parameters, (*tensors, *numbers), strict=True):
@@ -62,10 +62,10 @@ class EmulatedKernel:
             memory.touched = {verb: np.zeros(memory.extent, np.bool_) for verb in ("load", "store")}
         # Blocks that take pointers from tables cannot share a batch.
         has_tables = any(isinstance(argument, Table) for argument in arguments.values())
-        batch = 1 if has_tables else max(1, _BATCH_THREADS // kernel.threads)
+        batch = 1 if has_tables else max(1, _BATCH_THREADS // kernel.threads // kernel.cluster) * kernel.cluster
         with np.errstate(all="ignore"):
             for first in range(0, blocks, batch):
-                machine = Machine(clock, np.arange(first, min(first + batch, blocks)))
+                machine = Machine(clock, np.arange(first, min(first + batch, blocks)), kernel.dynamic_shared_bytes)
                 primitives = {name: functools.partial(machine.run, name) for name in RULES}
                 self._body(machine, {**CONSTANTS, **primitives, **arguments})
         if traffic is not None:

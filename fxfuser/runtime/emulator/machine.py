@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -81,8 +82,8 @@ for _name in OPERATORS:
 class Machine:
     """Methods take the result's type, then the primitive's arguments. `blocks` are those now running."""
 
-    def __init__(self, clock: Clock, blocks: Array) -> None:
-        self.clock = clock
+    def __init__(self, clock: Clock, blocks: Array, dynamic_shared_bytes: int) -> None:
+        self.clock, self._dynamic_shared_bytes = clock, dynamic_shared_bytes
         self.blocks = blocks
         self._batch_size = len(blocks)
         self._threads = np.arange(clock.threads, dtype=np.int32).reshape(1, -1, 1, 1)
@@ -133,6 +134,9 @@ class Machine:
         values[live] = memory.read(access)
         return values
 
+    def prefetch(self, result: None, memory: Memory, index: Operand, mask: Operand = True) -> None:
+        memory.locate("prefetch", self._access(memory, index, 1, mask)[0])
+
     def store(
         self, result: None, memory: Memory, index: Operand, value: Operand, width: int = 1, mask: Operand = True
     ) -> None:
@@ -167,12 +171,22 @@ class Machine:
             raise IndexError(f"index out of range for a dimension of size {size}")
         return values
 
-    def shared(self, result: PointerType, dtype: str, count: int) -> Memory:
+    def shared(self, result: PointerType, dtype: str, count: int, first_byte: int | None = None) -> Memory:
+        if first_byte is not None and first_byte + count * result.dtype.itemsize > self._dynamic_shared_bytes:
+            raise KernelFault(f"the launch has only {self._dynamic_shared_bytes} bytes of dynamic shared memory")
         data = np.zeros(self._batch_size * count, numpy_type(result.dtype))
         return Memory("shared", result, data, count, self.clock)
 
     def barrier(self, result: None) -> None:
         self.clock.barrier(self.blocks)
+
+    def cluster_barrier(self, result: None) -> None:
+        self.clock.cluster_barrier(self.blocks)
+
+    def send(self, result: None, table: Memory, peer: Tile, index: Operand, value: Tile, mask: Tile) -> None:
+        access, live = self._access(table, index, 1, mask)
+        peers, values = (np.broadcast_to(tile.array, live.shape)[live] for tile in (peer, value))
+        table.write(replace(access, owners=self.clock.peers(access.threads, peers)), values)
 
     def block_any(self, result: TileType, condition: Tile) -> Array:
         self.clock.barrier(self.blocks)
@@ -186,6 +200,17 @@ class Machine:
         taken = np.zeros(live.shape, np.uint32)
         taken[live] = memory.take_ticket(access, tickets)
         return taken
+
+    def all_taken(self, result: TileType, memory: Memory, index: Operand, mask: Tile) -> Array:
+        access, live = self._access(memory, index, 1, mask)
+        answers = np.zeros(live.shape, np.bool_)
+        answers[live] = memory.all_taken(access)
+        return answers
+
+    def wait_until_all_taken(self, result: None, memory: Memory, index: Operand, mask: Tile) -> None:
+        # A batch stands for the blocks that fit on the GPU at once.
+        if not memory.all_taken(self._access(memory, index, 1, mask)[0]).all():
+            raise KernelFault("deadlock: a block waits for the ticket of one that may not have started")
 
     def _fold(self, kind: str, value: Tile, axis: int) -> Array:
         return functools.reduce(functools.partial(_elementwise, COMBINERS[kind]), _split(value, axis)).array

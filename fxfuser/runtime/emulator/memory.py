@@ -22,14 +22,18 @@ class KernelFault(RuntimeError):
 class Clock:
     """What orders the accesses of one launch. Threads are numbered across the grid."""
 
-    def __init__(self, blocks: int, threads: int) -> None:
-        self.threads = threads
+    def __init__(self, blocks: int, threads: int, cluster: int) -> None:
+        if blocks % cluster:
+            raise KernelFault(f"{blocks} blocks do not make whole clusters of {cluster}")
+        self.threads, self.cluster = threads, cluster
         self.now = 1
         self._barrier = np.zeros(blocks, np.int64)
+        self._cluster_barrier = np.zeros(blocks, np.int64)
         self._fence = np.zeros(blocks, np.int64)
         self._fence_before_barrier = np.zeros(blocks, np.int64)
         self._released = np.zeros(blocks, np.int64)
         self._ticket_time = np.zeros(blocks, np.int64)
+        self._counter_seen = np.zeros(blocks, np.int64)
         self._counter = np.full(blocks, _NOBODY)
 
     def _tick(self) -> int:
@@ -40,13 +44,32 @@ class Clock:
         self._barrier[blocks] = self._tick()
         self._fence_before_barrier[blocks] = self._fence[blocks]
 
+    def cluster_barrier(self, blocks: Array) -> None:
+        if (np.unique(blocks // self.cluster, return_counts=True)[1] != self.cluster).any():
+            raise KernelFault("deadlock: only some blocks of a cluster reach its barrier")
+        self.barrier(blocks)
+        self._cluster_barrier[blocks] = self._barrier[blocks]
+
+    def peers(self, threads: Array, ranks: Array) -> Array:
+        """The blocks of those ranks, in the clusters of those threads."""
+        blocks = threads // self.threads
+        if (ranks >= self.cluster).any():
+            raise KernelFault(f"a cluster of {self.cluster} has no block {ranks.max()}")
+        if not self._cluster_barrier[blocks].all():
+            raise KernelFault("race: a send before the first cluster barrier, to a block that may not have started")
+        return blocks - blocks % self.cluster + ranks
+
     def fence(self, blocks: Array) -> None:
         self._fence[blocks] = self._tick()
 
     def ticket(self, block: int, counter: int) -> None:
         self._released[block] = self._fence_before_barrier[block]
-        self._ticket_time[block] = self._tick()
+        self._ticket_time[block] = self._counter_seen[block] = self._tick()
         self._counter[block] = counter
+
+    def see_counter(self, blocks: Array, counters: Array) -> None:
+        """These blocks have found that all tickets are taken, which is as good as taking the last."""
+        self._counter_seen[blocks[self._counter[blocks] == counters]] = self._tick()
 
     def ordered(self, earlier: Array, when: Array, later: Array) -> Array:
         """Whether what the threads `earlier` did at `when` is sure to be complete for `later` now."""
@@ -54,8 +77,9 @@ class Clock:
         safe = (earlier == _NOBODY) | (earlier == later) | ((before == after) & (when < self._barrier[after]))
         if safe.all():
             return safe
-        # Between blocks: fence, barrier and ticket in the first; a later ticket and a barrier in the second.
-        ticket = self._ticket_time[after]
+        safe |= (before // self.cluster == after // self.cluster) & (when < self._cluster_barrier[after])
+        # Between clusters: fence, barrier and ticket in the first; a later ticket and a barrier in the second.
+        ticket = self._counter_seen[after]
         released = (when < self._released[before]) & (self._counter[before] == self._counter[after])
         return safe | (
             released & (earlier != _ANYBODY) & (self._ticket_time[before] < ticket) & (ticket < self._barrier[after])
@@ -71,6 +95,8 @@ class Access:
 
     elements: Array
     threads: Array
+    owners: Array | None = None
+    """Whose shared memory it goes to, if not each thread's own block's."""
 
 
 class Memory:
@@ -96,15 +122,14 @@ class Memory:
         misaligned = (origin + starts.elements) * self.data.itemsize % size != 0
         self._refuse(f"misaligned {size}-byte access to", misaligned, starts)
 
-    def _locate(self, verb: str, access: Access) -> Array:
+    def locate(self, verb: str, access: Access) -> Array:
         outside = (access.elements < 0) | (access.elements >= self.extent)
         self._refuse(f"out-of-bounds {verb} of", outside, access, f": the extent is {self.extent}")
         if verb in self.touched:
             self.touched[verb][access.elements] = True
         if self.type.shared:
-            return (
-                access.elements + access.threads // self.clock.threads % (len(self.data) // self.extent) * self.extent
-            )
+            owners = access.threads // self.clock.threads if access.owners is None else access.owners
+            return access.elements + owners % (len(self.data) // self.extent) * self.extent
         return access.elements
 
     def _check_order(self, verb: str, access: Access, other: Array, when: Array, other_verb: str) -> None:
@@ -114,7 +139,7 @@ class Memory:
             self._refuse(f"race: {verb} of", racing, access, f" has no barrier after the {other_verb} in {rival}")
 
     def read(self, access: Access) -> Array:
-        places, threads = self._locate("load", access), access.threads
+        places, threads = self.locate("load", access), access.threads
         if self.type.writable:
             writers = self._writer[places]
             if self.type.shared:
@@ -134,7 +159,7 @@ class Memory:
         return self.clock.ordered(first, when, threads) & self.clock.ordered(last, when, threads)
 
     def write(self, access: Access, values: Array) -> None:
-        places = self._locate("store", access)
+        places = self.locate("store", access)
         self._check_order("store", access, self._writer[places], self._written_at[places], "store")
         for readers in (self._first_reader, self._last_reader):
             self._check_order("store", access, readers[places], self._read_at[places], "load")
@@ -145,7 +170,7 @@ class Memory:
 
     def scatter(self, kind: str, access: Access, values: Array) -> None:
         """Scatters may meet one another. A plain access before or after one is a race, whichever thread makes it."""
-        places = self._locate("store", access)
+        places = self.locate("store", access)
         writers = np.where(self._writer[places] == _ANYBODY, _NOBODY, self._writer[places])
         self._check_order("scatter", access, writers, self._written_at[places], "store")
         for readers in (self._first_reader, self._last_reader):
@@ -157,10 +182,18 @@ class Memory:
             _COMBINERS[kind].at(self.data, places, values)
 
     def take_ticket(self, access: Access, tickets: int) -> Array:
-        places = self._locate("atomic", access)
+        places = self.locate("atomic", access)
         taken = np.empty(len(places), np.uint32)
         for position, (place, thread) in enumerate(zip(places, access.threads, strict=True)):
             taken[position] = self.data[place]
             self.data[place] = 0 if taken[position] >= tickets - 1 else taken[position] + 1
             self.clock.ticket(thread // self.clock.threads, self.data.ctypes.data + 4 * int(place))
         return taken
+
+    def all_taken(self, access: Access) -> Array:
+        places = self.locate("atomic", access)
+        answers = self.data[places] == 0
+        self.clock.see_counter(
+            access.threads[answers] // self.clock.threads, self.data.ctypes.data + 4 * places[answers]
+        )
+        return answers

@@ -1,5 +1,6 @@
 """The GPU bodies of the elementwise primitives, one element at a time."""
 
+import functools
 import math
 
 from llvmlite import ir
@@ -32,6 +33,12 @@ def float_op(assembler: Assembler, name: str, dtype: DType, *operands: ir.Value)
         return builder.select(builder.fcmp_unordered("uno", *operands), first.type(math.nan), ptx(name[:3], *operands))
     if name == "truediv":
         return builder.fdiv(*operands)
+    if name == "fast_exp":
+        if not single:
+            return float_op(assembler, "exp", dtype, first)
+        # The approximate instruction flushes tiny results to zero. Their square roots are far from tiny.
+        root = ptx("ex2.approx.ftz", ptx("mul.rn", first, first.type(math.log2(math.e) / 2)))
+        return ptx("mul.rn", root, root)
     if name == "fast_sigmoid":
         if not single:
             exp = float_op(assembler, "exp", dtype, float_op(assembler, "neg", dtype, first))
@@ -42,6 +49,43 @@ def float_op(assembler: Assembler, name: str, dtype: DType, *operands: ir.Value)
         return ptx("mul.rn", ptx("rcp.approx.ftz", ptx("add.rn", exp, quarter)), quarter)
     function = _LIBDEVICE_NAMES.get(name, name)
     return assembler.call(f"__nv_{function}{'f' if single else ''}", first.type, *operands)
+
+
+def divide_by_few(assembler: Assembler, dividends: list[ir.Value], divisors: list[ir.Value]) -> list[ir.Value]:
+    """Float32 quotients, to the bit, where many elements share a divisor and so its reciprocal.
+
+    One correction of `x * (1 / d)` rounds correctly (Markstein), if nothing overflows or underflows on the way.
+    """
+    builder, single = assembler.builder, dividends[0].type
+
+    def op(name: str, *operands: ir.Value) -> ir.Value:
+        return float_op(assembler, name, DType.f32, *operands)
+
+    distinct = {id(divisor): divisor for divisor in divisors}
+    safe = [op(test, d, single(2.0**power)) for d in distinct.values() for test, power in (("ge", -40), ("le", 40))]
+    for x in dividends:
+        # Without its sign, and less one, a zero wraps around to pass as large.
+        magnitude = builder.sub(builder.shl(builder.bitcast(x, I32), I32(1)), I32(1))
+        safe += [
+            builder.icmp_unsigned(">=", magnitude, I32(127 - 80 << 24)),
+            op("le", op("absolute", x), single(2.0**80)),
+        ]
+    with builder.if_else(functools.reduce(builder.and_, safe), likely=True) as (usually, otherwise):
+        with usually:
+            inverses = {key: assembler.ptx("rcp.rn.f32 $0, $1;", [single], d)[0] for key, d in distinct.items()}
+            quick = []
+            for x, divisor in zip(dividends, divisors, strict=True):
+                guess = op("mul", x, inverses[id(divisor)])
+                excess = op("fma", divisor, guess, op("neg", x))  # In this sign, it keeps that of a zero.
+                quick.append(op("fma", op("neg", excess), inverses[id(divisor)], guess))
+            quick_end = builder.block
+        with otherwise:
+            plain, plain_end = list(map(builder.fdiv, dividends, divisors)), builder.block
+    quotients = [builder.phi(single) for _ in dividends]
+    for quotient, first, second in zip(quotients, quick, plain, strict=True):
+        quotient.add_incoming(first, quick_end)
+        quotient.add_incoming(second, plain_end)
+    return quotients
 
 
 def paired_op(assembler: Assembler, name: str, dtype: DType, a: list[ir.Value], b: list[ir.Value]) -> list[ir.Value]:

@@ -9,7 +9,7 @@ from typing import Any
 from llvmlite import ir
 
 from fxfuser.runtime.dtypes import DType
-from fxfuser.runtime.gpu.arithmetic import float_op, integer_op, paired_op
+from fxfuser.runtime.gpu.arithmetic import divide_by_few, float_op, integer_op, paired_op
 from fxfuser.runtime.gpu.registers import BIT, I32, I64, Assembler, Registers, llvm_type
 from fxfuser.runtime.primitives import (
     COMBINERS,
@@ -73,7 +73,10 @@ class Bodies(Assembler):
             return Registers(replace(shape, dtype=dtype), halves)
         columns = [self.convert(operand, dtype.wide).broadcast(shape) for operand in operands]
         scalar_op = float_op if dtype.is_float else integer_op
-        wide = Registers(shape, [scalar_op(self, name, dtype.wide, *row) for row in zip(*columns, strict=True)])
+        if name == "truediv" and dtype.wide is DType.f32 and len(columns[0]) >= 4 * len(operands[1].values):
+            wide = Registers(shape, divide_by_few(self, *columns))
+        else:
+            wide = Registers(shape, [scalar_op(self, name, dtype.wide, *row) for row in zip(*columns, strict=True)])
         return wide if name in COMPARISONS else self.convert(wide, dtype)
 
     def thread_id(self, result: TileType) -> Registers:
@@ -152,6 +155,10 @@ class Bodies(Assembler):
                 earlier = values.get(position)
                 values[position] = value if earlier is None else self.builder.select(access.enabled, value, earlier)
         return Registers(result, list(values.values()))
+
+    def prefetch(self, result: None, pointer: Address, index: Registers, mask: Registers | None = None) -> None:
+        for access in self._accesses(pointer, broadcast(DType.u8, index.type, (mask or index).type), index, None, mask):
+            self._predicated("prefetch.global.L2 [$0];", 0, access.enabled, access.address)
 
     def store(
         self,
@@ -277,12 +284,32 @@ class Bodies(Assembler):
         first = self.builder.bitcast(variable, byte.as_pointer(_GLOBAL_SPACE))
         return self.builder.addrspacecast(first, byte.as_pointer())
 
-    def shared(self, result: PointerType, dtype: str, count: Scalar) -> Address:
+    def shared(self, result: PointerType, dtype: str, count: Scalar, first_byte: Scalar | None = None) -> Address:
+        if first_byte is not None:
+            module, name = self.builder.module, "fxfuser_dynamic_shared"
+            if name not in module.globals:
+                ir.GlobalVariable(module, ir.ArrayType(ir.IntType(8), 0), name, _SHARED_SPACE).align = VECTOR_BYTES
+            start = self.builder.ptrtoint(module.globals[name], I64)
+            return Address(result, self.builder.add(start, I64(first_byte.literal)))
         contents = ir.ArrayType(ir.IntType(8), count.literal * result.dtype.itemsize)(ir.Undefined)
         return Address(result, self.builder.ptrtoint(self._variable(contents, _SHARED_SPACE), I64))
 
     def barrier(self, result: None) -> None:
         self.call("llvm.nvvm.barrier0", ir.VoidType())
+
+    def cluster_barrier(self, result: None) -> None:
+        self.ptx("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;", [], touches_memory=True)
+
+    def send(
+        self, result: None, table: Address, peer: Registers, index: Registers, value: Registers, mask: Registers
+    ) -> None:
+        (access,) = self._accesses(table, value.type, index, None, mask)
+        # A masked-off thread may name a block that does not exist.
+        rank = self.builder.select(access.enabled, peer.values[0], I32(0))
+        (remote,) = self.ptx("mapa.shared::cluster.u32 $0, $1, $2;", [I32], self.resize(access.address, I32), rank)
+        words = self.pack(value.values, value.type.dtype)
+        instruction = f"st.shared::cluster.{_WORDS[value.type.dtype.itemsize]} [$0], {_operands(1, len(words))};"
+        self._predicated(instruction, 0, access.enabled, remote, *words)
 
     def block_any(self, result: TileType, condition: Registers) -> Registers:
         votes = self.call("llvm.nvvm.barrier0.or", I32, self.builder.zext(condition.values[0], I32))
@@ -299,6 +326,22 @@ class Bodies(Assembler):
         return Registers(
             result, self._predicated("atom.global.inc.u32 $0, [$1], $2;", 1, access.enabled, access.address, last)
         )
+
+    def _tickets_out(self, pointer: Address, index: Registers, mask: Registers) -> ir.Value:
+        (access,) = self._accesses(pointer, TileType(DType.u32), index, None, mask)
+        return self._predicated("ld.relaxed.gpu.global.u32 $0, [$1];", 1, access.enabled, access.address)[0]
+
+    def all_taken(self, result: TileType, pointer: Address, index: Registers, mask: Registers) -> Registers:
+        is_zero = self.builder.icmp_unsigned("==", self._tickets_out(pointer, index, mask), I32(0))
+        return Registers(result, [self.builder.and_(is_zero, mask.values[0])])
+
+    def wait_until_all_taken(self, result: None, pointer: Address, index: Registers, mask: Registers) -> None:
+        builder = self.builder
+        waiting, done = builder.append_basic_block("wait"), builder.append_basic_block("wait.done")
+        builder.branch(waiting)
+        builder.position_at_end(waiting)
+        builder.cbranch(builder.icmp_unsigned("!=", self._tickets_out(pointer, index, mask), I32(0)), waiting, done)
+        builder.position_at_end(done)
 
     def _combine(self, kind: str, tiles: Sequence[Registers]) -> Registers:
         return functools.reduce(functools.partial(self._elementwise, COMBINERS[kind]), tiles)

@@ -1,6 +1,7 @@
 """Gets a kernel's cubin: from this process's memory, from the disk cache, from the workers, or by compiling it."""
 
 import contextlib
+import re
 from collections.abc import Iterable
 
 from cuda.bindings import nvjitlink
@@ -13,6 +14,10 @@ Capability = tuple[int, int]
 
 OLDEST_CAPABILITY = (8, 0)
 _SECONDS_WITHOUT_A_BAR = 3
+# Of one multiprocessor. Some GPUs hold more threads, but none that is supported holds fewer.
+_REGISTERS, _RESIDENT_THREADS = 1 << 16, 1536
+_HARMLESS_SPILL = 8
+"""In bytes, where the other choice is no limit at all."""
 
 _cubins: dict[tuple[Kernel, Capability], bytes] = {}
 
@@ -24,20 +29,32 @@ def compile_cubin(kernel: Kernel, capability: Capability) -> bytes:
 
     if capability < OLDEST_CAPABILITY:
         raise KernelBuildError(f"fxfuser needs compute capability 8.0 or later, and this GPU has {capability}")
-    ptx = compile_ptx(kernel, capability).encode()
-    linker = nvjitlink.create(1, [f"-arch=sm_{capability[0]}{capability[1]}"])
+    ptx = compile_ptx(kernel, capability)
+    for limit in kernel.register_limits:
+        blocks = min(_REGISTERS // (limit * kernel.threads), _RESIDENT_THREADS // kernel.threads)
+        cubin, log = _assemble(ptx.replace(".maxntid", f".minnctapersm {blocks}\n.maxntid", 1), kernel, capability)
+        spilled = sum(map(int, re.findall(r"(\d+) bytes spill stores", log)))
+        if spilled <= _HARMLESS_SPILL * (limit == kernel.register_limits[-1]):
+            return cubin
+    return _assemble(ptx, kernel, capability)[0]
+
+
+def _assemble(ptx: str, kernel: Kernel, capability: Capability) -> tuple[bytes, str]:
+    """The cubin, and the assembler's report on it."""
+    linker = nvjitlink.create(2, [f"-arch=sm_{capability[0]}{capability[1]}", "-Xptxas=-v"])
     try:
-        nvjitlink.add_data(linker, nvjitlink.InputType.PTX, ptx, len(ptx), kernel.name)
+        nvjitlink.add_data(linker, nvjitlink.InputType.PTX, ptx.encode(), len(ptx), kernel.name)
         nvjitlink.complete(linker)
-        cubin = bytearray(nvjitlink.get_linked_cubin_size(linker))
+        cubin, log = bytearray(nvjitlink.get_linked_cubin_size(linker)), bytearray(nvjitlink.get_info_log_size(linker))
         nvjitlink.get_linked_cubin(linker, cubin)
+        nvjitlink.get_info_log(linker, log)
     except nvjitlink.nvJitLinkError as error:
         log = bytearray(nvjitlink.get_error_log_size(linker))
         nvjitlink.get_error_log(linker, log)
         raise KernelBuildError(f"{error}: {log.decode(errors='replace').strip(chr(0))}") from error
     finally:
         nvjitlink.destroy(linker)
-    return bytes(cubin)
+    return bytes(cubin), log.decode(errors="replace")
 
 
 def _is_ready(kernel: Kernel, capability: Capability) -> bool:
