@@ -3,8 +3,8 @@
 from fxfuser import backend as _backend
 from fxfuser.explaining import explain
 from fxfuser.runtime.kernel import KernelBuildError
-from fxfuser.runtime.launcher import EmulatorWarning, FallbackWarning
+from fxfuser.runtime.launcher import EmulatorWarning, FallbackWarning, ModeWarning
 
-__all__ = ["EmulatorWarning", "FallbackWarning", "KernelBuildError", "explain"]
+__all__ = ["EmulatorWarning", "FallbackWarning", "KernelBuildError", "ModeWarning", "explain"]
 
 _backend.register()

@@ -11,9 +11,10 @@ from torch import fx
 
 from fxfuser.compiler import CompiledGraph, compile_graph
 from fxfuser.decompositions import decompositions
-from fxfuser.dump import dump
+from fxfuser.dump import dump, dumping_after_first_call
 from fxfuser.fast_exp import FAST_EXP
 from fxfuser.options import Options, read_options
+from fxfuser.replay_planning import ReplayPlanner
 from fxfuser.rewrites.masks import mask_relus_by_their_operands
 from fxfuser.rewrites.matmuls import pad_matmuls
 from fxfuser.rewrites.seeds import share_seeds
@@ -64,7 +65,8 @@ def compile_module(
     module: fx.GraphModule, example_inputs: Sequence[Any], options: Options, runner: Callable[[CompiledGraph], Runner]
 ) -> Callable[..., Any]:
     """Splits a graph from Dynamo into ATen graphs, compiles each, and has `runner` say how it is called."""
-    if len(module.graph.nodes) >= _NODES_WORTH_WORKERS and any(getattr(x, "is_cuda", False) for x in example_inputs):
+    is_much_work = options.tunes or len(module.graph.nodes) >= _NODES_WORTH_WORKERS
+    if is_much_work and any(getattr(x, "is_cuda", False) for x in example_inputs):
         workers.start()
     must_be_dense = updated_and_returned_as_views(module)
     keep_copies(module)
@@ -75,13 +77,18 @@ def compile_module(
     # Under autocast the wrapper also switches that off, and inside a compiler it is off already.
     inputs, may_skip_wrapper = example_inputs, not is_autocast_on()
     direct: list[Callable[..., Any]] = []
+    planner = ReplayPlanner()
 
     @hidden_from_dynamo
     def compile_aten(role: str, aten_module: fx.GraphModule, example_inputs: Sequence[Any]) -> Runner:
         graph = compile_graph(aten_module, options, role)
-        if options.dump:
-            dump(graph, options.dump)
         run = runner(graph)
+        if options.dump and options.tunes:
+            run = dumping_after_first_call(run, graph, options.dump)
+        elif options.dump:
+            dump(graph, options.dump)
+        if options.replays:
+            run = planner.replayed(run, graph, aten_module)
         if role == "inference" and may_skip_wrapper and (duties := duties_of_wrapper(aten_module, inputs)):
             direct.append(_as_inference(run, duties))
         return boxed(_as_backward(run, aten_module) if role == "backward" else run)
@@ -149,10 +156,14 @@ def _as_backward(run: Runner, module: fx.GraphModule) -> Runner:
     """Autograd calls a backward graph with no guards, and under whatever state its own caller has."""
     placeholders = module.graph.find_nodes(op="placeholder")
     gradients = [position for position, node in enumerate(placeholders) if node.name.startswith("tangents")]
+    values: list[Any] = [node.meta.get("val") for node in placeholders]
+    gpu = next((value.device.index for value in values if getattr(value, "is_cuda", False)), None)
 
     @hidden_from_dynamo
     def backward(arguments: list[Any]) -> Any:
         is_plain = all(is_plain_memory(arguments[k]) for k in gradients if isinstance(arguments[k], torch.Tensor))
+        if gpu is not None and torch.cuda.current_device() == gpu:
+            torch.cuda.set_device(gpu)  # Autograd's thread may have no context yet, and cuBLAS would warn.
         with no_autocast():
             return run(arguments) if is_plain else module(*arguments)
 

@@ -1,7 +1,9 @@
 """Writes each compiled graph to a folder, for the `dump` option."""
 
 import itertools
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from fxfuser.compiler import CompiledGraph
 from fxfuser.report import Report
@@ -25,3 +27,18 @@ def dump(graph: CompiledGraph, folder: str) -> None:
         report.save(path.with_suffix(".html"))
     except OSError as error:
         raise OSError(f"fxfuser cannot write to its dump folder {folder!r}: {error}") from error
+
+
+def dumping_after_first_call(
+    run: Callable[[list[Any]], Any], graph: CompiledGraph, folder: str
+) -> Callable[[list[Any]], Any]:
+    """For a graph whose first call picks its kernels."""
+    calls = itertools.count()
+
+    def run_and_dump(arguments: list[Any]) -> Any:
+        results = run(arguments)
+        if next(calls) == 0:
+            dump(graph, folder)
+        return results
+
+    return run_and_dump

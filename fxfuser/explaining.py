@@ -25,7 +25,7 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
 def graphs_of_call(fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> list[CompiledGraph]:
     if not callable(fn):
         raise TypeError(f"expected a function or a module to compile, got {type(fn).__name__}")
-    options = read_options()
+    options = read_options().without_replay()  # A replay would not be logged.
     ran: list[CompiledGraph] = []
     backward_of: dict[CompiledGraph, CompiledGraph] = {}
 

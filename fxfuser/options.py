@@ -3,10 +3,11 @@
 import dataclasses
 import difflib
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 _SWITCH = {"1": True, "true": True, "on": True, "0": False, "false": False, "off": False}
+MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,11 +22,26 @@ class Options:
     """Leave dropout to PyTorch, so that it draws exactly what eager draws."""
     dump: str | None = None
     """A folder that gets the plan of every graph."""
+    mode: str = "default"
+    """One of `MODES`. It is an option too, because `torch.compile` does not take a mode and options together."""
+
+    @property
+    def replays(self) -> bool:
+        return self.mode in ("reduce-overhead", "max-autotune")
+
+    @property
+    def tunes(self) -> bool:
+        return self.mode.startswith("max-autotune")
+
+    def without_replay(self) -> "Options":
+        return dataclasses.replace(self, mode="max-autotune-no-cudagraphs" if self.tunes else "default")
+
+
+def _nearest(name: object, valid: Iterable[str]) -> str:
+    return difflib.get_close_matches(str(name), valid, n=1, cutoff=0)[0]
 
 
 def read_options(mode: str | None = None, given: Mapping[str, Any] | None = None) -> Options:
-    if mode not in (None, "default"):
-        raise ValueError(f"fxfuser has no mode {mode!r}; leave `mode` out")
     defaults = dataclasses.asdict(Options())
     values: dict[str, Any] = {}
     for name, default in defaults.items():
@@ -36,12 +52,15 @@ def read_options(mode: str | None = None, given: Mapping[str, Any] | None = None
             values[name] = _SWITCH[text.lower()] if isinstance(default, bool) else text
     for name, value in (given or {}).items():
         if name not in defaults:
-            nearest = difflib.get_close_matches(str(name), defaults, n=1, cutoff=0)[0]
-            raise ValueError(f"fxfuser has no option {name!r}; the nearest is {nearest!r}")
+            raise ValueError(f"fxfuser has no option {name!r}; the nearest is {_nearest(name, defaults)!r}")
         is_switch = isinstance(defaults[name], bool)
-        if not isinstance(value, bool if is_switch else (str, os.PathLike, type(None))):
+        if name != "mode" and not isinstance(value, bool if is_switch else (str, os.PathLike, type(None))):
             raise TypeError(
                 f"fxfuser's option {name!r} must be {'True or False' if is_switch else 'a path'}, not {value!r}"
             )
         values[name] = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if mode not in (None, "default"):
+        values["mode"] = mode
+    if (chosen := values.get("mode", "default")) not in MODES:
+        raise ValueError(f"fxfuser has no mode {chosen!r}; the nearest is {_nearest(chosen, MODES)!r}")
     return Options(**values)

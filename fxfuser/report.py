@@ -4,7 +4,7 @@ import os
 import textwrap
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from fxfuser.compiler import CompiledGraph
@@ -115,6 +115,7 @@ def _partition(graph: CompiledGraph, partition: Partition) -> PartitionReport:
             else "a tensor is empty in this call, or has its strides in another order"
         )
         return PartitionReport("aten", partition.ops, None, left, [reason])
+    lowered = replace(lowered, variant=launcher.tuned_variant or lowered.variant)
     kernel = KernelReport(
         lowered.kernel.name, lowered.kernel.source, sum(lowered.reads.values()), sum(lowered.writes.values())
     )

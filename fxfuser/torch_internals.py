@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 from unittest import mock
@@ -18,8 +19,9 @@ from torch._functorch._aot_autograd.descriptors import PlainAOTInput, PlainAOTOu
 from torch._guards import TracingContext
 from torch._ops import HigherOrderOperator, OpOverload
 from torch._prims_common import suggest_memory_format
+from torch.utils._pytree import tree_leaves
 
-__all__ = ["HigherOrderOperator", "OpOverload"]
+__all__ = ["HigherOrderOperator", "OpOverload", "tree_leaves"]
 
 # These are on the path of each call, so they are torch's own functions and not wrappers. A CPU build lacks the first.
 current_stream_handle: Callable[[int], int] = getattr(torch._C, "_cuda_getCurrentRawStream", None)  # type: ignore[assignment]
@@ -183,3 +185,27 @@ def functional_overloads(packet: Any) -> list[OpOverload]:
 def memory_format_of(tensor: torch.Tensor) -> torch.memory_format:
     """The format that eager's convolutional kernels give a result for this input."""
     return suggest_memory_format(tensor)
+
+
+def parameters_and_result_count() -> tuple[list[int], int]:
+    """While a forward graph compiles: the arguments that should stay in place, and how many results are not saved."""
+    facts = _facts_of_forward()
+    return (list(facts.static_input_indices), facts.num_forward) if facts else ([], sys.maxsize)
+
+
+def storage_users(storage: torch.UntypedStorage) -> int:
+    """Rises by one with each tensor over `storage`."""
+    return torch._C._storage_Use_Count(storage._cdata)
+
+
+def copy_each(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+    torch._foreach_copy_(targets, sources)
+
+
+def forget_cublas_workspaces() -> None:
+    """Each stream's next matmul allocates a new one."""
+    torch._C._cuda_clearCublasWorkspaces()
+
+
+def keep_gpu_busy(cycles: int) -> None:
+    torch.cuda._sleep(cycles)

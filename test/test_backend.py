@@ -200,7 +200,8 @@ def test_strict_raises_instead(how, broken_build, monkeypatch):
         ({"options": {"stirct": True}}, "no option 'stirct'; the nearest is 'strict'"),
         ({"options": {"strict": "no"}}, "'strict' must be True or False, not 'no'"),
         ({"options": {"dump": 3}}, "'dump' must be a path"),
-        ({"mode": "fastest"}, "no mode 'fastest'"),
+        ({"mode": "reduce_overhead"}, "no mode 'reduce_overhead'; the nearest is 'reduce-overhead'"),
+        ({"options": {"mode": 3}}, "no mode 3"),
     ],
 )
 def test_bad_options_are_named(arguments, message):

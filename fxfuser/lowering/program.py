@@ -1,7 +1,7 @@
 """Lowers a plan to a program: a launch for each kernel partition, and calls for the rest."""
 
 import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
@@ -35,6 +35,8 @@ _BINDINGS_WITH_OUT: dict[Any, Callable[..., Any]] = {
 class LoweredPlan:
     program: Program
     launches: dict[Partition, tuple[Launch, Variants | None]]
+    check_arguments: Callable[[Sequence[Any]], None] | None
+    """The program's check for overlap, as a function of all its arguments."""
 
 
 def lower_plan(plan: Plan) -> LoweredPlan:
@@ -87,6 +89,7 @@ class _Lowering:
         self.laid_out = {need for node in users for need in node.needs}
         updates = (node for node in graph.nodes if node.parent and node.kind in (Kind.COMPUTE, Kind.ATEN))
         self.updated = {storage for node in updates for storage in node.storages}
+        self.check_arguments: Callable[[Sequence[Any]], None] | None = None
         self.defined: set[Symbol] = set()
         self.symbols_of: dict[Node, list[Symbol]] = {}
         for symbol, source in graph.sources.items():
@@ -121,7 +124,7 @@ class _Lowering:
         constants = {node.name: node.target for node in inputs if node.target is not None}
         arguments = tuple(node.name for node in graph.arguments)
         program = Program(arguments, constants, tuple(self.steps), _references(graph.outputs))
-        return LoweredPlan(with_recycled_buffers(without_unused(program)), self.launches)
+        return LoweredPlan(with_recycled_buffers(without_unused(program)), self.launches, self.check_arguments)
 
     def _has_known_sizes(self, node: Node) -> bool:
         """Whether `node` is one plain tensor, whose layout can be worked out at this step."""
@@ -158,7 +161,9 @@ class _Lowering:
             )
 
         facts = tuple((size(node.tensor), node in self.updated, storage) for node, storage in storages.items())
-        self.steps.append(Call("no overlap", overlap_check(facts), (_references(list(storages)),)))
+        check, positions = overlap_check(facts), [k for k, n in enumerate(self.plan.graph.arguments) if n in storages]
+        self.steps.append(Call("no overlap", check, (_references(list(storages)),)))
+        self.check_arguments = lambda arguments: check([arguments[k] for k in positions])
 
     def _check_offsets(self, ops: Iterable[Node]) -> None:
         """Nor if an argument has moved within its storage, from whose start `as_strided_scatter` counts."""
@@ -207,6 +212,7 @@ class _Lowering:
             args,
             frozenset(_references(loose)),
             _in_pytorch(group, args, fresh),
+            lambda values: variants.candidates(values) if variants else [],
         )
         self.steps.append(launch)
         self.launches[partition] = launch, variants

@@ -1,7 +1,9 @@
 """The tensors that a program makes for its kernels."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -9,6 +11,7 @@ import torch
 from fxfuser.torch_internals import current_stream_handle, empty_on_current_gpu
 
 _tickets: dict[tuple[torch.device, int, int, int], torch.Tensor] = {}
+_captured_tickets: ContextVar[dict[Any, torch.Tensor] | None] = ContextVar("captured tickets", default=None)
 
 
 def extent(sizes: Sequence[int], strides: Sequence[int]) -> int:
@@ -57,13 +60,25 @@ def for_each(op: Callable[..., torch.Tensor]) -> Callable[..., list[torch.Tensor
 
 def tickets(count: int, which: int, device: torch.device) -> torch.Tensor:
     """Zeroed counters. A kernel leaves them zero, so launches on one stream can take turns with them."""
-    if device.type != "cuda" or torch.cuda.is_current_stream_capturing():
+    is_plain = device.type == "cuda" and not torch.cuda.is_current_stream_capturing()
+    kept = _tickets if is_plain else _captured_tickets.get()
+    if kept is None:
         return torch.zeros(count, dtype=torch.int32, device=device)
     count = 1 << (count - 1).bit_length()
     key = (device, current_stream_handle(device.index), count, which)
-    if key not in _tickets:
-        _tickets[key] = torch.zeros(count, dtype=torch.int32, device=device)
-    return _tickets[key]
+    if key not in kept:
+        kept[key] = torch.zeros(count, dtype=torch.int32, device=device)
+    return kept[key]
+
+
+@contextlib.contextmanager
+def tickets_of_one_capture() -> Iterator[None]:
+    """The launches of a CUDA graph can take turns too, so that it zeroes its counters only once."""
+    token = _captured_tickets.set({})
+    try:
+        yield
+    finally:
+        _captured_tickets.reset(token)
 
 
 def as_traced(

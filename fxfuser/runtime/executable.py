@@ -19,8 +19,8 @@ from fxfuser.torch_internals import empty_on_current_gpu, reinterpret, without_p
 class Executable:
     """`run` takes a list of arguments and empties it, so that each tensor is freed after its last use."""
 
-    def __init__(self, program: Program, strict: bool) -> None:
-        self._strict = strict
+    def __init__(self, program: Program, strict: bool, tunes: bool = False) -> None:
+        self._strict, self._tunes = strict, tunes
         self._globals: dict[str, Any] = {}
         self._variables: dict[Name, str] = {}
         self._objects: dict[int, str] = {}
@@ -29,7 +29,7 @@ class Executable:
         )
         self.launchers: dict[Launch, Launcher] = {}
         self._gpu = next((s.device for s in program.steps if isinstance(s, Allocate) and s.device.type == "cuda"), None)
-        compile_ahead([step for step in program.steps if isinstance(step, Launch)])
+        compile_ahead([step for step in program.steps if isinstance(step, Launch)], tunes)
         for name, value in program.constants.items():
             self._globals[self._variable(name)] = value
         self.source = "\n    ".join(["def run(arguments):", *self._body(program)]) + "\n"
@@ -94,7 +94,7 @@ class Executable:
 
     def _statement(self, step: Step) -> str:
         if isinstance(step, Launch):
-            launcher = self.launchers[step] = Launcher(step, self._strict, lambda: self._fallback(step))
+            launcher = self.launchers[step] = Launcher(step, self._strict, self._tunes, lambda: self._fallback(step))
             if not step.symbols:
                 return self._call(launcher.at(), step.name, *step.args)
             bound = self._call(launcher.at, step.name, *map(Ref, step.symbols))

@@ -4,11 +4,13 @@ import contextlib
 import functools
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 
+from fxfuser.runtime import tuning
 from fxfuser.runtime.emulator import EmulatedKernel
 from fxfuser.runtime.kernel import Kernel, KernelBuildError, Parameter, Variant
 from fxfuser.runtime.launch_function import Built, Runner, launch_function
@@ -27,6 +29,10 @@ class FallbackWarning(UserWarning):
     """Ops that should have been in a kernel run in PyTorch."""
 
 
+class ModeWarning(UserWarning):
+    """A graph is not replayed or tuned as its mode asks. Its results are still right."""
+
+
 @functools.cache
 def warn_once(category: type[Warning], message: str) -> None:
     warnings.warn_explicit(message, category, "fxfuser", 0)  # No line of the user's is at fault.
@@ -43,14 +49,32 @@ def build(kernel: Kernel, device: torch.device) -> Built:
     return EmulatedKernel(kernel)
 
 
-def compile_ahead(launches: Sequence[Launch]) -> None:
+def _report_on_tuning(message: str) -> None:
+    warn_once(ModeWarning, f"fxfuser {message}")
+
+
+def _contest(launch: Launch, default: Variant, values: dict[Symbol, int]) -> tuning.Contest | None:
+    if (gpu := tuning.gpu_of(launch.device)) is None:
+        _report_on_tuning("does not tune kernels in its emulator")
+    elif torch.are_deterministic_algorithms_enabled():
+        _report_on_tuning("does not tune kernels under deterministic algorithms, as timing would decide their bits")
+    else:
+        return tuning.Contest(launch, default, values, gpu)
+    return None
+
+
+def compile_ahead(launches: Sequence[Launch], tunes: bool) -> None:
     """Compiles, side by side, the kernels of a call at the traced sizes. That is the call that comes next."""
     by_device: dict[torch.device, list[Kernel]] = defaultdict(list)
     for launch in (launch for launch in launches if launch.device.type == "cuda"):
         with contextlib.suppress(Exception):  # Its launcher meets the same failure, and reports it.
             is_traced = not any(symbol.is_from_data for symbol in launch.symbols)
-            if is_traced and (variant := launch.choose({symbol: symbol.hint for symbol in launch.symbols})):
-                by_device[launch.device].append(variant.kernel)
+            values = {symbol: symbol.hint for symbol in launch.symbols}
+            if is_traced and (variant := launch.choose(values)):
+                needed = [variant]
+                if tunes and (contest := _contest(launch, variant, values)):
+                    needed += [winner] if (winner := contest.known_winner()) else contest.candidates
+                by_device[launch.device] += [variant.kernel for variant in needed]
     for device, kernels in by_device.items():
         with contextlib.suppress(Exception):
             from fxfuser.runtime.gpu.cubins import compile_together
@@ -69,8 +93,11 @@ def _unaligned(parameter: Parameter) -> Parameter:
 class Launcher:
     """Runs one launch. Its kernel for some sizes is built when `at` is first asked for them."""
 
-    def __init__(self, launch: Launch, strict: bool, make_fallback: Callable[[], Runner]) -> None:
+    def __init__(self, launch: Launch, strict: bool, tunes: bool, make_fallback: Callable[[], Runner]) -> None:
         self._launch, self._strict, self._fallback = launch, strict, functools.cache(make_fallback)
+        self._tunes = tunes
+        self.tuned_variant: Variant | None = None
+        """When tuning, the kernel of the latest call."""
         self._latest: tuple[int, ...] | None = None
         self.failure: str | None = None
         """Why the ops run in PyTorch, if they do."""
@@ -91,7 +118,42 @@ class Launcher:
             variant = self._launch.choose(values)
         except Exception as error:
             return self._give_up("a kernel", error)
-        return self._runner_of(variant, values) if variant else self._fallback()
+        if variant is None:
+            return self._fallback()
+        default = self._runner_of(variant, values)
+        return self._tuned(variant, default, values) if self._tunes and not self.failure else default
+
+    def _tuned(self, variant: Variant, runner: Runner, values: dict[Symbol, int]) -> Runner:
+        """The default `variant` runs until a call comes on which the candidates can be timed."""
+
+        def runner_of(candidate: Variant) -> Runner:
+            return self._with_arguments(build(candidate.kernel, self._launch.device), candidate, values)
+
+        @contextlib.contextmanager
+        def keeping_the_default() -> Iterator[None]:
+            try:
+                yield
+            except ModeWarning:  # The caller has made it an error.
+                raise
+            except Exception as error:
+                _report_on_tuning(f"could not tune {variant.kernel.name}: {type(error).__name__}: {error}")
+
+        contest, is_decided = None, False
+        with keeping_the_default():
+            contest = _contest(self._launch, variant, values)
+            is_decided = bool(contest and contest.known_winner())
+
+        def run(*args: Any) -> object:
+            nonlocal contest, variant, runner
+            if (pending := contest) and (is_decided or pending.can_run(args)):
+                contest = None
+                with keeping_the_default():
+                    winner = pending.winner(args, runner_of, _report_on_tuning)
+                    runner, variant = runner_of(winner), winner
+            self.tuned_variant = variant
+            return runner(*args)
+
+        return run
 
     def _runner_of(self, variant: Variant, values: dict[Symbol, int]) -> Runner:
         try:

@@ -70,6 +70,8 @@ class Launch:
     borrowed: frozenset[Ref]
     """Tensors that others allocated, and that may start at any address."""
     fallback: "Program"
+    candidates: Callable[[Mapping[Symbol, int]], list[Variant]]
+    """What `choose` gives, and other kernels that do the same work."""
 
 
 Step = Call | Allocate | View | Launch

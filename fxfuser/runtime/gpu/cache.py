@@ -1,4 +1,4 @@
-"""Cubins on disk. Whatever goes wrong here is a miss, and never an error."""
+"""Cubins, and the winners of tuning, on disk. Whatever goes wrong here is a miss, and never an error."""
 
 import contextlib
 import functools
@@ -9,8 +9,6 @@ from importlib import metadata
 from pathlib import Path
 
 from cuda.bindings import nvjitlink
-
-from fxfuser.runtime.kernel import Kernel
 
 MOST_BYTES = 1 << 30
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
@@ -40,34 +38,35 @@ def _toolchain() -> bytes:
     return digest.digest()
 
 
-def _path(kernel: Kernel, capability: tuple[int, int]) -> Path:
-    return _folder() / f"{hashlib.sha256(_toolchain() + repr((kernel, capability)).encode()).hexdigest()}.entry"
+def _path(key: object, capability: tuple[int, int]) -> Path:
+    return _folder() / f"{hashlib.sha256(_toolchain() + repr((key, capability)).encode()).hexdigest()}.entry"
 
 
-def _checksum(path: Path, cubin: bytes) -> bytes:
-    return hashlib.sha256(path.name.encode() + cubin).digest()
+def _checksum(path: Path, data: bytes) -> bytes:
+    return hashlib.sha256(path.name.encode() + data).digest()
 
 
-def load(kernel: Kernel, capability: tuple[int, int]) -> bytes | None:
+def load(key: object, capability: tuple[int, int]) -> bytes | None:
+    """`key` is a kernel, or any other value whose `repr` says all that the entry depends on."""
     try:
-        path = _path(kernel, capability)
+        path = _path(key, capability)
         contents = path.read_bytes()
     except OSError:
         return None
     with contextlib.suppress(OSError):
         path.touch()  # The entries that were used longest ago go first.
-    cubin = contents[_CHECKSUM_BYTES:]
-    return cubin if contents[:_CHECKSUM_BYTES] == _checksum(path, cubin) else None
+    data = contents[_CHECKSUM_BYTES:]
+    return data if contents[:_CHECKSUM_BYTES] == _checksum(path, data) else None
 
 
-def store(kernel: Kernel, capability: tuple[int, int], cubin: bytes) -> None:
+def store(key: object, capability: tuple[int, int], data: bytes) -> None:
     with contextlib.suppress(OSError):
-        path = _path(kernel, capability)
+        path = _path(key, capability)
         _make_room(path.parent)
         descriptor, draft = tempfile.mkstemp(".entry", "draft-", path.parent)
         try:
             with os.fdopen(descriptor, "wb") as file:
-                file.write(_checksum(path, cubin) + cubin)
+                file.write(_checksum(path, data) + data)
             os.replace(draft, path)  # Readers see all of an entry, or none of it.
         finally:
             Path(draft).unlink(missing_ok=True)

@@ -42,6 +42,21 @@ class _InContext:
         _checked(*driver.cuCtxPopCurrent())
 
 
+def new_stream(device_index: int) -> int:
+    with _InContext(device_index):
+        return int(_checked(*driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING.value)))
+
+
+def restart_capture(device_index: int, stream: int) -> None:
+    """Throws away what `stream` has captured, spoilt or not, and begins an empty capture."""
+    with _InContext(device_index):
+        status, graph = driver.cuStreamEndCapture(stream)
+        if not status:
+            driver.cuGraphDestroy(graph)
+        mode = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
+        _checked(*driver.cuStreamBeginCapture(stream, mode))
+
+
 class _Arguments(threading.local):
     """The driver reads arguments with the GIL released, so each thread packs its own."""
 

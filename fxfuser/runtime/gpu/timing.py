@@ -1,0 +1,30 @@
+"""Times launches against one another on the device."""
+
+import statistics
+from collections.abc import Callable, Sequence
+
+import torch
+
+from fxfuser.torch_internals import keep_gpu_busy
+
+_ROUNDS = 15
+_CYCLES_TO_ENQUEUE = 300_000
+
+
+def median_times(runs: Sequence[Callable[[], object]], reset: Callable[[], None], device: torch.device) -> list[float]:
+    """They take turns, each after `reset` and with nothing of its own in the L2 cache."""
+    flush = torch.empty(2 * torch.cuda.get_device_properties(device).L2_cache_size, dtype=torch.uint8, device=device)
+    events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in runs]
+    rounds = []
+    with torch.cuda.device(device):
+        for _ in range(_ROUNDS):
+            keep_gpu_busy(_CYCLES_TO_ENQUEUE * len(runs))  # Or the times would include waiting for the host.
+            for run, (start, end) in zip(runs, events, strict=True):
+                reset()
+                flush.zero_()
+                start.record()
+                run()
+                end.record()
+            events[-1][1].synchronize()
+            rounds.append([start.elapsed_time(end) for start, end in events])
+    return [statistics.median(times) for times in zip(*rounds, strict=True)]

@@ -1,0 +1,172 @@
+"""`mode="max-autotune"`. Without a GPU, the candidates run in the emulator and a stand-in gives their times."""
+
+import warnings
+from dataclasses import replace
+
+import pytest
+import torch
+
+import fxfuser
+from fxfuser.lowering.variants import Variants
+from fxfuser.runtime import launcher, tuning
+
+from support import check, check_calls
+
+pytestmark = pytest.mark.filterwarnings("error::fxfuser.ModeWarning")
+
+
+@pytest.fixture
+def contests(device, monkeypatch, tmp_path):
+    """How many candidates each contest timed. They are timed in earnest on a GPU, but the last always wins."""
+    contests = []
+
+    class Rigged(tuning.Gpu):
+        def __init__(self, device):
+            self.is_real = device.type == "cuda"
+            if self.is_real:
+                super().__init__(device)
+            else:
+                self.name, self.capability, self.is_capturing, self.compile = "stand-in", (9, 0), bool, len
+
+        def times(self, runs, reset):
+            if self.is_real:
+                assert all(0 < time < 50 for time in super().times(runs, reset))
+            for run in runs * 2:
+                reset()
+                run()
+            contests.append(len(runs))
+            return [1 / (k + 1) for k in range(len(runs))]
+
+    monkeypatch.setenv("FXFUSER_MODE", "max-autotune-no-cudagraphs")
+    monkeypatch.setenv("FXFUSER_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(tuning, "gpu_of", Rigged)
+    monkeypatch.setattr(tuning, "_winners", {})
+    monkeypatch.setattr(tuning, "_candidates", {})
+    launcher.warn_once.cache_clear()
+    return contests
+
+
+def offer(monkeypatch, *edits):
+    """The candidates are the default kernel, and its source after each of `edits`."""
+
+    def candidates(self, values):
+        default = self.choose(values)
+        sources = [edit(default.kernel.source) for edit in edits]
+        return [default, *(replace(default, kernel=replace(default.kernel, source=source)) for source in sources)]
+
+    monkeypatch.setattr(Variants, "candidates", candidates, raising=False)
+
+
+def signed(text):
+    return lambda source: f"{source}    # {text}\n"
+
+
+def rms_norm(x):
+    return x * (x.square().mean(1, keepdim=True) + 1e-5).rsqrt()
+
+
+@pytest.mark.parametrize("fn", [rms_norm, lambda x: x.sum(0), lambda x: x.sin() * 2])
+def test_the_schedules_own_candidates_all_pass(device, contests, fn):
+    x = torch.rand(1024, 1024, device=device)
+    torch.testing.assert_close(torch.compile(fn, backend="fxfuser")(x), fn(x))
+    assert len(contests) == 1 and contests[0] > 1
+
+
+def test_the_winner_runs_is_reported_and_is_remembered(device, contests, monkeypatch, tmp_path):
+    offer(monkeypatch, signed("slow"), signed("fast"))
+    monkeypatch.setenv("FXFUSER_DUMP", str(tmp_path / "plans"))
+    x = torch.randn(8, 64, device=device)
+    assert "# fast" in fxfuser.explain(rms_norm, x).kernels[0].source and contests == [3]
+    assert "# fast" in (tmp_path / "plans/graph_0.txt").read_text()
+    tuning._winners.clear()
+    assert "# fast" in check(rms_norm, x, kernels=1).kernels[0].source and contests == [3]
+
+    offer(monkeypatch, signed("slow"), signed("newer"))
+    tuning._candidates.clear()
+    assert "# newer" in fxfuser.explain(rms_norm, x).kernels[0].source and contests == [3, 3]
+    for entry in tmp_path.glob("*/*.entry"):
+        entry.write_bytes(entry.read_bytes()[:-1] + b"1")
+    tuning._winners.clear()
+    assert "# newer" in fxfuser.explain(rms_norm, x).kernels[0].source and contests == [3, 3, 3]
+
+
+def test_updates_and_scatters_reach_the_callers_tensors_once(device, contests, monkeypatch):
+    def fn(table, index, totals, pair):
+        found = table[index]
+        index += 4
+        totals.index_add_(0, found.long() % 3, found)
+        torch._foreach_mul_(pair, 2)
+        return found
+
+    offer(monkeypatch, signed("other"))
+    table, index = torch.arange(8.0, device=device), torch.arange(4, device=device)
+    ours, eagers = ([table, index.clone(), table[:3].clone(), [table + 1, table + 2]] for _ in range(2))
+    torch.testing.assert_close((torch.compile(fn, backend="fxfuser")(*ours), ours), (fn(*eagers), eagers))
+    assert contests and set(contests) == {2}
+
+
+@pytest.mark.parametrize(
+    ("edit", "reason"),
+    [
+        (lambda source: source.replace("3.0", "3.01"), "results differ"),
+        (lambda source: source[: source.rindex("    store(")], "results differ"),
+        (lambda source: source.replace("store(", "stroe("), "stroe"),
+    ],
+)
+def test_a_failing_candidate_is_dropped_and_reported(device, contests, monkeypatch, edit, reason):
+    offer(monkeypatch, signed("sound"), edit)
+    x = torch.randn(64, device=device)
+    with pytest.warns(fxfuser.ModeWarning, match=f"(?s)drops a candidate for pointwise_mul.*{reason}"):
+        assert "# sound" in fxfuser.explain(lambda x: x * 3.0, x).kernels[0].source
+    assert contests == [2]
+
+
+def test_sizes_within_a_factor_of_two_share_a_contest(device, contests, monkeypatch):
+    offer(monkeypatch, signed("other"))
+    compiled = torch.compile(rms_norm, backend="fxfuser", dynamic=True)
+    for rows in (9, 10, 15, 33):
+        x = torch.randn(rows, 40, device=device)
+        torch.testing.assert_close(compiled(x), rms_norm(x))
+    assert contests == [2, 2]
+    assert "# other" in check_calls(rms_norm, [[x]]).kernels[0].source
+
+
+def test_a_misaligned_call_puts_the_contest_off(device, contests, monkeypatch):
+    offer(monkeypatch, signed("other"))
+    compiled, x = torch.compile(lambda x: x * 3, backend="fxfuser"), torch.randn(68, device=device)
+    for start, count in ((1, 0), (0, 1), (3, 1)):
+        torch.testing.assert_close(compiled(x[start:][:64]), x[start:][:64] * 3)
+        assert len(contests) == count
+
+
+def test_deterministic_algorithms_keep_the_default(device, contests, monkeypatch):
+    offer(monkeypatch, signed("other"))
+    torch.use_deterministic_algorithms(True)
+    try:
+        with pytest.warns(fxfuser.ModeWarning, match="deterministic"):
+            assert "# other" not in check(rms_norm, torch.randn(8, 64, device=device), kernels=1).kernels[0].source
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+def test_the_emulator_does_not_tune(monkeypatch):
+    monkeypatch.setenv("FXFUSER_MODE", "max-autotune")
+    launcher.warn_once.cache_clear()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", fxfuser.ModeWarning)
+        check(rms_norm, torch.randn(8, 64), kernels=1)
+    assert sorted(str(w.message)[:21] for w in caught) == ["fxfuser does not tune", "fxfuser runs a graph "]
+
+
+@pytest.mark.gpu
+def test_tuned_kernels_are_replayed(monkeypatch):
+    def fn(x, w):
+        return rms_norm(x @ w).sum(0)
+
+    monkeypatch.setattr(tuning, "_winners", {})
+    compiled, w = torch.compile(fn, backend="fxfuser", mode="max-autotune"), torch.rand(512, 512, device="cuda")
+    for x in torch.rand(3, 4096, 512, device="cuda"):
+        with torch.profiler.profile() as profiler:
+            result = compiled(x, w)
+        torch.testing.assert_close(result, fn(x, w), atol=0, rtol=1e-4)
+    assert tuning._winners and any("GraphLaunch" in event.name for event in profiler.events())
