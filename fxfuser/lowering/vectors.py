@@ -8,11 +8,14 @@ from typing import NamedTuple
 
 from fxfuser.lowering import ir
 from fxfuser.lowering.element import dtype_of
-from fxfuser.lowering.index import Digit, Index, Lookup, Var, image
+from fxfuser.lowering.index import Axis, Digit, Index, Lookup, Var, axes, image
 from fxfuser.lowering.sections import Section
 from fxfuser.lowering.size_class import SizeClass
 from fxfuser.runtime.primitives import VECTOR_BYTES
-from fxfuser.sizes import Size, ceil_div, product, quotient
+from fxfuser.sizes import Size, ceil_div, product, quotient, typical
+
+# The cache makes up for a shorter stride, and a tile gains nothing along a shorter axis.
+SHORTEST_AXIS = 8
 
 
 class Step(NamedTuple):
@@ -122,6 +125,14 @@ def contiguous_traffic(accesses: Iterable[Access], variable: Var) -> int:
         return any(a == variable or (isinstance(a, Digit) and a.unit == 1 and steps_by_one(a.of)) for a in units)
 
     return sum(access.traffic for access in accesses if steps_by_one(access.index))
+
+
+def crossing_axis(index: Index, variable: Var) -> Axis | None:
+    """The digit in which `index` steps by one, if it takes long strides where `variable` steps by one."""
+    digits = axes(index) or ()
+    if any(a.variable == variable and a.unit == 1 and abs(typical(a.stride)) >= SHORTEST_AXIS for a in digits):
+        return next((axis for axis in digits if axis.stride == 1 and typical(axis.extent) >= SHORTEST_AXIS), None)
+    return None
 
 
 def _widest(moving: Sequence[Access]) -> int:

@@ -167,6 +167,7 @@ BIG = (4096, 4096)
         (lambda x: x - x.sum(0) - x.sum(1, keepdim=True), [BIG], "is a reduction, and would be computed many times"),
         (lambda x: x / x.sum(), [BIG], "would leave 16 blocks to do all the work"),
         (lambda x, f: x * f.sin().tan().erf(), [BIG, (4096,)], "would be computed many times over"),
+        (lambda x, y: (x + y.t()).softmax(1), [BIG, BIG], "a transposed tensor element by element"),
         (lambda x, y: (x.sum(0), y + 1), [BIG, BIG], "large loops of unlike schedules"),
     ],
 )

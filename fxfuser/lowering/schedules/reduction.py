@@ -30,7 +30,7 @@ from fxfuser.lowering.schedules.sweeps import Sweeper, reads_back, row_stores, t
 from fxfuser.lowering.schedules.team import Team
 from fxfuser.lowering.schedules.tiling import Sweep, Tiling
 from fxfuser.lowering.sections import Section
-from fxfuser.lowering.vectors import Lanes, accesses, choose_lanes, contiguous_traffic, peeled_lanes
+from fxfuser.lowering.vectors import Lanes, accesses, choose_lanes, contiguous_traffic, crossing_axis, peeled_lanes
 from fxfuser.lowering.writer import Writer
 from fxfuser.runtime.primitives import PORTABLE_CLUSTER, VECTOR_BYTES, WARP
 from fxfuser.sizes import Size, ceil_div, derived, greatest, least, quotient, typical
@@ -119,6 +119,8 @@ def schedule_reduction(section: Section, gpu: Gpu, choices: Choices, must_accept
     tiling = _column_tiling(section, choices) if down_columns else row_tiling(section, gpu, choices)
     work = min(estimate(rows), tiling.rows_per_block) * longest.extent
     tiles, is_long = divided_up(estimate(rows), tiling.rows_per_block), estimate(work) > _QUICK_BLOCK
+    if section.reductions and not must_accept and typical(section.elements) >= _FILLS_A_GPU:
+        _check_coalescing(section, section.outer if down_columns else longest)
     if not section.reductions:
         if not row_stores(section) and len(section.columns) == 1:
             trips = _TRIPS_OF_A_SHARE if estimate(section.elements) > _TRIPS_OF_A_SHARE * _FILLS_A_GPU else 1
@@ -132,6 +134,13 @@ def schedule_reduction(section: Section, gpu: Gpu, choices: Choices, must_accept
     elif (is_long or section.sizes.highest(work) is None) and tiles < 2 * gpu.multiprocessors:
         tiling = _split(tiling, gpu, longest, work)
     return Reduction(section, "column" if down_columns else "row" if rows != 1 else "full", tiling)
+
+
+def _check_coalescing(section: Section, inner: Var) -> None:
+    """A kernel of its own transposes an operand in a fraction of the time that reading it across takes."""
+    full_size = accesses(section, section.columns[0])
+    if 4 * sum(a.traffic for a in full_size if crossing_axis(a.index, inner)) > sum(a.traffic for a in full_size):
+        raise Unsupported("a reduction would read or write a transposed tensor element by element")
 
 
 def _split(tiling: Tiling, gpu: Gpu, longest: Var, work: Size) -> Tiling:

@@ -114,9 +114,7 @@ class RowAndColumn:
     def write(self, writer: Writer, block: str, thread: str) -> None:
         team = Team(Renderer(writer, self.pairing.along), self.tiling, thread)
         tickets = writer.pointer(writer.scratch("tickets", DType.u32, 2, is_tickets=True))
-        writer.line(
-            f"take_ticket({tickets}, 1, {self.blocks}, {thread} == 0)  # This counter tells when all have started."
-        )
+        writer.line(f"take_ticket({tickets}, 1, {self.blocks}, {thread} == 0)  # To tell when all have started.")
         totals = self._walk(team, block)
         pitch = self.finish.tiles * self.finish.rows_per_block
         shares = make_shares(writer, list(totals), self.blocks, pitch, VECTOR_BYTES)
@@ -175,28 +173,20 @@ class RowAndColumn:
         """Brings the totals of a block's rows together, and stores them as its share."""
         writer, renderer, tiling, (column,) = team.writer, team.renderer, self.tiling, self.pairing.along.columns
         (table,), width, step = shares.tables[each], tiling.column_lanes(column), tiling.step(column)
-        columns, limit = renderer.loops[column].name, writer.size(self.finish.tiles * self.finish.rows_per_block)
-        if tiling.row_threads > 1:
-            by_slot = writer.dynamic_shared("per_slot", each.dtype, tiling.row_threads * step)
-            writer.line(call("store", by_slot, f"{team.slot} * {step} + {columns}", total, *access(width, None)))
-            writer.line("barrier()")
-            width, start = min(step, self.finish.row_lanes.width), writer.name("start")
-            with renderer.scope(f"for {start} in range(0, {step}, {self.threads * width}):"):
-                columns = writer.assign("col", f"{start} + {team.thread} * {width}")
-                live = writer.assign("col_live", f"({columns} < {step}) & ({columns} < {limit})")
-                slots = call(
-                    "load",
-                    by_slot,
-                    f"{renderer.lane_numbers('chunks', tiling.row_threads)} * {step} + {columns}",
-                    width,
-                    live,
-                )
-                total = call("fold_chunks", f'"{each.fields[0].kind}"', slots)
-                writer.line(call("store", table, f"{block} * {shares.pitch} + {columns}", total, width, live))
-        else:
-            writer.line(
-                call("store", table, f"{block} * {shares.pitch} + {columns}", total, width, f"{columns} < {limit}")
-            )
+        columns, share = renderer.loops[column].name, f"{block} * {shares.pitch}"
+        if tiling.row_threads == 1:
+            writer.line(call("store", table, f"{share} + {columns}", total, width, f"{columns} < {shares.pitch}"))
+            return
+        by_slot = writer.dynamic_shared("per_slot", each.dtype, tiling.row_threads * step)
+        writer.line(call("store", by_slot, f"{team.slot} * {step} + {columns}", total, *access(width, None)))
+        writer.line("barrier()")
+        width, start = self.finish.row_lanes.width, writer.name("start")
+        with renderer.scope(f"for {start} in range(0, {step}, {self.threads * width}):"):
+            columns = writer.assign("col", f"{start} + {team.thread} * {width}")
+            live = writer.assign("col_live", f"({columns} < {step}) & ({columns} < {shares.pitch})")
+            place = linear((renderer.lane_numbers("chunks", tiling.row_threads), step), (columns, 1))
+            total = call("fold_chunks", f'"{each.fields[0].kind}"', call("load", by_slot, place, width, live))
+            writer.line(call("store", table, f"{share} + {columns}", total, width, live))
 
     def _finish(self, team: Team, shares: Shares, tickets: str, block: str) -> None:
         """The last blocks own a tile each, and wait for the others. But they may wait only once all have started."""
@@ -232,7 +222,8 @@ def schedule_row_and_column(pairing: Pairing, gpu: Gpu, choices: Choices) -> Row
     length, lanes = section.sizes.highest(column.extent), choose_lanes(section, column, choices.width or VECTOR_BYTES)
     if length is None:
         return None
-    vectors, most = divided_up(length, lanes.width), choices.chunks or max(1, _ELEMENTS // lanes.width)
+    is_heavy = sum(max(2, load.dtype.itemsize) for load in section.streams) > 8 and 2 * length <= threads * _ELEMENTS
+    vectors, most = divided_up(length, lanes.width), choices.chunks or max(1, (_ELEMENTS >> is_heavy) // lanes.width)
     per_row = next_power_of_two(max(divided_up(vectors, most), min(WARP, vectors), 8))
     if per_row > threads:
         return None
@@ -240,7 +231,7 @@ def schedule_row_and_column(pairing: Pairing, gpu: Gpu, choices: Choices) -> Row
     tiling = Tiling(section.outer.extent, threads // per_row, per_row, Lanes(section, section.outer, 1), sweeps, False)
     if tiling.step(column) * tiling.row_threads * 4 * _MOST_TOTALS > gpu.shared_bytes * 0.75:
         return None
-    blocks = gpu.multiprocessors * max(1, _THREADS // threads)
+    blocks = max(2, gpu.multiprocessors * max(1, _THREADS // threads))
     tile_lanes = Lanes(pairing.totals, pairing.totals.outer, 4)
     across = min(threads, max(8, next_power_of_two(divided_up(length, 4 * min(WARP, blocks)))))
     finish = Tiling(column.extent, across, threads // across, tile_lanes, {}, along_rows=True)

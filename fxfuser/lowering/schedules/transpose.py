@@ -10,17 +10,16 @@ from typing import NamedTuple
 
 from fxfuser.lowering import ir
 from fxfuser.lowering.element import column
-from fxfuser.lowering.index import Index, Var, axes
+from fxfuser.lowering.index import Index, Var
 from fxfuser.lowering.reindex import Reindexer, reindexed
 from fxfuser.lowering.render import Loop, Renderer, Text
 from fxfuser.lowering.schedules.base import DEFAULT_THREADS, SMALL_WORK, Choices, counted, next_power_of_two
 from fxfuser.lowering.sections import Section
-from fxfuser.lowering.vectors import Access, Lanes, accesses, choose_lanes
+from fxfuser.lowering.vectors import SHORTEST_AXIS, Access, Lanes, accesses, choose_lanes, crossing_axis
 from fxfuser.lowering.writer import Writer, access, call, linear
 from fxfuser.sizes import Size, ceil_div, quotient, typical
 
 _ELEMENTS = 16
-_SHORTEST_AXIS = 8
 # The cache serves a smaller plane as well as a tile would.
 _SMALLEST_PLANE = 2048
 _MOST_SHARED_BYTES = 32 << 10
@@ -126,12 +125,9 @@ def _crossing_loads(section: Section) -> dict[tuple[Size, Size], list[ir.Load]]:
     """The loads that stride where the stores step by one, by the unit and extent of their own inner digit."""
     found = defaultdict(list)
     for load in section.loads:
-        digits = axes(load.index) or ()
-        if any(axis.unit == 1 and abs(typical(axis.stride)) >= _SHORTEST_AXIS for axis in digits):
-            for axis in (axis for axis in digits if axis.stride == 1):
-                lengths = typical(axis.unit), typical(axis.extent)
-                if min(lengths) >= _SHORTEST_AXIS and lengths[0] * lengths[1] >= _SMALLEST_PLANE:
-                    found[axis.unit, axis.extent].append(load)
+        axis = crossing_axis(load.index, section.outer)
+        if axis and typical(axis.unit) >= SHORTEST_AXIS and typical(axis.unit * axis.extent) >= _SMALLEST_PLANE:
+            found[axis.unit, axis.extent].append(load)
     return found
 
 
