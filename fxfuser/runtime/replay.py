@@ -46,7 +46,9 @@ class Replayer:
         self._recordings: dict[Hashable, list[Recording]] = {}
         self._seen: dict[Hashable, list[int]] = {}
         """For a kind of call and a thread, where the loose arguments last lay."""
-        self._moving: set[int] = set()
+        self._lends = plan.first_saved < len(plan.aliases)
+        # To record a forward graph again would move its saved tensors, and so waste the backward's recording too.
+        self._moving = set(plan.loose if self._lends else ())
         self._floats: set[tuple[str, ...]] = set()
         self._budget = self._recorder.total_bytes // _SHARE_OF_MEMORY
         self._calls = self._surprises = self._shared_bytes = 0
@@ -129,7 +131,7 @@ class Replayer:
             say_why_not_replayed("it has as many recordings as it may keep, and none of them serves this call")
             return None
         # What is lent must lie where no other recording writes. And a shared pool never shrinks.
-        shares = plan.first_saved == len(plan.aliases) and self._shared_bytes <= self._budget
+        shares = not self._lends and self._shared_bytes <= self._budget
 
         def capture(taken: list[Any]) -> tuple[Captured, Sequence[Any]]:
             captured, results = self._recorder.capture(self._run, taken, shares)

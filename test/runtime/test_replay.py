@@ -166,8 +166,9 @@ def test_training_gives_eagers_parameters(device, log, dynamic):
     for model, run in zip(models, (log.compile(models[0], dynamic=dynamic), models[1]), strict=True):
         optimizer = torch.optim.SGD(model.parameters(), 0.1)
         torch.manual_seed(1)
-        for step in range(12):
-            run(torch.randn(6 + step % 2 * dynamic, 8, device=device)).square().mean().backward()
+        batches = [torch.randn(6 + k % 2 * dynamic, 8, device=device) for k in range(8)]
+        for step, batch in enumerate(batches[:2] * 2 + batches):  # At first a batch stays at its address.
+            run(batch).square().mean().backward()
             if step % 3 == 2:
                 optimizer.step()
                 optimizer.zero_grad()
