@@ -15,6 +15,7 @@ from fxfuser.dump import dump, dumping_after_first_call
 from fxfuser.fast_exp import FAST_EXP
 from fxfuser.options import Options, read_options
 from fxfuser.replay_planning import ReplayPlanner
+from fxfuser.rewrites.duplicates import merge_duplicates
 from fxfuser.rewrites.masks import mask_relus_by_their_operands
 from fxfuser.rewrites.matmuls import pad_matmuls
 from fxfuser.rewrites.seeds import share_seeds
@@ -35,6 +36,7 @@ from fxfuser.torch_internals import (
     no_autocast,
     register_backend,
     set_grad_enabled,
+    without_torchs_cse,
 )
 from fxfuser.tracing_faults import (
     keep_addcmul_whole,
@@ -93,7 +95,7 @@ def compile_module(
             direct.append(_as_inference(run, duties))
         return boxed(_as_backward(run, aten_module) if role == "backward" else run)
 
-    with floats_stay_numbers():
+    with floats_stay_numbers(), without_torchs_cse():
         compiled = aot_module_simplified(
             module,
             example_inputs,
@@ -123,6 +125,7 @@ def compile_module(
 def _split_joint_graph(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
     share_seeds(joint.graph)
     see_through_detaches(joint.graph)
+    merge_duplicates(joint.graph)
     pad_matmuls(joint.graph)
     mask_relus_by_their_operands(joint.graph)
     save_what_reads_updated_arguments(joint)

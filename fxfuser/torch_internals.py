@@ -170,6 +170,11 @@ def fusible_for_min_cut(op: OpOverload) -> contextlib.AbstractContextManager[Any
     return mock.patch.object(partitioners, "get_default_op_list", lambda: kinds)
 
 
+def without_torchs_cse() -> contextlib.AbstractContextManager[Any]:
+    """The min cut's own merging of equal expressions takes 0.0 for -0.0, and a second to import all of Inductor."""
+    return aot_config.patch(cse=False)
+
+
 def fake_mode_of(tensor: torch.Tensor) -> contextlib.AbstractContextManager[Any]:
     return tensor.fake_mode  # type: ignore[attr-defined]
 

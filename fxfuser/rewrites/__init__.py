@@ -19,7 +19,6 @@ def rewritten(module: fx.GraphModule) -> fx.Graph:
     retrace_views(graph)
     inline_fill_values(graph, module)
     merge_duplicates(graph)
-    retrace_views(graph)
     pad_matmuls(graph)
     narrow_updates(graph)
     scatter_in_place(graph)

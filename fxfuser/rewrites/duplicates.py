@@ -1,29 +1,47 @@
 """Merges equal expressions, such as the attention mask that each layer of a model makes anew."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 
+import torch
 from torch import fx
 
 from fxfuser.lowering.ops import OPS
-from fxfuser.rewrites.editing import storage_of
-from fxfuser.rewrites.views import is_view
-from fxfuser.torch_internals import OpOverload, mutated_arguments
+from fxfuser.rewrites.views import retrace_views
+from fxfuser.torch_internals import OpOverload, mutated_arguments, storage_identity
+
+_UNREPEATABLE = {torch.Tag.nondeterministic_seeded, torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
 def merge_duplicates(graph: fx.Graph) -> None:
-    """Only views and ops of the table, which are known to be pure. Each returned tensor keeps its own memory."""
+    """Each tensor that is returned or updated keeps its own memory."""
     updates = (node for node in graph.nodes if isinstance(node.target, OpOverload) and mutated_arguments(node.target))
-    updated = {storage_of(update) for update in updates} - {None}
-    returned = set(map(storage_of, graph.output_node().all_input_nodes))
+    updated = _storages(operand for update in updates for operand in update.all_input_nodes)
+    returned = _storages(graph.output_node().all_input_nodes)
     first: dict[Hashable, fx.Node] = {}
-    for node in graph.nodes:
-        value = node.meta.get("val")
-        if node.op != "call_function" or not (node.target in OPS or is_view(node)):
-            continue
-        if updated and not updated.isdisjoint(map(storage_of, (node, *node.all_input_nodes))):
+    for node in filter(_is_pure, graph.nodes):
+        if updated and updated & _storages([node, *node.all_input_nodes]):
             continue
         # As text, 0.0 differs from -0.0, and 1 from 1.0.
-        twin = first.setdefault((node.target, repr((node.args, node.kwargs)), getattr(value, "dtype", None)), node)
-        if twin is not node and storage_of(node) not in returned:
+        arguments, dtype = repr((node.args, node.kwargs)), getattr(node.meta["val"], "dtype", None)
+        twin = first.setdefault((node.target, arguments, dtype, node.meta.get("recompute")), node)
+        if twin is not node and not returned & _storages([node]):
             node.replace_all_uses_with(twin)
             graph.erase_node(node)
+    retrace_views(graph)
+
+
+def _is_pure(node: fx.Node) -> bool:
+    """Nothing is known of a user's own ops."""
+    if node.op != "call_function" or node.meta.get("val") is None or node.meta.get("unbacked_bindings"):
+        return False
+    if not isinstance(node.target, OpOverload):
+        return node.target.__module__ == "_operator"
+    is_known = node.target in OPS or (node.target.namespace == "aten" and "empty" not in node.target.name())
+    return is_known and _UNREPEATABLE.isdisjoint(node.target.tags)
+
+
+def _storages(nodes: Iterable[fx.Node]) -> set[int | None]:
+    """Tensors that are not strided all count as one."""
+    values = (node.meta.get("val") for node in nodes)
+    tensors = (t for v in values for t in (v if isinstance(v, (list, tuple)) else [v]) if isinstance(t, torch.Tensor))
+    return {storage_identity(tensor) if tensor.layout is torch.strided else None for tensor in tensors}

@@ -7,8 +7,10 @@ from collections.abc import Iterable
 from cuda.bindings import nvjitlink
 from tqdm import tqdm
 
+from fxfuser.runtime.dtypes import DType
 from fxfuser.runtime.gpu import cache, workers
-from fxfuser.runtime.kernel import Kernel, KernelBuildError
+from fxfuser.runtime.kernel import Kernel, KernelBuildError, Parameter
+from fxfuser.runtime.primitives import Number
 
 Capability = tuple[int, int]
 
@@ -57,6 +59,12 @@ def _assemble(ptx: str, kernel: Kernel, capability: Capability) -> tuple[bytes, 
     return bytes(cubin), log.decode(errors="replace")
 
 
+def warm_up() -> None:
+    """Numba spends a second on the first kernel of a process."""
+    source = "def first(n):\n    for k in range(n):\n        block_id() + k // 2\n"
+    compile_cubin(Kernel("first", source, (Parameter("n", Number(DType.i32)),), 32), OLDEST_CAPABILITY)
+
+
 def _is_ready(kernel: Kernel, capability: Capability) -> bool:
     if (kernel, capability) not in _cubins and (cubin := cache.load(kernel, capability)):
         _cubins[kernel, capability] = cubin
@@ -80,7 +88,7 @@ def compile_together(kernels: Iterable[Kernel], capability: Capability) -> None:
     missing.sort(key=lambda kernel: -len(kernel.source))  # The slowest must not start last.
     results = workers.run(compile_cubin, [(kernel, capability) for kernel in missing])
     options = {"unit": "kernel", "delay": _SECONDS_WITHOUT_A_BAR, "leave": False, "disable": None}
-    for position, cubin in tqdm(results, "fxfuser compiles", len(missing), **options) if len(missing) > 1 else ():
+    for position, cubin in tqdm(results, "fxfuser compiles", len(missing), **options) if missing else ():
         _keep(missing[position], capability, cubin)
     for kernel in missing:
         with contextlib.suppress(Exception):

@@ -1,8 +1,9 @@
 """Teaches numba-cuda the primitives, and compiles kernels to PTX. No other module uses Numba."""
 
+import ast
 import linecache
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from llvmlite import ir
@@ -77,16 +78,20 @@ def _to_numba(context: Any, builder: ir.IRBuilder, result: Registers | Address |
 
 
 def _define_intrinsic(name: str, function: Callable[..., Any]) -> None:
-    """What `@intrinsic` does, for a function that may also be an operator or take optional arguments."""
-    is_operator = name in OPERATORS
+    """What `@intrinsic` does, for a function that may take optional arguments. Operators on numbers stay Numba's."""
+
+    def is_numbas(arguments: Sequence[Any]) -> bool:
+        return name in OPERATORS and not any(isinstance(argument, _Value) for argument in arguments)
 
     class Template(AbstractTemplate):
         key = function
-        prefer_literal = not is_operator
+        prefer_literal = name not in OPERATORS
 
         def generic(self, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
+            if is_numbas(arguments):
+                return self.context.resolve_function_type(OPERATORS[name], arguments, keywords)
             specs = [_describe(argument) for argument in arguments]
-            if keywords or None in specs or (is_operator and not any(isinstance(s, TileType) for s in specs)):
+            if keywords or None in specs:
                 return None
             try:
                 result = RULES[name](*specs)
@@ -95,15 +100,14 @@ def _define_intrinsic(name: str, function: Callable[..., Any]) -> None:
             return (types.none if result is None else _Value(result))(*arguments)
 
     def lower(context: Any, builder: ir.IRBuilder, signature: Any, values: Sequence[ir.Value]) -> ir.Value:
+        if is_numbas(signature.args):
+            return context.get_function(OPERATORS[name], signature)(builder, values)
         arguments = [_from_numba(builder, *pair) for pair in zip(signature.args, values, strict=True)]
         result = Bodies(builder).emit(name, _describe(signature.return_type), arguments)
         return _to_numba(context, builder, result)
 
     infer_global(function, types.Function(Template))
-    numbers = (types.Number, types.Boolean)
-    shapes = [(_Value,), (_Value, _Value), *((_Value, n) for n in numbers), *((n, _Value) for n in numbers)]
-    for shape in shapes if is_operator else [(types.VarArg(types.Any),)]:
-        lower_builtin(function, *shape)(lower)
+    lower_builtin(function, types.VarArg(types.Any))(lower)
 
 
 def _stub(name: str) -> Callable[..., None]:
@@ -114,9 +118,42 @@ def _stub(name: str) -> Callable[..., None]:
     return primitive
 
 
-_FUNCTIONS = {name: OPERATORS.get(name) or _stub(name) for name in RULES}
+_FUNCTIONS = {name: _stub(name) for name in RULES}
 for _name, _function in _FUNCTIONS.items():
     _define_intrinsic(_name, _function)
+# Under a second name, which no variable of a kernel can hide.
+_FUNCTIONS |= {f"operator {name}": _FUNCTIONS[name] for name in OPERATORS}
+
+
+_SYNTAX: dict[type[ast.AST], str] = {
+    **{ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "truediv", ast.FloorDiv: "floordiv", ast.Mod: "mod"},
+    **{ast.BitAnd: "and_", ast.BitOr: "or_", ast.BitXor: "xor", ast.LShift: "lshift", ast.RShift: "rshift"},
+    **{ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge", ast.Eq: "eq", ast.NotEq: "ne"},
+    **{ast.USub: "neg", ast.Invert: "invert"},
+}
+
+
+class _OperatorsAsCalls(ast.NodeTransformer):
+    """Numba tries dozens of overloads for an operator, several times over. That took a third of a compile."""
+
+    def _call(self, node: ast.expr, op: ast.AST, *operands: ast.expr) -> ast.expr:
+        name = _SYNTAX.get(type(op))
+        # Python folds constants, and some primitives need them so.
+        if name is None or not any(isinstance(part, ast.Name) for part in ast.walk(node)):
+            return cast(ast.expr, self.generic_visit(node))
+        function = ast.copy_location(ast.Name(f"operator {name}", ast.Load()), node)
+        return ast.copy_location(ast.Call(function, [*map(self.visit, operands)], []), node)
+
+    def visit_BinOp(self, node: ast.BinOp) -> ast.expr:
+        return self._call(node, node.op, node.left, node.right)
+
+    def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.expr:
+        return self._call(node, node.op, node.operand)
+
+    def visit_Compare(self, node: ast.Compare) -> ast.expr:
+        (op,), (right,) = node.ops, node.comparators
+        return self._call(node, op, node.left, right)
+
 
 _CONDITION = _Value(TileType(DType.boolean))
 
@@ -141,7 +178,7 @@ def compile_ptx(kernel: Kernel, capability: tuple[int, int]) -> str:
     filename = f"<fxfuser kernel {kernel.name}>"
     linecache.cache[filename] = (len(kernel.source), None, kernel.source.splitlines(keepends=True), filename)
     namespace: dict[str, Any] = {"__name__": "fxfuser", **CONSTANTS, **_FUNCTIONS}
-    exec(compile(kernel.source, filename, "exec"), namespace)
+    exec(compile(_OperatorsAsCalls().visit(ast.parse(kernel.source)), filename, "exec"), namespace)
     signature = tuple(_parameter_type(parameter.type) for parameter in kernel.parameters)
     # numba-cuda registers an overload of `np.row_stack` at its first compile; NumPy 2.5 has none.
     lacks_row_stack = "row_stack" not in vars(np)
