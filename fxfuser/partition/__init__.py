@@ -19,6 +19,7 @@ def partition(
     graph = read_graph(fx_graph, module, rules, frees_arguments)
     demand = Demand(graph, rules, skip_unused)
     judge = Judge(rules)
-    placement = Placement(graph, demand, earliest_slots(graph, demand, judge))
-    refine(placement, judge)
+    slots = earliest_slots(graph, demand, judge)
+    if not refine(placement := Placement(graph, demand, slots), judge, is_hasty=True):
+        refine(placement := Placement(graph, demand, slots), judge, is_hasty=False)
     return assemble(placement)

@@ -23,16 +23,21 @@ _NEIGHBOURS = 2
 _Step = Callable[[Node, int, int], bool]
 
 
-def refine(placement: Placement, judge: Judge) -> None:
-    _Refiner(placement, judge).run()
+def refine(placement: Placement, judge: Judge, is_hasty: bool) -> bool:
+    """A kernel that gains no op is seldom refused. If `is_hasty` it is judged only at the end, which can fail."""
+    refiner = _Refiner(placement, judge, is_hasty)
+    refiner.run()
+    return all(judge.accepts(placement.group(slot)) for slot in refiner.unjudged if placement.members[slot])
 
 
 class _Refiner:
-    def __init__(self, placement: Placement, judge: Judge) -> None:
+    def __init__(self, placement: Placement, judge: Judge, is_hasty: bool) -> None:
         self.placement, self.judge, self.rules, self.graph = placement, judge, judge.rules, placement.graph
         self.memory = MemoryProfile(placement)
         self.pending = deque(in_program_order(placement.demand.readers))
         self.queued = set(self.pending)
+        self.is_hasty = is_hasty
+        self.unjudged: set[int] = set()
 
     def run(self) -> None:
         self._merge_kernels()
@@ -98,6 +103,10 @@ class _Refiner:
         # A kernel changes when its ops do, and also when another starts or stops reading one of them.
         stores = {min(placement.slots[n]) for node in moved for n in (node, *node.needs) if n.kind is Kind.COMPUTE}
         slots = stores | {slot for _, slot in placement.journal if slot % 2 == 0}
+        if self.is_hasty:
+            grown = {slot for node, slot in placement.journal if node in placement.members[slot]}
+            self.unjudged |= slots - grown
+            slots &= grown
         by_size = sorted((s for s in slots if placement.members[s]), key=lambda s: -len(placement.members[s]))
         return all(self.judge.accepts(placement.group(slot)) for slot in by_size)
 
