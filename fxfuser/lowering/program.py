@@ -9,6 +9,7 @@ import torch
 from torch.fx.node import map_aggregate
 
 from fxfuser.lowering.variants import Variants, sizes_of
+from fxfuser.partition.donors import find_donors
 from fxfuser.partition.graph import Group, HostNumber, Kind, Node, in_program_order
 from fxfuser.partition.layout import TensorType
 from fxfuser.partition.plan import Partition, Plan
@@ -90,6 +91,7 @@ class _Lowering:
         updates = (node for node in graph.nodes if node.parent and node.kind in (Kind.COMPUTE, Kind.ATEN))
         self.updated = {storage for node in updates for storage in node.storages}
         self.check_arguments: Callable[[Sequence[Any]], None] | None = None
+        self.donors = find_donors(plan)
         self.defined: set[Symbol] = set()
         self.symbols_of: dict[Node, list[Symbol]] = {}
         for symbol, source in graph.sources.items():
@@ -186,9 +188,13 @@ class _Lowering:
             self.steps.append(Call(symbol, query or int, (Ref(node.name), *arguments), is_optional=True))
             self.defined.add(symbol)
 
+    def _buffer_for(self, op: Node) -> Step:
+        donor = self.donors.get(op)
+        return View(op.name, Ref(donor.name), *op.layout) if donor else _allocation(op.name, op.tensor)
+
     def _launch(self, partition: Partition, group: Group) -> None:
         device, fresh = group.ops[0].tensor.device, [op for op, _ in group.stores if not op.updates_in_place]
-        self.steps += [_allocation(op.name, op.tensor) for op in fresh]
+        self.steps += [self._buffer_for(op) for op in fresh]
         variants: Variants | None = None
         try:
             variants = Variants(group)
