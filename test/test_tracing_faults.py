@@ -161,3 +161,8 @@ def test_a_returned_view_of_an_updated_slice_at_symbolic_sizes(device, part):
     launcher.warn_once.cache_clear()
     with pytest.warns(fxfuser.FallbackWarning, match="returns a view of an updated argument"):
         check(fn, pool[part], dynamic=True)
+
+
+def test_zeros_of_both_signs_stay_apart_in_training(device):
+    args = [torch.rand(8, device=device).requires_grad_()]
+    check_calls(lambda x: (x.exp(), 1 / (x.detach() * 0.0) + 1, 1 / (x.detach() * -0.0) + 1), [args], dynamic=False)

@@ -7,9 +7,11 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import fxfuser
 from fxfuser.compiler import compile_graph, kernel_rules
+from fxfuser.lowering.rules import KernelRules
 from fxfuser.options import Options
 from fxfuser.partition import partition
 from fxfuser.partition.cuts import find_cuts
+from fxfuser.partition.graph import Refusal
 
 from support import check, plan_of, trace
 
@@ -232,3 +234,18 @@ def test_a_chain_ten_thousand_ops_deep_compiles(device):
     assert len(compiled.plan.graph.nodes) > 10_000
     assert compiled.plan.cost.kernels == -(-10_000 // compiled.rules.most_ops)
     assert torch.equal(compiled.executable.run([x])[0], chain(x))
+
+
+def test_a_kernel_that_is_refused_once_it_has_lost_ops_keeps_them(monkeypatch):
+    def fn(x, y):
+        return (x.sin() @ x) + y * 2
+
+    def kernels():
+        return [[op.name for op in part.group.ops] for part in plan_of(fn, (8, 8), (8, 8)).partitions if part.group]
+
+    def refusal(rules, group):
+        return Refusal("planted") if [op.name for op in group.ops] == ["sin"] else None
+
+    assert kernels() == [["sin"], ["mul", "add"]]
+    monkeypatch.setattr(KernelRules, "refusal", refusal)
+    assert kernels() == [["sin", "mul"], ["add"]]

@@ -11,7 +11,7 @@ import pytest
 
 from fxfuser.runtime.gpu import cache, cubins, workers
 
-from support import kernels_of
+from support import FLOATS, kernels_of
 
 SM90 = (9, 0)
 
@@ -98,6 +98,15 @@ def test_workers_give_the_cubins_and_leave_a_failure_to_be_reported(tmp_path):
     assert sorted(workers.run(abs, [(-4,), (-5,)])) == [(0, 4), (1, 5)]
     assert list(workers.run(os.kill, [(workers._helpers[os.getpid()].pid, signal.SIGKILL)] * 2)) == []
     assert not workers._helpers
+
+
+def test_workers_start_warm_and_without_torch_and_compile_what_this_process_would():
+    kernels = [kernels_of(lambda x: x.softmax(0), (64,), dtype=dtype)[0].kernel for dtype in FLOATS]
+    workers.start()
+    loaded = "[name in __import__('sys').modules for name in ('numba.cuda.np.arrayobj', 'torch.nn')]"
+    assert list(workers.run(eval, [(loaded,)])) == [(0, [True, False])]
+    compiled = dict(workers.run(cubins.compile_cubin, [(kernel, SM90) for kernel in kernels]))
+    assert [len(compiled[k]) for k in range(len(kernels))] == [len(cubins.compile_cubin(k, SM90)) for k in kernels]
 
 
 @pytest.mark.gpu

@@ -134,7 +134,7 @@ _SYNTAX: dict[type[ast.AST], str] = {
 
 
 class _OperatorsAsCalls(ast.NodeTransformer):
-    """Numba tries dozens of overloads for an operator, several times over. That took a third of a compile."""
+    """Numba tries dozens of overloads for an operator, several times over. A call has one."""
 
     def _call(self, node: ast.expr, op: ast.AST, *operands: ast.expr) -> ast.expr:
         name = _SYNTAX.get(type(op))
