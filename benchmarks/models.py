@@ -125,17 +125,24 @@ def measure(options, folder, note):
     ask = {key: function for key, (function, loaded) in started.items() if loaded.result() is None}
 
     def first_calls(compiler):
+        compiled = []
         for name in names:
-            note(name, "first_call_s", compiler, ask[name, compiler]("first_call", compiler).result())
+            if error := (call := ask[name, compiler]("first_call", compiler)).exception():
+                note(name, "problems", compiler, [f"its first call raised {error.__cause__ or error}"])
+            else:
+                note(name, "first_call_s", compiler, call.result())
+                compiled.append(name)
         if compiler == "fxfuser":
-            before = {name: cubins(folder / name) for name in names}
-            for name, call in [(name, ask[name, "again"]("first_call", compiler)) for name in names]:
+            before = {name: cubins(folder / name) for name in compiled}
+            for name, call in [(name, ask[name, "again"]("first_call", compiler)) for name in compiled]:
                 note(name, "first_call_s", "again", call.result())
                 note(name, "kernels_compiled", "fxfuser", len(before[name]))
                 note(name, "kernels_compiled", "again", len(cubins(folder / name) - before[name]))
+        return compiled
 
     with ThreadPoolExecutor() as threads:
-        list(threads.map(first_calls, compilers))
+        compiled = list(threads.map(first_calls, compilers))
+    names = [name for name in names if all(name in done for done in compiled)]
     for compiler in compilers:
         for name, check in [(name, ask[name, compiler]("check")) for name in names]:
             note(name, "problems", compiler, check.result())
