@@ -91,6 +91,8 @@ class Loop:
     """A variable that takes the place of its extent."""
     cuts_vectors: bool | None = None
     """Whether its end can fall inside a vector, if its extent does not tell."""
+    head: str = ""
+    """Where its first vector starts, if not at zero."""
     first: str = ""
     period: Size = 0
     """The chunks lie a multiple of this apart, and `first` holds the first."""
@@ -210,6 +212,8 @@ class Renderer:
             return Text(call("i64", self._each_lane(value.index).code))
         if isinstance(value, ir.InRange):
             return self._in_range(value)
+        if value in self.lanes.windowed:
+            return self._window(value)
         if isinstance(value, ir.Load):
             index, width = self._address(value.index, value.dtype)
             mask = self.mask(self._bounding(value), value in self.lanes.varying, value.guard)
@@ -233,6 +237,14 @@ class Renderer:
         if value.primitive in _PREFIX:
             return Text(_PREFIX[value.primitive] + operands[0].within(_ATOM), _UNARY)
         return Text(call(value.primitive, *(operand.code for operand in operands)))
+
+    def _window(self, load: ir.Load) -> Text:
+        """Two aligned vectors, and the lanes between them that are wanted."""
+        width, head = self.lanes.width, self.loops[self.lanes.variable].head
+        pointer, rest = self.writer.pointer(load.buffer, width), access(width, self.mask(load.variables, False))
+        first = self.named("aligned", Text(f"{self._index(load.index).code} - {head} % {width}")).code
+        halves = (call("load", pointer, index, *rest) for index in (first, f"{first} + {width}"))
+        return Text(call("window", *halves, head))
 
     def _narrow_comparison(self, value: ir.Apply) -> Text | None:
         """Each lane's position against one number, as in a one-hot row, takes a third of the work in 32 bits."""

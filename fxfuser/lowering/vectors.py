@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from fxfuser.lowering import ir
 from fxfuser.lowering.element import dtype_of
-from fxfuser.lowering.index import Axis, Digit, Index, Lookup, Var, axes, image
+from fxfuser.lowering.index import ZERO, Axis, Digit, Index, Lookup, Var, axes, image
 from fxfuser.lowering.sections import Section
 from fxfuser.lowering.size_class import SizeClass
 from fxfuser.runtime.primitives import VECTOR_BYTES
@@ -59,13 +59,24 @@ class Lanes:
     The first is a multiple of `width`; or, with an `anchor`, adds up to one with that.
     """
 
-    def __init__(self, section: Section, variable: Var, width: int, anchor: Index | None = None) -> None:
+    def __init__(
+        self, section: Section, variable: Var, width: int, anchor: Index | None = None, has_windows: bool = False
+    ) -> None:
         self.variable, self.width, self.anchor, self._sizes = variable, width, anchor, section.sizes
         self.varying: set[ir.Value] = set()
         """The values that differ from lane to lane."""
         for value in section.values if width > 1 else ():
             if self._varies(value):
                 self.varying.add(value)
+        written = {store.buffer for store in section.stores}
+        loads = section.loads if has_windows else ()
+        self.windowed = {load for load in loads if load.buffer not in written and self._is_off_by_the_head(load)}
+        """The loads that are aligned where a row starts, as a norm's weights are, and so not where its vectors do."""
+
+    def _is_off_by_the_head(self, load: ir.Load) -> bool:
+        step, size = _peeled_step(load.index, self.variable, ZERO, self._sizes), load.dtype.itemsize
+        is_plain = not load.operands and step.stride == 1 and 4 <= size * self.width <= VECTOR_BYTES
+        return is_plain and step.is_multiple_of(self.width) and not self.is_vector_access(load.index, size)
 
     def _varies(self, value: ir.Value) -> bool:
         if isinstance(value, ir.Reduce):
@@ -168,7 +179,7 @@ def choose_lanes(
     return Lanes(section, variable, 1)
 
 
-def peeled_lanes(section: Section, column: Var, most: int | None = None) -> Lanes | None:
+def peeled_lanes(section: Section, column: Var, most: int | None, has_windows: bool = False) -> Lanes | None:
     """Lanes that start wherever a row's busiest access is first aligned, if most traffic is aligned there too."""
     moving = accesses(section, column)
     starts = ((access.index - Index.of(column), access) for access in moving)
@@ -178,8 +189,8 @@ def peeled_lanes(section: Section, column: Var, most: int | None = None) -> Lane
     if not plain:
         return None
     anchor = max(plain, key=lambda pair: pair[1].traffic)[0]
-    lanes = Lanes(section, column, min(_widest(moving), most or VECTOR_BYTES), anchor)
-    if most is None and lanes.width > 4 and len(_scalar_accesses(lanes, moving)) > 1:
+    lanes = Lanes(section, column, min(_widest(moving), most or VECTOR_BYTES), anchor, has_windows)
+    if most is None and lanes.width > 4 and len(_scalar_accesses(lanes, moving)) - len(lanes.windowed) > 1:
         # A warp's scalar load passes through as many cache lines as its vectors span.
-        lanes = Lanes(section, column, 4, anchor)
+        lanes = Lanes(section, column, 4, anchor, has_windows)
     return lanes if lanes.width > 1 and _serves(lanes, moving) else None

@@ -193,6 +193,14 @@ def spread(value: TileType, chunks: Number, lanes: Number) -> TileType:
 
 
 @_primitive
+def window(low: TileType, high: TileType, start: TileType) -> TileType:
+    """Of each chunk's lanes in `low` followed by those in `high`, as many as one has, from lane `start % lanes` on."""
+    _require(low == high and start.dtype.kind == "uint" and start == TileType(start.dtype), "expected two like tiles")
+    _require(low.lanes & (low.lanes - 1) == 0 and low.lanes * low.dtype.itemsize >= 4, f"cannot shift {low}")
+    return low
+
+
+@_primitive
 def where(condition: TileType, chosen: Operand, otherwise: Operand) -> TileType:
     _require(condition.dtype is DType.boolean, f"a condition must be boolean, got {condition}")
     return broadcast(common_dtype(chosen, otherwise), condition, chosen, otherwise)
@@ -279,13 +287,18 @@ def barrier() -> None:
 
 
 @_primitive
+def wait_for_cluster_start() -> None:
+    """Only a block that has started can be sent to. This orders no accesses, and so costs no fence."""
+
+
+@_primitive
 def cluster_barrier() -> None:
     """Waits for all the blocks of the cluster, and orders their accesses."""
 
 
 @_primitive
 def send(table: PointerType, peer: TileType, index: Operand, value: TileType, mask: TileType) -> None:
-    """A store to the shared memory of the cluster's block number `peer`. A cluster barrier must have come first."""
+    """A store to the shared memory of the cluster's block number `peer`."""
     _require(table.shared and peer == TileType(DType.u32), "expected shared memory and one u32")
     _require(_access(table, index, None, mask) == value == TileType(value.dtype), f"cannot send {value}")
 

@@ -35,6 +35,7 @@ def test_a_long_row_is_read_once_by_a_block_or_a_cluster(device, small_gpu, widt
     report = check(below_peak, *args)
     assert_schedule(report, "row", "held in", *["of a cluster"] * (width > 32768))
     assert report.kernels[0].source.count("load(in0") == 1 + width % 2
+    assert "window(" in report.kernels[0].source or width != 50257
 
 
 def test_a_few_long_rows_are_spread_over_a_cluster_to_fill_the_gpu(device):
@@ -120,12 +121,15 @@ def test_a_broadcast_along_odd_rows_needs_no_division_for_each_element(device, s
 
 
 def test_symbolic_widths_of_every_alignment(device):
-    def fn(x):
-        return F.layer_norm(x, x.shape[1:]).softmax(1)
+    def fn(x, w):
+        return F.layer_norm(x, x.shape[1:]).softmax(1) * w
 
     check_calls(
         fn,
-        [[torch.randn(rows, width, device=device)] for rows, width in [(5, 30_001), (7, 17_003), (3, 70_000), (9, 3)]],
+        [
+            [torch.randn(rows, width, device=device), torch.randn(width, device=device)]
+            for rows, width in [(5, 30_001), (7, 17_003), (30_000, 5), (3, 70_000), (9, 3)]
+        ],
     )
 
 

@@ -104,7 +104,7 @@ def test_reading_another_block_without_fence_and_ticket_is_caught(fault):
         hand_over(**fault)
 
 
-def across_a_cluster(first="cluster_barrier()", second="cluster_barrier()", peers=2):
+def across_a_cluster(first="wait_for_cluster_start()", second="cluster_barrier()", peers=2):
     body = f"""
         table = shared("f32", 2)
         {first}
@@ -123,6 +123,7 @@ def test_the_blocks_of_a_cluster_exchange_values():
     ("fault", "problem"),
     [
         ({"first": "barrier()"}, "may not have started"),
+        ({"second": "wait_for_cluster_start()"}, "race: load of shared"),
         ({"second": "barrier()"}, "race: load of shared"),
         ({"second": "if block == 0: cluster_barrier()"}, "only some blocks"),
         ({"peers": 3}, "has no block 2"),

@@ -89,6 +89,10 @@ def accesses(dtype):
             f"store(out_lane_{width}, i{width}, cut{width}, {width}, lane{width} % 41 != 5)",
             f"store(out_loose_{width}, i{width}, load(loose, i{width}, {width}), {width})",
         ]
+        if width * dtype.itemsize >= 4:
+            outputs[f"out_window_{width}"] = blank(dtype, 1024)
+            halves = f"load(data, i{width}, {width}), load(loose, i{width}, {width})"
+            lines.append(f"store(out_window_{width}, i{width}, window({halves}, thread), {width})")
     lines += [
         f'table = shared("{dtype}", 256)',
         "store(table, thread * 8, load(data, 1000 - thread * 3 - lanes(8) * 2), 8)",
@@ -158,7 +162,8 @@ def cluster_exchange(dtype, size):
         large = shared("{dtype}", 8192, 16)
         table = shared("{dtype}", {size})
         store(large, 8191 - thread, load(data, block * 32 + thread))
-        cluster_barrier()
+        barrier()
+        wait_for_cluster_start()
         send(table, thread, block % {size}, load(large, 8160 + thread), thread < {size})
         cluster_barrier()
         store(out, block * 32 + thread, load(table, thread % {size}))

@@ -162,6 +162,12 @@ def _row_lanes(section: Section, column: Var, choices: Choices) -> Lanes:
     return peeled if peeled and (peeled.width > lanes.width or lanes.width > 2) else lanes
 
 
+def _with_windows(section: Section, lanes: Lanes, choices: Choices) -> Lanes:
+    """Windows take more registers than a thread that holds its part of a row has left."""
+    peeled = peeled_lanes(section, lanes.variable, choices.width, has_windows=True) if lanes.anchor else None
+    return peeled or lanes
+
+
 def row_tiling(section: Section, gpu: Gpu, choices: Choices) -> Tiling:
     estimate, rows, longest, threads = section.sizes.estimate, section.outer.extent, section.columns[0], choices.threads
     lanes = {column: _row_lanes(section, column, choices) for column in section.columns}
@@ -173,7 +179,7 @@ def row_tiling(section: Section, gpu: Gpu, choices: Choices) -> Tiling:
     per_row = max(per_row, min(spread, next_power_of_two(vectors[longest])))
     # Few large blocks of many registers fit at once. That matters only if there are rows enough to fill the GPU.
     is_plenty = estimate(rows) * _SHORT_ROW_BLOCK >= gpu.resident_threads
-    is_full = most_chunks[longest] * lanes[longest].width >= _RESIDENT_ELEMENTS
+    is_full = most_chunks[longest] * _with_windows(section, lanes[longest], choices).width >= _RESIDENT_ELEMENTS
     if per_row > (threads or (_SHORT_ROW_BLOCK if is_plenty and is_full else _MOST_THREADS)) or not section.reductions:
         per_row = min(per_row, threads or (_SHORT_ROW_BLOCK if is_plenty else DEFAULT_THREADS))
     if rows == 1:
@@ -204,7 +210,7 @@ def _most_chunks(section: Section, lanes: Lanes, choices: Choices) -> int:
 def _held_tiling(section: Section, tiling: Tiling, gpu: Gpu, choices: Choices) -> Tiling:
     """For rows that several sweeps visit: keeps them on the chip, so that they are read once."""
     column, sizes = section.columns[0], section.sizes
-    lanes, length = tiling.sweeps[column].lanes, sizes.estimate(column.extent)
+    lanes, length = _with_windows(section, tiling.sweeps[column].lanes, choices), sizes.estimate(column.extent)
     if tiling.row_threads > 1 or tiling.is_in_registers(column, sizes):
         return tiling
     visits = Counter(load for turn in turns(section) for load in turn.loads)
@@ -220,7 +226,7 @@ def _held_tiling(section: Section, tiling: Tiling, gpu: Gpu, choices: Choices) -
     is_light = to_fill < 2 and share <= (_HELD_BYTES if lanes.anchor is not None else _HELD_BYTES // 3)
     threads = choices.threads or (_SHORT_ROW_BLOCK if is_light else DEFAULT_THREADS * (1 + (share > 1.5 * _HELD_BYTES)))
     each = divided_up(_vectors(length, lanes), threads * cluster)
-    trips = divided_up(each, choices.chunks or max(_HELD_CHUNKS, 2 * VECTOR_BYTES // max(1, lanes.width * itemsize)))
+    trips = divided_up(each, choices.chunks or max(_HELD_CHUNKS, (16 if cluster == 1 else 8) // lanes.width))
     sweeps = {column: Sweep(lanes, divided_up(each, trips))}
     tiling = replace(tiling, column_threads=threads, sweeps=sweeps, splits=cluster, cluster=cluster)
     most_trips = tiling.most_trips(column, sizes)

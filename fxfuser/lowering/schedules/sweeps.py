@@ -21,6 +21,8 @@ from fxfuser.lowering.vectors import Lanes
 from fxfuser.lowering.writer import access, call, linear
 from fxfuser.sizes import at_most, quotient
 
+_VECTORS_IN_A_LINE = 8
+
 
 class Turn(NamedTuple):
     """What one sweep does."""
@@ -119,7 +121,7 @@ class Sweeper:
     def write(self) -> None:
         section, tiling, team = self.section, self.tiling, self.team
         if tiling.cluster > 1:
-            self.writer.line("cluster_barrier()  # Only a block that has started can be sent to.")
+            self.writer.line("wait_for_cluster_start()")
         unfinished: States = {}
         for turn in turns(section, [c for c in section.columns if tiling.is_in_registers(c, section.sizes)]):
             if tiling.splits == tiling.cluster:
@@ -142,7 +144,7 @@ class Sweeper:
         )
         name = self.writer.assign("col", linear(*first))
         if self._tail:
-            return Loop(name, is_padded=True, length=self._tail, cuts_vectors=False)
+            return Loop(name, is_padded=True, length=self._tail, cuts_vectors=False, head=self._head)
         return Loop(name, quotient(column.extent, tiling.step(column) * tiling.splits) is None)
 
     def _sweep(self, turn: Turn) -> States:
@@ -181,10 +183,20 @@ class Sweeper:
         writer, tiling, lanes = self.writer, self.tiling, self.tiling.sweeps[column].lanes
         assert lanes.anchor is not None
         width, extent = lanes.width, writer.size(column.extent, "columns")
-        head = f"(0 - {self.renderer.index_tile(lanes.anchor)}) % {width}"
-        self._head = writer.assign("head", head if at_most(width, column.extent) else call("minimum", head, extent))
-        self._tail = writer.assign("tail", f"{extent} - ({extent} - {self._head}) % {width}")
-        chunks = divided_up(2 * (width - 1), tiling.column_threads)
+        # Starting on a cache line saves the L2 cache a fifth of its requests, where threads are there to spare.
+        is_long = not tiling.is_in_registers(column, self.section.sizes)
+        line = (
+            _VECTORS_IN_A_LINE * width
+            if is_long and tiling.column_threads >= (_VECTORS_IN_A_LINE + 2) * width
+            else width
+        )
+        head = f"(0 - {self.renderer.index_tile(lanes.anchor)}) % {line}"
+        self._head = writer.assign("head", head if at_most(line, column.extent) else call("minimum", head, extent))
+        tail = f"{extent} - ({extent} - {self._head}) % {width}"
+        if lanes.windowed:  # A window reads on into the next vector, which must still be in the row.
+            tail = tail if at_most(line + width, column.extent) else f"maximum({tail}, {self._head} + {width})"
+        self._tail = writer.assign("tail", f"{tail} - {width}" if lanes.windowed else tail)
+        chunks = divided_up(line + width - 2 + width * bool(lanes.windowed), tiling.column_threads)
         numbers = self.renderer.lane_numbers("chunks", chunks) if chunks > 1 else ""
         parts = (
             (self.team.share, tiling.column_threads * chunks),

@@ -111,6 +111,10 @@ class Machine:
     def spread(self, result: TileType, value: Tile, *shape: int) -> Array:
         return np.broadcast_to(value.array, (*value.array.shape[:2], result.chunks, result.lanes))
 
+    def window(self, result: TileType, low: Tile, high: Tile, start: Tile) -> Array:
+        *halves, first = np.broadcast_arrays(low.array, high.array, start.array.astype(np.intp) % result.lanes)
+        return np.take_along_axis(np.concatenate(halves, axis=3), first + np.arange(result.lanes), axis=3)
+
     def where(self, result: TileType, condition: Tile, chosen: Operand, otherwise: Operand) -> Array:
         return np.where(condition.array, _array(chosen, result.dtype), _array(otherwise, result.dtype))
 
@@ -179,6 +183,9 @@ class Machine:
 
     def barrier(self, result: None) -> None:
         self.clock.barrier(self.blocks)
+
+    def wait_for_cluster_start(self, result: None) -> None:
+        self.clock.meet_cluster(self.blocks)
 
     def cluster_barrier(self, result: None) -> None:
         self.clock.cluster_barrier(self.blocks)

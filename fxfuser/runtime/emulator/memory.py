@@ -29,6 +29,7 @@ class Clock:
         self.now = 1
         self._barrier = np.zeros(blocks, np.int64)
         self._cluster_barrier = np.zeros(blocks, np.int64)
+        self._has_met = np.zeros(blocks, np.bool_)
         self._fence = np.zeros(blocks, np.int64)
         self._fence_before_barrier = np.zeros(blocks, np.int64)
         self._released = np.zeros(blocks, np.int64)
@@ -44,9 +45,13 @@ class Clock:
         self._barrier[blocks] = self._tick()
         self._fence_before_barrier[blocks] = self._fence[blocks]
 
-    def cluster_barrier(self, blocks: Array) -> None:
+    def meet_cluster(self, blocks: Array) -> None:
         if (np.unique(blocks // self.cluster, return_counts=True)[1] != self.cluster).any():
             raise KernelFault("deadlock: only some blocks of a cluster reach its barrier")
+        self._has_met[blocks] = True
+
+    def cluster_barrier(self, blocks: Array) -> None:
+        self.meet_cluster(blocks)
         self.barrier(blocks)
         self._cluster_barrier[blocks] = self._barrier[blocks]
 
@@ -55,8 +60,8 @@ class Clock:
         blocks = threads // self.threads
         if (ranks >= self.cluster).any():
             raise KernelFault(f"a cluster of {self.cluster} has no block {ranks.max()}")
-        if not self._cluster_barrier[blocks].all():
-            raise KernelFault("race: a send before the first cluster barrier, to a block that may not have started")
+        if not self._has_met[blocks].all():
+            raise KernelFault("race: a send to a block that may not have started")
         return blocks - blocks % self.cluster + ranks
 
     def fence(self, blocks: Array) -> None:

@@ -93,6 +93,22 @@ class Bodies(Assembler):
     def spread(self, result: TileType, value: Registers, *shape: Scalar) -> Registers:
         return Registers(result, value.broadcast(result))
 
+    def window(self, result: TileType, low: Registers, high: Registers, start: Registers) -> Registers:
+        builder, dtype, count = self.builder, result.dtype, result.lanes
+        bits = builder.mul(builder.and_(self.convert(start, DType.u32).values[0], I32(count - 1)), I32(dtype.bits))
+        values: list[ir.Value] = []
+        for first in range(0, len(low.values), count):
+            words = self.pack([*low.values[first : first + count], *high.values[first : first + count]], dtype)
+            # Registers cannot be indexed, so they move by each bit of the distance in turn.
+            for step in (1 << bit for bit in reversed(range(len(words).bit_length() - 2))):
+                moves = builder.icmp_unsigned("!=", builder.and_(bits, I32(32 * step)), I32(0))
+                words = [builder.select(moves, *pair) for pair in zip(words[step:], words, strict=False)]
+            if dtype.bits < 32:
+                pairs = itertools.pairwise(words)
+                words = [self.ptx("shf.r.wrap.b32 $0, $1, $2, $3;", [I32], *pair, bits)[0] for pair in pairs]
+            values += self.unpack(words, dtype, count)
+        return Registers(result, values)
+
     def where(self, result: TileType, condition: Registers, *choices: Registers) -> Registers:
         columns = [tile.broadcast(result) for tile in (condition, *(self.convert(c, result.dtype) for c in choices))]
         return Registers(result, [self.builder.select(*row) for row in zip(*columns, strict=True)])
@@ -296,6 +312,9 @@ class Bodies(Assembler):
 
     def barrier(self, result: None) -> None:
         self.call("llvm.nvvm.barrier0", ir.VoidType())
+
+    def wait_for_cluster_start(self, result: None) -> None:
+        self.ptx("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;", [], touches_memory=True)
 
     def cluster_barrier(self, result: None) -> None:
         self.ptx("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;", [], touches_memory=True)
