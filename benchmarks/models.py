@@ -57,6 +57,8 @@ class Subject:
     def check(self):
         def observe(model, run, inputs=self.inputs):
             result = step(model, run, inputs)
+            # The loss is a float32, but bfloat16 logits fix only its first digits.
+            result = result.half() if model.training and model.dtype is torch.bfloat16 else result
             return {"result": result} | {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
 
         def wider():
@@ -83,10 +85,9 @@ class Subject:
         return dict(kernel_microseconds([self._step], self.device, 3)[0].most_common())
 
     def kernels_and_calls(self):
-        from fxfuser.report import Report
-
-        report = Report(self.graphs)
-        return [kernel.name for kernel in report.kernels], sorted(set(report.fallbacks))
+        kernels = [launch.name for graph in self.graphs for launch, _ in graph.lowered.launches.values()]
+        calls = (part.nodes[0] for graph in self.graphs for part in graph.plan.partitions if part.kind == "aten")
+        return kernels, sorted({str(call.target) for call in calls})
 
 
 _subject = Subject()

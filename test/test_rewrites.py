@@ -1,5 +1,7 @@
 """Equal expressions are merged, and badly aligned matmuls are padded."""
 
+import re
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 from fxfuser.rewrites import matmuls
 
-from support import check, check_calls, logging_backend, plan_of
+from support import check, check_calls, kernels_of, logging_backend, plan_of
 
 aten = torch.ops.aten
 BF16 = torch.bfloat16
@@ -66,6 +68,16 @@ def matmul_sizes(plan):
 )
 def test_a_matmul_is_padded_where_that_pays(sizes, dtype, expected):
     assert matmul_sizes(plan_of(torch.mm, sizes[:2], sizes[1:], dtype=dtype)) == [expected]
+
+
+def test_a_copy_out_of_padding_keeps_its_stores_whole():
+    """Stores that split a vector took four times as long on an H200."""
+
+    def fn(x, weight):
+        return (logits := x @ weight), logits.amax(-1)
+
+    source = kernels_of(fn, (4096, 1024), (1024, 30521), dtype=BF16)[-1].kernel.source
+    assert "* 30528" in source and re.search(r"store\(out0, row \* 30521 \+ col, \w+, 8,", source), source
 
 
 @pytest.fixture

@@ -188,7 +188,7 @@ def peeled_lanes(section: Section, column: Var, most: int | None, has_windows: b
     ]
     if not plain:
         return None
-    anchor = max(plain, key=lambda pair: pair[1].traffic)[0]
+    anchor = max(reversed(plain), key=lambda pair: pair[1].traffic)[0]  # A store wins ties: it suffers most if cut up.
     lanes = Lanes(section, column, min(_widest(moving), most or VECTOR_BYTES), anchor, has_windows)
     if most is None and lanes.width > 4 and len(_scalar_accesses(lanes, moving)) - len(lanes.windowed) > 1:
         # A warp's scalar load passes through as many cache lines as its vectors span.
