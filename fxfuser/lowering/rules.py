@@ -11,7 +11,7 @@ from fxfuser.lowering.ir import Guard, Unsupported, Value
 from fxfuser.lowering.ops import OPS
 from fxfuser.lowering.ops.table import TRIVIAL, aten
 from fxfuser.lowering.schedules import MOST_OPS, schedule
-from fxfuser.lowering.size_class import SizeClass
+from fxfuser.lowering.size_class import GENERAL, SizeClass
 from fxfuser.partition.graph import Group, HostNumber, Node, Refusal
 from fxfuser.partition.layout import Layout, TensorType
 from fxfuser.runtime.dtypes import FROM_TORCH
@@ -120,7 +120,11 @@ class KernelRules:
 
     def refusal(self, group: Group) -> Refusal | None:
         try:
-            schedule(group, SizeClass())
+            sections = [section for s in schedule(group, SizeClass()) for section in s.sections]
+            is_symbolic = any(not isinstance(section.elements, int) for section in sections)
+            if is_symbolic and len(sections) + sum(len(section.reductions) for section in sections) > 1:
+                # That variant plans for larger sizes than the traced ones, and so for more shared memory.
+                schedule(group, GENERAL, must_accept=True)
         except Unsupported as reason:
             return Refusal(str(reason), reason.conflict)
         except Exception as error:

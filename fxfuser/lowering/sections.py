@@ -71,6 +71,10 @@ class Section:
         return sorted(filter(is_column, used), key=lambda variable: (-typical(variable.extent), str(variable.extent)))
 
     @property
+    def scatters(self) -> bool:
+        return any(isinstance(store.value, ir.Scattered) for store in self.stores)
+
+    @property
     def elements(self) -> Size:
         return self.outer.extent * (self.columns[0].extent if self.columns else 1)
 

@@ -52,6 +52,9 @@ class SizeClass:
         return replace(self, ceilings=())
 
 
+GENERAL = SizeClass(least_estimate=1024)
+
+
 def class_of(sizes: Sequence[Symbolic], values: Mapping[Symbol, int], base: SizeClass) -> SizeClass:
     """The narrowest class that holds these values: ceilings are powers of two."""
     shifts = {symbol: {0} for symbol in symbols(*sizes)}

@@ -19,12 +19,10 @@ from torch.fx.node import map_aggregate
 from fxfuser.lowering.ir import Unsupported
 from fxfuser.lowering.kernel import INDEX_LIMIT, LoweredKernel, lower_kernel
 from fxfuser.lowering.schedules.base import SMALL_WORK, Choices
-from fxfuser.lowering.size_class import SizeClass, class_of
+from fxfuser.lowering.size_class import GENERAL, SizeClass, class_of
 from fxfuser.partition.graph import Group
 from fxfuser.runtime.kernel import Kernel, Variant
 from fxfuser.sizes import Size, Symbol, Symbolic, evaluate, free_symbols, typical
-
-_GENERAL = SizeClass(least_estimate=1024)
 
 
 @dataclass
@@ -62,7 +60,7 @@ def _alternatives(kernel: Kernel) -> list[Choices]:
 class Variants:
     def __init__(self, group: Group) -> None:
         self._group, self._sizes = group, sizes_of(group)
-        self.general = lower_kernel(group, _GENERAL)
+        self.general = lower_kernel(group, GENERAL)
         layouts = [tensor.layout for op in group.ops for tensor in (op, *op.inputs)]
         layouts += [region for _, regions in group.stores for region in regions]
         self._extents = {size for layout in layouts for size in layout.sizes if isinstance(size, Symbolic)}
@@ -79,7 +77,7 @@ class Variants:
         """What `choose` gives, and then other launch shapes for the same work. Small work has no others."""
         if self._sizes and not self._holds(values):
             return []
-        size_class, variant = self._choice(values) if self._sizes else (_GENERAL, self.general.variant)
+        size_class, variant = self._choice(values) if self._sizes else (GENERAL, self.general.variant)
         found = {variant.kernel: variant}
         if max(evaluate(section.elements, values) for section in self.general.sections) >= SMALL_WORK:
             for choices in _alternatives(variant.kernel):
@@ -112,7 +110,7 @@ class Variants:
         def largest(sizes: tuple[Size, ...]) -> int:
             return max(evaluate(size, values) for size in sizes)
 
-        general = replace(_GENERAL, is_wide=largest(self.general.index_bounds) >= INDEX_LIMIT)
+        general = replace(GENERAL, is_wide=largest(self.general.index_bounds) >= INDEX_LIMIT)
         if not general.is_wide and largest(tuple(s.elements for s in self.general.sections)) < SMALL_WORK:
             return general, self.general.variant
         narrowest = class_of(self._sizes, values, general)

@@ -149,3 +149,21 @@ def test_a_one_hot_sum_is_its_one_term(device):
     report = check(fn, k, torch.tensor([1, -2, 3, 4, 5, torch.nan], device=device)[:, None])
     assert "warp_reduce" not in report.kernels[0].source
     check(lambda k: torch.arange(64, device=k.device) == k, k)
+
+
+def test_a_looked_up_row_is_held_without_its_indices(device, small_gpu):
+    def fn(i, first, second):
+        return F.layer_norm(first[i].flatten(1), (32768,)) + second[i].flatten(1)
+
+    report = check(fn, torch.randint(100, (4, 512), device=device), *torch.randn(2, 100, 64, device=device))
+    assert_schedule(report, "row", 'held = shared("f32"')
+    assert 'shared("i64"' not in report.kernels[0].source
+
+
+def test_a_long_row_with_nothing_to_hold_stays_a_short_loop(device, small_gpu):
+    x, y = whole_numbers(2, 4, 32768, device=device)
+    assert_schedule(check(lambda x, y: y * x.sum(1, keepdim=True), x, y), "row", "chunks(4)", "for start")
+
+
+def test_the_variance_of_nothing_is_nan_whatever_the_correction(device):
+    check(lambda x: x.var(1, correction=-1), torch.randn(2, 0, device=device))

@@ -113,3 +113,15 @@ def test_a_relu_after_a_norm_saves_nothing_for_its_mask(device):
     args = [t.requires_grad_() for t in (x, *torch.randn(2, 32, device=device, dtype=torch.float64))]
     report = check_calls(fn, [args], dynamic=False)
     assert report.bytes_read + report.bytes_written < 8.01 * x.nbytes
+
+
+def test_a_scatter_counts_each_repeat_of_its_operands(device, monkeypatch):
+    monkeypatch.setattr("fxfuser.lowering.schedules.gpu_of", lambda device: Gpu(multiprocessors=1))
+    index, rows = torch.randint(50, (16,), device=device), whole_numbers(16, 64, device=device)
+    check(lambda o, i, w: o.index_add(0, i.repeat(64), w.repeat(64, 1)), rows.new_zeros(50, 64), index, rows)
+
+
+def test_a_symbolic_group_is_accepted_only_if_its_general_variant_fits_shared_memory(device):
+    tensors = [torch.randn(n, 256, 8, device=device, dtype=torch.float64) for n in (40, 41)]
+    check(lambda *xs: [x.transpose(1, 2).contiguous() for x in xs], *tensors, dynamic=True)
+    check(lambda *xs: [x.var(0) for x in xs], *(torch.randn(6, 10, device=device) for _ in range(12)), dynamic=True)

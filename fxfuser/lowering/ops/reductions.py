@@ -75,7 +75,7 @@ def var(element: Element, x: Node, dim: Dims = None, correction: Number | None =
 
     squares, count = element.reduce("sum", x, _dims(x, dim), centre.dtype, square), _count(x, dim).to(centre.dtype)
     correction = 1 if correction is None else correction
-    if correction == 0:
+    if correction == 0 or count is ir.constant(0, count.dtype):
         return squares / count
     if isinstance(count, ir.Constant) and isinstance(correction, Scalar):
         return squares / max(0, count.value - correction)

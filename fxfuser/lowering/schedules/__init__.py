@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from fxfuser.lowering.ir import Unsupported
 from fxfuser.lowering.ops import OPS
-from fxfuser.lowering.schedules.base import SMALL_WORK, Choices, Gpu, Schedule, gpu_of
+from fxfuser.lowering.schedules.base import MOST_SHARED_BYTES, SMALL_WORK, Choices, Gpu, Schedule, gpu_of
 from fxfuser.lowering.schedules.foreach import schedule_foreach
 from fxfuser.lowering.schedules.pointwise import as_rows, schedule_pointwise
 from fxfuser.lowering.schedules.reduction import schedule_reduction
@@ -20,7 +20,6 @@ MOST_OPS = 128
 _MOST_SECTIONS = 16
 _MOST_BUFFERS = 256
 _MOST_ARGUMENT_BYTES = 31_000
-_MOST_SHARED_BYTES = 48 << 10
 _LARGE_SECTION = 1 << 22
 # What a memory-bound kernel can spend on each element for free, in the op table's units of cost.
 _FREE_ARITHMETIC = 32
@@ -58,8 +57,8 @@ def schedule(
     apart = [s for s in schedules if not pairing or all(s.sections[0] is not column for column in pairing.columns)]
     if not must_accept and len({s.name for s in apart if typical(s.sections[0].elements) > _LARGE_SECTION}) > 1:
         raise Unsupported("large loops of unlike schedules would have to share one block size and register count")
-    if sum(s.shared_bytes for s in schedules) > _MOST_SHARED_BYTES:
-        raise Unsupported("its reductions would need too much shared memory")
+    if sum(s.shared_bytes for s in schedules) > MOST_SHARED_BYTES:
+        raise Unsupported("its loops would need too much shared memory")
     return schedules
 
 

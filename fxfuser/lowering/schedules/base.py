@@ -14,6 +14,7 @@ from fxfuser.sizes import Size
 DEFAULT_THREADS = 256
 # Less work than this takes about as long as a launch, so wasting it costs nothing.
 SMALL_WORK = 1 << 16
+MOST_SHARED_BYTES = 48 << 10
 
 
 class Gpu(NamedTuple):
@@ -27,6 +28,11 @@ class Gpu(NamedTuple):
     @property
     def resident_threads(self) -> int:
         return self.multiprocessors * 2048
+
+    @property
+    def dynamic_shared_bytes(self) -> int:
+        """What a block can have beside its declared tables, and the kilobyte that the driver keeps."""
+        return self.shared_bytes - MOST_SHARED_BYTES - 1024
 
 
 @functools.cache

@@ -98,7 +98,8 @@ def schedule_pointwise(section: Section, gpu: Gpu, choices: Choices) -> Pointwis
     )
     # More loads in flight hide latency, once there are enough threads to fill the GPU.
     most = max(1, min(affordable, count // gpu.resident_threads) // lanes.width)
-    if period := _period(section, lanes, in_flight // lanes.width):
+    # A scatter counts each element, also where all its operands repeat.
+    if not section.scatters and (period := _period(section, lanes, in_flight // lanes.width)):
         chunks, span = choices.chunks or min(_CHUNKS_PER_CYCLE, 1 << most.bit_length() - 1), threads * lanes.width
         shared = math.gcd(span, typical(common_factor(section.sizes.factored(period), span)))
         if chunks > 1:
@@ -132,7 +133,7 @@ def _period(section: Section, lanes: Lanes, stream_bytes: int) -> Size:
 def as_rows(section: Section) -> Section | None:
     """`section` as rows, if they have a length that a flat loop's vectors would straddle."""
     count, sizes = section.outer.extent, section.sizes
-    if typical(count) < SMALL_WORK or any(isinstance(store.value, ir.Scattered) for store in section.stores):
+    if typical(count) < SMALL_WORK or section.scatters:
         return None
     lengths = (digit.base if digit.unit == 1 else digit.unit for digit in _digits(section))
     length = min(filter(None, lengths), key=typical, default=None)

@@ -48,6 +48,7 @@ _SHORTEST_PEELED = 48
 _QUICK_BLOCK = 1 << 15
 # What a block holds of a row in shared memory, if a cluster can make it so. Several must fit on a multiprocessor.
 _HELD_BYTES = 32 << 10
+_MOST_HELD_SHARE = 0.45
 
 
 @dataclass(frozen=True)
@@ -214,7 +215,9 @@ def _held_tiling(section: Section, tiling: Tiling, gpu: Gpu, choices: Choices) -
     if tiling.row_threads > 1 or tiling.is_in_registers(column, sizes):
         return tiling
     visits = Counter(load for turn in turns(section) for load in turn.loads)
-    held = tuple(load for load in section.streams if visits[load] > 1 and column in load.variables)
+    again = [load for load in section.streams if visits[load] > 1 and (load in lanes.varying or lanes.width == 1)]
+    indices = ir.postorder(operand for load in again for operand in load.operands)
+    held = tuple(load for load in again if load not in indices and sizes.highest(column.extent) is not None)
     itemsize = sum(load.dtype.itemsize for load in held)
     cluster = next_power_of_two(divided_up(length * itemsize, _HELD_BYTES))
     # Twice as much is the lesser cost where it saves having a cluster, or a very large one.
@@ -223,16 +226,15 @@ def _held_tiling(section: Section, tiling: Tiling, gpu: Gpu, choices: Choices) -
     to_fill = min(PORTABLE_CLUSTER, gpu.multiprocessors // sizes.estimate(tiling.rows), length // tiling.step(column))
     cluster = min(gpu.largest_cluster, choices.cluster or max(cluster, next_power_of_two(to_fill)))
     share = length * itemsize // cluster
-    is_light = to_fill < 2 and share <= (_HELD_BYTES if lanes.anchor is not None else _HELD_BYTES // 3)
+    is_light = to_fill < 2 and 0 < share <= (_HELD_BYTES if lanes.anchor is not None else _HELD_BYTES // 3)
     threads = choices.threads or (_SHORT_ROW_BLOCK if is_light else DEFAULT_THREADS * (1 + (share > 1.5 * _HELD_BYTES)))
     each = divided_up(_vectors(length, lanes), threads * cluster)
     trips = divided_up(each, choices.chunks or max(_HELD_CHUNKS, (16 if cluster == 1 else 8) // lanes.width))
     sweeps = {column: Sweep(lanes, divided_up(each, trips))}
     tiling = replace(tiling, column_threads=threads, sweeps=sweeps, splits=cluster, cluster=cluster)
-    most_trips = tiling.most_trips(column, sizes)
-    if most_trips is None or most_trips == 1 or most_trips * tiling.step(column) * itemsize > gpu.shared_bytes * 0.45:
-        return tiling
-    return replace(tiling, held=held)
+    most_trips = tiling.most_trips(column, sizes) or 1
+    fits = most_trips * tiling.step(column) * itemsize <= gpu.shared_bytes * _MOST_HELD_SHARE
+    return replace(tiling, held=held) if fits and most_trips > 1 else tiling
 
 
 def _column_tiling(section: Section, choices: Choices) -> Tiling:

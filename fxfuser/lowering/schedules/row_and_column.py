@@ -229,7 +229,8 @@ def schedule_row_and_column(pairing: Pairing, gpu: Gpu, choices: Choices) -> Row
         return None
     sweeps = {column: Sweep(lanes, divided_up(vectors, per_row))}
     tiling = Tiling(section.outer.extent, threads // per_row, per_row, Lanes(section, section.outer, 1), sweeps, False)
-    if tiling.step(column) * tiling.row_threads * 4 * _MOST_TOTALS > gpu.shared_bytes * 0.75:
+    per_slot = tiling.step(column) * sum(reduction.dtype.itemsize for reduction in pairing.bodies)
+    if tiling.row_threads > 1 and per_slot * tiling.row_threads > gpu.dynamic_shared_bytes:
         return None
     blocks = max(2, gpu.multiprocessors * max(1, _THREADS // threads))
     tile_lanes = Lanes(pairing.totals, pairing.totals.outer, 4)

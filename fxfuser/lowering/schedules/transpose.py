@@ -132,8 +132,7 @@ def _crossing_loads(section: Section) -> dict[tuple[Size, Size], list[ir.Load]]:
 
 
 def schedule_transpose(section: Section, choices: Choices) -> Transpose | None:
-    is_plain = not any(isinstance(store.value, ir.Scattered) for store in section.stores)
-    crossing = _crossing_loads(section) if is_plain and typical(section.elements) >= SMALL_WORK else {}
+    crossing = _crossing_loads(section) if not section.scatters and typical(section.elements) >= SMALL_WORK else {}
     if not crossing:
         return None
     (unit, extent), loads = max(crossing.items(), key=lambda item: sum(load.dtype.itemsize for load in item[1]))
