@@ -12,7 +12,7 @@ import numpy as np
 
 from fxfuser.lowering import ir
 from fxfuser.lowering.element import dtype_of
-from fxfuser.lowering.index import Atom, Digit, Index, Lookup, Var
+from fxfuser.lowering.index import ZERO, Atom, Digit, Index, Lookup, Var
 from fxfuser.lowering.ir import Store, Value
 from fxfuser.lowering.sections import Section
 from fxfuser.lowering.vectors import Lanes
@@ -240,11 +240,15 @@ class Renderer:
 
     def _window(self, load: ir.Load) -> Text:
         """Two aligned vectors, and the lanes between them that are wanted."""
-        width, head = self.lanes.width, self.loops[self.lanes.variable].head
+        width, variable = self.lanes.width, self.lanes.variable
         pointer, rest = self.writer.pointer(load.buffer, width), access(width, self.mask(load.variables, False))
-        first = self.named("aligned", Text(f"{self._index(load.index).code} - {head} % {width}")).code
+        start, head = load.index - Index.of(variable), self.loops[variable].head
+        skew = self.named(
+            "skew", Text(f"({self._index(start).code} + {head}) % {width}" if start != ZERO else f"{head} % {width}")
+        ).code
+        first = self.named("aligned", Text(f"{self._index(load.index).code} - {skew}")).code
         halves = (call("load", pointer, index, *rest) for index in (first, f"{first} + {width}"))
-        return Text(call("window", *halves, head))
+        return Text(call("window", *halves, skew))
 
     def _narrow_comparison(self, value: ir.Apply) -> Text | None:
         """Each lane's position against one number, as in a one-hot row, takes a third of the work in 32 bits."""

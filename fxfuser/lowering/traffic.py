@@ -45,17 +45,19 @@ def _elements(buffer: Node, accesses: Sequence[_Access], known: _Known) -> int:
         return sum(static(member.numel) for member in buffer.tensor.batch)
     shape, strides, offset = buffer.layout
     whole = Layout(tuple(map(known, shape)), tuple(map(known, strides)), known(offset)).footprint()
-    footprints = [None if guard or _has_lookup(index, ()) else image(index.resized(known)) for index, guard in accesses]
+    direct = [access for access in accesses if not _has_lookup(*access)]
+    footprints = [None if guard else image(index.resized(known)) for index, guard in direct]
     if whole in footprints and whole.is_nested:
         return static(whole.numel)
-    if all(footprints) and (regions := disjoint_union(frozenset(filter(None, footprints)))):
-        return sum(static(region.numel) for region in regions)
+    if direct and all(footprints) and (regions := disjoint_union(frozenset(filter(None, footprints)))):
+        count = sum(static(region.numel) for region in regions)
+    else:
+        touched = np.zeros(static(whole.span) if direct else 0, np.bool_)
+        for index, guard in direct:
+            _mark(touched, index, guard, known)
+        count = int(touched.sum())
     looked_up = sum(_most_distinct(index, known) for index, guard in accesses if _has_lookup(index, guard))
-    direct = [access for access in accesses if not _has_lookup(*access)]
-    touched = np.zeros(static(whole.span) if direct else 0, np.bool_)
-    for index, guard in direct:
-        _mark(touched, index, guard, known)
-    return min(int(touched.sum()) + looked_up, static(whole.numel))
+    return min(count + looked_up, static(whole.numel)) if looked_up else count
 
 
 def _has_lookup(index: Index, guard: ir.Guard) -> bool:

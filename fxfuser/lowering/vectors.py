@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from fxfuser.lowering import ir
 from fxfuser.lowering.element import dtype_of
-from fxfuser.lowering.index import ZERO, Axis, Digit, Index, Lookup, Var, axes, image
+from fxfuser.lowering.index import Axis, Digit, Index, Lookup, Var, axes, image
 from fxfuser.lowering.sections import Section
 from fxfuser.lowering.size_class import SizeClass
 from fxfuser.runtime.primitives import VECTOR_BYTES
@@ -70,13 +70,13 @@ class Lanes:
                 self.varying.add(value)
         written = {store.buffer for store in section.stores}
         loads = section.loads if has_windows else ()
-        self.windowed = {load for load in loads if load.buffer not in written and self._is_off_by_the_head(load)}
-        """The loads that are aligned where a row starts, as a norm's weights are, and so not where its vectors do."""
+        self.windowed = {load for load in loads if load.buffer not in written and self._is_misaligned(load)}
+        """The loads whose lanes are adjacent but aligned elsewhere, as a norm's weights are beside odd rows."""
 
-    def _is_off_by_the_head(self, load: ir.Load) -> bool:
-        step, size = _peeled_step(load.index, self.variable, ZERO, self._sizes), load.dtype.itemsize
-        is_plain = not load.operands and step.stride == 1 and 4 <= size * self.width <= VECTOR_BYTES
-        return is_plain and step.is_multiple_of(self.width) and not self.is_vector_access(load.index, size)
+    def _is_misaligned(self, load: ir.Load) -> bool:
+        size = load.dtype.itemsize
+        is_plain = not load.operands and self.stride(load.index) == 1 and 4 <= size * self.width <= VECTOR_BYTES
+        return is_plain and not self.is_vector_access(load.index, size)
 
     def _varies(self, value: ir.Value) -> bool:
         if isinstance(value, ir.Reduce):
@@ -113,14 +113,20 @@ class Access:
     itemsize: int
     traffic: int
     """About how many bytes it brings from memory."""
+    is_store: bool = False
+
+    @property
+    def need_of_vectors(self) -> int:
+        """The L1 cache joins the pieces of a load, but those of a store go on to the L2 cache one by one."""
+        return self.traffic * (4 if self.is_store else 1)
 
 
 def accesses(section: Section, variable: Var) -> list[Access]:
     """The loads and stores that move along `variable`."""
-    places = [(load.index, load.dtype.itemsize) for load in section.loads]
-    places += [(store.index, dtype_of(store.buffer).itemsize) for store in section.stores]
-    moving = ((index, size) for index, size in places if variable in index.variables)
-    return [Access(index, size, size * section.sizes.estimate(_elements(index))) for index, size in moving]
+    places = [(load.index, load.dtype.itemsize, False) for load in section.loads]
+    places += [(store.index, dtype_of(store.buffer).itemsize, True) for store in section.stores]
+    moving = (place for place in places if variable in place[0].variables)
+    return [Access(at, size, size * section.sizes.estimate(_elements(at)), is_store) for at, size, is_store in moving]
 
 
 def _elements(index: Index) -> Size:
@@ -161,7 +167,8 @@ def _scalar_accesses(lanes: Lanes, moving: Sequence[Access]) -> list[Access]:
 
 
 def _serves(lanes: Lanes, moving: Sequence[Access]) -> bool:
-    return 2 * sum(a.traffic for a in _scalar_accesses(lanes, moving)) <= sum(a.traffic for a in moving)
+    unserved = sum(access.need_of_vectors for access in _scalar_accesses(lanes, moving))
+    return 2 * unserved <= sum(access.need_of_vectors for access in moving)
 
 
 def choose_lanes(
@@ -180,7 +187,7 @@ def choose_lanes(
 
 
 def peeled_lanes(section: Section, column: Var, most: int | None, has_windows: bool = False) -> Lanes | None:
-    """Lanes that start wherever a row's busiest access is first aligned, if most traffic is aligned there too."""
+    """Lanes that start wherever a row's neediest access is first aligned, if most traffic is aligned there too."""
     moving = accesses(section, column)
     starts = ((access.index - Index.of(column), access) for access in moving)
     plain = [
@@ -188,7 +195,7 @@ def peeled_lanes(section: Section, column: Var, most: int | None, has_windows: b
     ]
     if not plain:
         return None
-    anchor = max(reversed(plain), key=lambda pair: pair[1].traffic)[0]  # A store wins ties: it suffers most if cut up.
+    anchor = max(plain, key=lambda pair: pair[1].need_of_vectors)[0]
     lanes = Lanes(section, column, min(_widest(moving), most or VECTOR_BYTES), anchor, has_windows)
     if most is None and lanes.width > 4 and len(_scalar_accesses(lanes, moving)) - len(lanes.windowed) > 1:
         # A warp's scalar load passes through as many cache lines as its vectors span.

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 from fxfuser.lowering.schedules.base import Gpu
 
-from support import assert_schedule, check, check_calls, run_compiled, whole_numbers
+from support import assert_schedule, check, check_calls, kernels_of, run_compiled, whole_numbers
 
 HALF_AND_SINGLE = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 
@@ -167,3 +167,20 @@ def test_a_long_row_with_nothing_to_hold_stays_a_short_loop(device, small_gpu):
 
 def test_the_variance_of_nothing_is_nan_whatever_the_correction(device):
     check(lambda x: x.var(1, correction=-1), torch.randn(2, 0, device=device))
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.bfloat16, torch.float32], ids=str)
+def test_rows_that_are_aligned_unlike_their_stores_are_read_through_windows(device, small_gpu, dtype):
+    padded, odd = (whole_numbers(9, width, device=device, dtype=dtype) for width in (40_016, 40_003))
+    for report in (
+        check(lambda p: (p[:, :40_003].contiguous(), p[:, :40_003].amax(1)), padded),
+        check(lambda p, x: p[:, :40_003].copy_(x * x[:, :1]), padded, odd),
+    ):
+        assert_schedule(report, "row", "window(")
+        assert "lanes(" not in report.kernels[0].source.replace("fold_lanes(", "")
+
+
+def test_the_traffic_of_a_large_slice_and_a_lookup_is_found_without_enumerating(monkeypatch):
+    monkeypatch.setattr("fxfuser.lowering.traffic._mark", None)
+    (kernel,) = kernels_of(lambda x, i: x[:, :999].amax(1, True) - x.gather(1, i), (500, 1000), ((500, 1), torch.int64))
+    assert sorted(kernel.reads.values()) == [500 * 8, 500 * 1000 * 4]

@@ -189,7 +189,12 @@ def row_tiling(section: Section, gpu: Gpu, choices: Choices) -> Tiling:
     for column, count in vectors.items():
         needed, most = divided_up(count, per_row), most_chunks[column]
         fits = needed <= most and section.sizes.highest(column.extent) is not None
-        sweeps[column] = Sweep(lanes[column], needed if fits else min(needed, most))
+        sweeps[column] = Sweep(lanes[column], needed)
+        if not fits:
+            windowed = _with_windows(section, lanes[column], choices)
+            sweeps[column] = Sweep(
+                windowed, min(needed, most, choices.chunks or _HELD_CHUNKS) if windowed.windowed else min(needed, most)
+            )
     row_threads = (threads or max(per_row, _SHORT_ROW_BLOCK)) // per_row
     return Tiling(rows, row_threads, per_row, Lanes(section, section.outer, 1), sweeps, along_rows=False)
 
@@ -211,7 +216,7 @@ def _most_chunks(section: Section, lanes: Lanes, choices: Choices) -> int:
 def _held_tiling(section: Section, tiling: Tiling, gpu: Gpu, choices: Choices) -> Tiling:
     """For rows that several sweeps visit: keeps them on the chip, so that they are read once."""
     column, sizes = section.columns[0], section.sizes
-    lanes, length = _with_windows(section, tiling.sweeps[column].lanes, choices), sizes.estimate(column.extent)
+    lanes, length = tiling.sweeps[column].lanes, sizes.estimate(column.extent)
     if tiling.row_threads > 1 or tiling.is_in_registers(column, sizes):
         return tiling
     visits = Counter(load for turn in turns(section) for load in turn.loads)

@@ -183,34 +183,37 @@ class Sweeper:
         writer, tiling, lanes = self.writer, self.tiling, self.tiling.sweeps[column].lanes
         assert lanes.anchor is not None
         width, extent = lanes.width, writer.size(column.extent, "columns")
+        # A window reads into the vectors on either side, which must still be in the row.
+        margin = width * bool(lanes.windowed)
         # Starting on a cache line saves the L2 cache a fifth of its requests, where threads are there to spare.
-        is_long = not tiling.is_in_registers(column, self.section.sizes)
-        line = (
-            _VECTORS_IN_A_LINE * width
-            if is_long and tiling.column_threads >= (_VECTORS_IN_A_LINE + 2) * width
-            else width
+        has_spare = tiling.column_threads >= _VECTORS_IN_A_LINE * width + 3 * width
+        line = width * (
+            _VECTORS_IN_A_LINE if has_spare and not tiling.is_in_registers(column, self.section.sizes) else 1
         )
-        head = f"(0 - {self.renderer.index_tile(lanes.anchor)}) % {line}"
-        self._head = writer.assign("head", head if at_most(line, column.extent) else call("minimum", head, extent))
+        start = self.renderer.index_tile(lanes.anchor + margin)
+        head = linear((f"(0 - {start}) % {line}", 1), (str(margin or ""), 1))
+        is_ample = at_most(line + 2 * margin + width, column.extent)
+        self._head = writer.assign("head", head if is_ample else call("minimum", head, extent))
         tail = f"{extent} - ({extent} - {self._head}) % {width}"
-        if lanes.windowed:  # A window reads on into the next vector, which must still be in the row.
-            tail = tail if at_most(line + width, column.extent) else f"maximum({tail}, {self._head} + {width})"
-        self._tail = writer.assign("tail", f"{tail} - {width}" if lanes.windowed else tail)
-        chunks = divided_up(line + width - 2 + width * bool(lanes.windowed), tiling.column_threads)
+        if margin:
+            tail = f"{tail if is_ample else call('maximum', tail, f'{self._head} + {margin}')} - {margin}"
+        self._tail = writer.assign("tail", tail)
+        self._edges = self._edge_part(column, line + width - 2 + 2 * margin)
+
+    def _edge_part(self, column: Var, most_elements: int) -> _Part:
+        threads, team = self.tiling.column_threads, self.team
+        chunks = divided_up(most_elements, threads)
         numbers = self.renderer.lane_numbers("chunks", chunks) if chunks > 1 else ""
-        parts = (
-            (self.team.share, tiling.column_threads * chunks),
-            (numbers, tiling.column_threads),
-            (self.team.member, 1),
-        )
-        edge = self.renderer.named("nth", Text(linear(*parts))).code
-        name = writer.assign("edge", f"where({edge} < {self._head}, {edge}, {edge} - {self._head} + {self._tail})")
-        renderer = Renderer(writer, self.section)
+        nth = self.renderer.named(
+            "nth", Text(linear((team.share, threads * chunks), (numbers, threads), (team.member, 1)))
+        ).code
+        edge = self.writer.assign("edge", f"where({nth} < {self._head}, {nth}, {nth} - {self._head} + {self._tail})")
+        renderer = Renderer(self.writer, self.section)
         renderer.lanes, renderer.loops = (
             Lanes(self.section, column, 1),
-            {**self.renderer.loops, column: Loop(name, True)},
+            {**self.renderer.loops, column: Loop(edge, True)},
         )
-        self._edges = _Part(renderer, column, renderer.lanes, chunks)
+        return _Part(renderer, column, renderer.lanes, chunks)
 
     def _loop(self, turn: Turn, part: _Part, scans: Sequence[ir.Scan]) -> States:
         writer, renderer, tiling, column = self.writer, self.renderer, self.tiling, turn.column
