@@ -57,8 +57,6 @@ class Subject:
     def check(self):
         def observe(model, run, inputs=self.inputs):
             result = step(model, run, inputs)
-            # The loss is a float32, but bfloat16 logits fix only its first digits.
-            result = result.half() if model.training and model.dtype is torch.bfloat16 else result
             return {"result": result} | {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
 
         def wider():

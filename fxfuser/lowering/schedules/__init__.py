@@ -52,7 +52,7 @@ def schedule(
     first: Schedule | None = schedule_row_and_column(pairing, gpu, choices) if pairing else None
     rest = [s for s in sections if all(s is not taken for taken in (first.sections if first else [largest]))]
     first = first or _schedule(largest, gpu, choices, must_accept, is_first=True)
-    schedules = [first, *(_schedule(s, gpu, Choices(first.threads), must_accept, is_first=False) for s in rest)]
+    schedules = [first, *(_schedule(s, gpu, _beside(first, s), must_accept, is_first=False) for s in rest)]
     # Sizes that are not known here may yet allow a pairing at the call.
     apart = [s for s in schedules if not pairing or all(s.sections[0] is not column for column in pairing.columns)]
     if not must_accept and len({s.name for s in apart if typical(s.sections[0].elements) > _LARGE_SECTION}) > 1:
@@ -70,6 +70,12 @@ def _list_length(group: Group) -> int:
         refusal.conflict = frozenset(list(by_length.values())[:2])
         raise refusal
     return next(iter(by_length))
+
+
+def _beside(first: Schedule, section: Section) -> Choices:
+    """A small reduction must not set the register count of a large section."""
+    is_minor = 16 * typical(section.elements) <= typical(first.sections[0].elements) >= _LARGE_SECTION
+    return Choices(first.threads, chunks=2 if is_minor and section.reductions else None)
 
 
 def _schedule(section: Section, gpu: Gpu, choices: Choices, must_accept: bool, is_first: bool) -> Schedule:
