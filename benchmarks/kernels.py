@@ -40,6 +40,7 @@ from fxfuser.torch_internals import backward_compiled_with_forward
 POINTS = itertools.product(ROW_OPS, DTYPES, WIDTHS)
 CASES = WORKLOADS | {"sweep/{}/{}/{}".format(*point): functools.partial(row_op, *point) for point in POINTS}
 _BYTES_FOR_A_JOB = 4 << 30
+_MOST_TRIES, _STEADY = 4, 1.04
 
 
 class Compiled(Exception):
@@ -93,6 +94,17 @@ def floor_bytes(work, seeds, observed):
     return read + sum(tensor.nbytes for tensor in (*seeds, *written))
 
 
+def steadiest_rounds(calls, options):
+    """Another process's work in the driver can slow the GPU for a while. Rounds that disagree are all made again."""
+    tries = []
+    while not tries or (len(tries) < _MOST_TRIES and tries[-1][0] > _STEADY):
+        samples = kernel_microseconds([*calls.values()] * options.rounds, options.device, options.calls)
+        rounds = {label: samples[k :: len(calls)] for k, label in enumerate(calls)}
+        totals = [[sample.total() for sample in column] for column in rounds.values()]
+        tries.append((max(max(column) / min(column) for column in totals), rounds))
+    return min(tries, key=lambda attempt: attempt[0])[1]
+
+
 def check_and_time(work, compiled, options):
     is_training = any(arg.requires_grad for arg in work.args)
     seeds = [torch.randn_like(result) for result in tree_leaves(work.fn(*work.args))] if is_training else []
@@ -107,8 +119,7 @@ def check_and_time(work, compiled, options):
     calls["floor"] = functools.partial(torch.empty_like(source).copy_, source)
     for call in calls.values():
         call()
-    samples = kernel_microseconds([*calls.values()] * options.rounds, options.device, options.calls)
-    rounds = {label: samples[k :: len(calls)] for k, label in enumerate(calls)}
+    rounds = steadiest_rounds(calls, options)
     return {
         "microseconds": {label: round(statistics.median(s.total() for s in r), 2) for label, r in rounds.items()},
         "kernels": {label: {name: round(t, 2) for name, t in rounds[label][-1].items()} for label in compiled},
@@ -199,7 +210,7 @@ def parse():
         "patterns", nargs="*", metavar="pattern", help="only cases that match one; a regular expression"
     )
     parser.add_argument("--rows", type=int, default=16384, help="scales every case")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--calls", type=int, default=10, help="in each round")
     parser.add_argument(
         "--without", nargs="+", choices=["inductor", "dynamic"], default=[], help="columns to leave out"

@@ -26,14 +26,17 @@ from fxfuser.runtime.overlap import UnplannedArguments, refuse_gaps
 from fxfuser.torch_internals import (
     CallDuties,
     boxed,
+    decline_saved_buffers,
     duties_of_wrapper,
     floats_stay_numbers,
     fusible_for_min_cut,
     hidden_from_dynamo,
     is_autocast_on,
+    is_function_mode_on,
     is_plain_memory,
     mark_dynamic_dims,
     no_autocast,
+    no_function_overrides,
     register_backend,
     set_grad_enabled,
     without_torchs_cse,
@@ -85,6 +88,8 @@ def compile_module(
     def compile_aten(role: str, aten_module: fx.GraphModule, example_inputs: Sequence[Any]) -> Runner:
         graph = compile_graph(aten_module, options, role)
         run = runner(graph)
+        if role == "forward":
+            decline_saved_buffers()
         if options.dump and options.tunes:
             run = dumping_after_first_call(run, graph, options.dump)
         elif options.dump:
@@ -114,7 +119,10 @@ def compile_module(
         try:
             for position in must_be_dense:
                 refuse_gaps(args[position])
-            return compiled(*args)
+            if not is_function_mode_on():
+                return compiled(*args)
+            with no_function_overrides():  # The graph already holds what the mode did.
+                return compiled(*args)
         except UnplannedArguments as reason:
             warn_once(FallbackWarning, f"fxfuser leaves a call to PyTorch: {reason}")
         return module(*args)
@@ -167,7 +175,7 @@ def _as_backward(run: Runner, module: fx.GraphModule) -> Runner:
         is_plain = all(is_plain_memory(arguments[k]) for k in gradients if isinstance(arguments[k], torch.Tensor))
         if gpu is not None and torch.cuda.current_device() == gpu:
             torch.cuda.set_device(gpu)  # Autograd's thread may have no context yet, and cuBLAS would warn.
-        with no_autocast():
+        with no_autocast(), no_function_overrides():
             return run(arguments) if is_plain else module(*arguments)
 
     return backward

@@ -60,6 +60,10 @@ def without_python_layer(function: Callable[..., Any]) -> Callable[..., Any]:
     return function._op if type(function) is OpOverload else function
 
 
+is_function_mode_on = torch._C._is_torch_function_mode_enabled
+no_function_overrides = torch._C.DisableTorchFunction
+
+
 def is_builtin(op: Any) -> bool:
     """Whether `op` is torch's or ours, and so does only what its schema says."""
     return getattr(op, "namespace", None) in ("aten", "prims", "fxfuser")
@@ -173,6 +177,12 @@ def fusible_for_min_cut(op: OpOverload) -> contextlib.AbstractContextManager[Any
 def without_torchs_cse() -> contextlib.AbstractContextManager[Any]:
     """The min cut's own merging of equal expressions takes 0.0 for -0.0, and a second to import all of Inductor."""
     return aot_config.patch(cse=False)
+
+
+def decline_saved_buffers() -> None:
+    """In a forward graph's compiler. AOTAutograd would let the backward overwrite them, and so refuse a second one."""
+    if (context := TracingContext.try_get()) and context.fw_metadata:
+        context.fw_metadata.bw_donated_idxs = []
 
 
 def fake_mode_of(tensor: torch.Tensor) -> contextlib.AbstractContextManager[Any]:

@@ -89,10 +89,11 @@ def keep_addcmul_whole(module: fx.GraphModule) -> None:
     """Dynamo 2.13 splits `addcmul_` and its kind around a private `fma`, which rounds where eager does not."""
     for node in [n for n in module.graph.nodes if str(n.target) == "prims.fma.default"]:
         term, factor, start = node.args
-        whole = _TERMS.get(term.target) if _value(factor) is None and len(term.users) == 1 else None
+        is_alone = _value(factor) is None and _value(term) is not None and len(term.users) == 1
+        whole = _TERMS.get(term.target) if is_alone else None
         if whole:
             node.target, node.args, node.kwargs = whole, (start, *term.args), {"value": factor}
-        elif _value(factor) is not None:
+        elif _value(factor) is not None and _value(term) is not None:
             node.target, node.args = torch.addcmul, (start, term, factor)
         module.recompile()
 

@@ -111,6 +111,16 @@ def test_padded_matmuls_give_eagers_values_and_strides(device, pad_always, name,
     assert all(op.split(".")[1] in ("mm", "addmm", "bmm", "baddbmm") for op in report.fallbacks)
 
 
+def test_a_result_that_is_padded_only_below_is_no_view(device, pad_always):
+    x, w = (
+        torch.ones(16, 9, device=device, dtype=BF16),
+        torch.ones(16, 8, device=device, dtype=BF16, requires_grad=True),
+    )
+    y = torch.compile(lambda x, w: x.t() @ w, backend="fxfuser")(x, w)
+    assert y.untyped_storage().nbytes() > y.nbytes and y._base is None
+    assert torch.equal(torch.autograd.grad(y.mul_(2).sum(), w)[0], torch.full_like(w, 18))
+
+
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_a_padded_head_makes_only_the_logits_and_their_gradient(device, pad_always, dynamic):
     head, ran = torch.nn.Linear(8, 1001, device=device, dtype=BF16), []

@@ -166,3 +166,9 @@ def test_a_returned_view_of_an_updated_slice_at_symbolic_sizes(device, part):
 def test_zeros_of_both_signs_stay_apart_in_training(device):
     args = [torch.rand(8, device=device).requires_grad_()]
     check_calls(lambda x: (x.exp(), 1 / (x.detach() * 0.0) + 1, 1 / (x.detach() * -0.0) + 1), [args], dynamic=False)
+
+
+def test_a_number_is_added_in_place_with_a_tensor_as_alpha(device):
+    check_calls(
+        lambda x, k: x.add_(2, alpha=k), [[torch.randn(8, device=device), torch.tensor(0.3)]], False, fallbacks=None
+    )

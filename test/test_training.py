@@ -282,3 +282,57 @@ def test_a_foreach_kernel_that_cannot_be_built_runs_in_pytorch(monkeypatch):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", fxfuser.FallbackWarning)
         assert not assert_steps_as_eager(OPTIMIZERS["adamw"][0], "cpu", [(3, 4), (5,)]).kernels
+
+
+def test_a_graph_is_retained_after_a_backward_that_freed_one(device):
+    def fn(x):
+        return (x @ x).tanh() @ x
+
+    compiled, x = torch.compile(fn, backend="fxfuser"), torch.randn(4, 4, device=device, requires_grad=True)
+    torch.autograd.grad(compiled(x).sum(), x)
+    loss = compiled(x).sum()
+    for retain in (True, False):
+        torch.testing.assert_close(
+            torch.autograd.grad(loss, x, retain_graph=retain), torch.autograd.grad(fn(x).sum(), x)
+        )
+
+
+def test_a_returned_tensor_may_be_updated_though_the_backward_needs_its_equal(device):
+    def gradients(fn):
+        first, second = fn(x, w)
+        return torch.autograd.grad((first.relu_() + second).sum(), (x, w))
+
+    def fn(x, w):
+        return x @ w, (x @ w).sin()
+
+    x, w = (torch.randn(8, 8, device=device, requires_grad=True) for _ in range(2))
+    torch.testing.assert_close(gradients(torch.compile(fn, backend="fxfuser")), gradients(fn))
+
+
+@pytest.mark.parametrize(
+    "alias", [torch.view_as_complex, lambda x: x.view(torch.float64)[..., 0]], ids=["complex", "dtype"]
+)
+def test_an_update_of_a_saved_alias_is_noticed(device, alias):
+    x = torch.ones(4, 8, device=device)
+    w = alias(torch.ones(4, 4, 2, device=device)).clone().requires_grad_()
+    y = torch.compile(lambda x, w: (alias(x.view(4, 4, 2)) @ w).abs(), backend="fxfuser")(x, w)
+    x.mul_(2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.sum().backward()
+
+
+def test_a_function_mode_acts_once(device):
+    class Doubling(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            return function(*((args[0] * 2, args[1]) if function is torch.mm else args), **(kwargs or {}))
+
+    def results(fn):
+        with Doubling():
+            y = fn(x, w)
+            return y, torch.autograd.grad(y.sum(), w)
+
+    def fn(x, w):
+        return torch.mm(x, w).relu()
+
+    x, w = torch.randn(4, 4, device=device), torch.randn(4, 4, device=device, requires_grad=True)
+    torch.testing.assert_close(results(torch.compile(fn, backend="fxfuser")), results(fn))

@@ -83,7 +83,7 @@ class _Lowering:
         self.built_views = {view for tensor in taken for view in tensor.view_chain()}
         """A view that only kernels read is an index map there, and is never made."""
         seen = [*graph.returned, *(tensor for call in calls if not is_builtin(call.target) for tensor in call.inputs)]
-        self.true_views = {view for tensor in seen for view in tensor.view_chain()}
+        self.true_views = {alias for tensor in seen for alias in tensor.alias_chain()}
         """Other code sees these, so they must share their base's version counter."""
         self.known_layouts = {node for node in graph.nodes if node.kind is Kind.COMPUTE}
         users = (node for node in graph.nodes if node.kind in (Kind.COMPUTE, Kind.VIEW) or node.target is list)

@@ -14,7 +14,7 @@ from fxfuser.partition.graph import Graph, HostNumber, Kind, Node, Rules
 from fxfuser.partition.layout import Batch, Layout, TensorType
 from fxfuser.partition.symbols import Symbols
 from fxfuser.sizes import Symbolic, free_symbols, product, quotient, typical
-from fxfuser.torch_internals import OpOverload, argument_names, mutated_arguments, storage_identity
+from fxfuser.torch_internals import OpOverload, argument_names, is_builtin, mutated_arguments, storage_identity
 
 aten = torch.ops.aten
 
@@ -127,10 +127,6 @@ def _packet(fx_node: fx.Node) -> Any:
     return getattr(fx_node.target, "overloadpacket", None)
 
 
-def _is_builtin(target: Any) -> bool:
-    return getattr(target, "namespace", None) in ("aten", "prims", "fxfuser")
-
-
 def _written(fx_node: fx.Node) -> list[fx.Node]:
     written: list[fx.Node] = []
     if isinstance(fx_node.target, OpOverload) and (names := mutated_arguments(fx_node.target)):
@@ -202,11 +198,11 @@ class _Reader:
             return Node(kind=Kind.META, **{**fields, "new_bytes": fields["new_bytes"] * (target is not list)})
         if aliased is not None:
             fields.update(parent=aliased, new_bytes=0)
-        if _packet(fx_node) in _STORAGE_READERS or not (_is_builtin(target) or target is operator.getitem):
+        if _packet(fx_node) in _STORAGE_READERS or not (is_builtin(target) or target is operator.getitem):
             self.read_as_storage.update(node.base for node in fields["inputs"])
 
-        is_random = _is_builtin(target) and torch.Tag.nondeterministic_seeded in target.tags  # type: ignore[union-attr]
-        is_pure = (_is_builtin(target) or target is operator.getitem) and not written and not is_random
+        is_random = is_builtin(target) and torch.Tag.nondeterministic_seeded in target.tags  # type: ignore[union-attr]
+        is_pure = (is_builtin(target) or target is operator.getitem) and not written and not is_random
         if is_pure and self._holds_nothing(fx_node, fields["type"], aliased):
             layout = fields["type"].layout
             fields.update(target=torch.empty_strided, args=layout[:2], inputs=(), parent=None)

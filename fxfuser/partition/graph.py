@@ -98,6 +98,13 @@ class Node:
         """The tensors that a compute op reads."""
         return self.inputs[1:] if self.updates_in_place else self.inputs
 
+    def alias_chain(self) -> Iterator["Node"]:
+        """Like `view_chain`, but on through the aliases that have a pointer of their own."""
+        node = self
+        while node.parent:
+            yield node
+            node = node.parent
+
     def view_chain(self) -> Iterator["Node"]:
         """This view and those that it is taken from, back to the base."""
         node = self

@@ -13,18 +13,18 @@ _UNREPEATABLE = {torch.Tag.nondeterministic_seeded, torch.Tag.data_dependent_out
 
 
 def merge_duplicates(graph: fx.Graph) -> None:
-    """Each tensor that is returned or updated keeps its own memory."""
+    """Each tensor that is returned or updated keeps its own memory, and its own readers: the caller may update it."""
     updates = (node for node in graph.nodes if isinstance(node.target, OpOverload) and mutated_arguments(node.target))
     updated = _storages(operand for update in updates for operand in update.all_input_nodes)
     returned = _storages(graph.output_node().all_input_nodes)
     first: dict[Hashable, fx.Node] = {}
     for node in filter(_is_pure, graph.nodes):
-        if updated and updated & _storages([node, *node.all_input_nodes]):
+        if returned & _storages([node]) or (updated and updated & _storages([node, *node.all_input_nodes])):
             continue
         # As text, 0.0 differs from -0.0, and 1 from 1.0.
         arguments, dtype = repr((node.args, node.kwargs)), getattr(node.meta["val"], "dtype", None)
         twin = first.setdefault((node.target, arguments, dtype, node.meta.get("recompute")), node)
-        if twin is not node and not returned & _storages([node]):
+        if twin is not node:
             node.replace_all_uses_with(twin)
             graph.erase_node(node)
     retrace_views(graph)

@@ -42,6 +42,9 @@ def pad_matmuls(graph: fx.Graph) -> None:
             result = _call(matmul, aten.slice.Tensor, result, dim, 0, -extra) if extra else result
         if not same_shape_and_strides(result.meta["val"], matmul.meta["val"]):
             result = _call(matmul, aten.clone.default, result, memory_format=torch.contiguous_format)
+        elif m:  # Autograd would refuse an update of a result that it takes for a view.
+            shape = result.meta["val"].shape
+            result = _call(matmul, aten._unsafe_view.default, result, _sizes(matmul, result, shape))
         matmul.replace_all_uses_with(result)
         graph.erase_node(matmul)
         retrace_views(graph)
@@ -101,9 +104,7 @@ def store_into_padding(graph: fx.Graph) -> None:
             continue
         value = pad.meta["val"]
         kind = {"dtype": value.dtype, "device": value.device}
-        sizes = [
-            n if isinstance(n, int) else _call(pad, aten.sym_size.int, matrix, d) for d, n in enumerate(value.shape)
-        ]
+        sizes = _sizes(pad, matrix, value.shape)
         inside = buffer = insert(pad, aten.empty.memory_format, (sizes,), value, kind)
         margins = []
         for dim, extra in zip((-1, -2), ends[1::2], strict=False):
@@ -119,6 +120,11 @@ def store_into_padding(graph: fx.Graph) -> None:
                 total.update_arg(0, inside)
         pad.replace_all_uses_with(buffer)
         graph.erase_node(pad)
+
+
+def _sizes(before: fx.Node, tensor: fx.Node, shape: torch.Size) -> list[Any]:
+    """`shape` as arguments. What is symbolic in it is read from `tensor`."""
+    return [n if isinstance(n, int) else _call(before, aten.sym_size.int, tensor, dim) for dim, n in enumerate(shape)]
 
 
 def _call(before: fx.Node, target: Any, *args: Any, **kwargs: Any) -> fx.Node:

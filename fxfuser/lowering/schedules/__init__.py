@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from fxfuser.lowering.ir import Unsupported
 from fxfuser.lowering.ops import OPS
-from fxfuser.lowering.schedules.base import MOST_SHARED_BYTES, SMALL_WORK, Choices, Gpu, Schedule, gpu_of
+from fxfuser.lowering.schedules.base import MOST_SHARED_BYTES, SMALL_WORK, Choices, Gpu, Role, Schedule, gpu_of
 from fxfuser.lowering.schedules.foreach import schedule_foreach
 from fxfuser.lowering.schedules.pointwise import as_rows, schedule_pointwise
 from fxfuser.lowering.schedules.reduction import schedule_reduction
@@ -51,8 +51,8 @@ def schedule(
     pairing = next((p for p in found if p and p.rows.elements == largest.elements), None)
     first: Schedule | None = schedule_row_and_column(pairing, gpu, choices) if pairing else None
     rest = [s for s in sections if all(s is not taken for taken in (first.sections if first else [largest]))]
-    first = first or _schedule(largest, gpu, choices, must_accept, is_first=True)
-    schedules = [first, *(_schedule(s, gpu, _beside(first, s), must_accept, is_first=False) for s in rest)]
+    first = first or _schedule(largest, gpu, choices, must_accept, Role.FIRST if rest else Role.ALONE)
+    schedules = [first, *(_schedule(s, gpu, _beside(first, s), must_accept, Role.LATER) for s in rest)]
     # Sizes that are not known here may yet allow a pairing at the call.
     apart = [s for s in schedules if not pairing or all(s.sections[0] is not column for column in pairing.columns)]
     if not must_accept and len({s.name for s in apart if typical(s.sections[0].elements) > _LARGE_SECTION}) > 1:
@@ -78,15 +78,15 @@ def _beside(first: Schedule, section: Section) -> Choices:
     return Choices(first.threads, chunks=2 if is_minor and section.reductions else None)
 
 
-def _schedule(section: Section, gpu: Gpu, choices: Choices, must_accept: bool, is_first: bool) -> Schedule:
+def _schedule(section: Section, gpu: Gpu, choices: Choices, must_accept: bool, role: Role) -> Schedule:
     if section.stores[0].op.tensor.batch:
         return schedule_foreach(section, gpu, choices)
     if section.columns:
-        return schedule_reduction(section, gpu, choices, must_accept, is_first)
+        return schedule_reduction(section, gpu, choices, must_accept, role)
     if transpose := schedule_transpose(section, choices):
         return transpose
     if rows := as_rows(section):
-        return schedule_reduction(rows, gpu, choices, must_accept, is_first)
+        return schedule_reduction(rows, gpu, choices, must_accept, role)
     return schedule_pointwise(section, gpu, choices)
 
 

@@ -1,5 +1,6 @@
 """What all schedules share."""
 
+import enum
 import functools
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
@@ -56,6 +57,14 @@ class Choices:
     width: int | None = None
     """The most lanes."""
     cluster: int | None = None
+
+
+class Role(enum.Enum):
+    """A schedule's place in its kernel."""
+
+    ALONE = "its block size need not be a power of two"
+    FIRST = "it can have clusters and dynamic shared memory"
+    LATER = "it takes the first one's launch"
 
 
 class Schedule(Protocol):

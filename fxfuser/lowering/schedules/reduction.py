@@ -22,6 +22,7 @@ from fxfuser.lowering.schedules.base import (
     SMALL_WORK,
     Choices,
     Gpu,
+    Role,
     counted,
     divided_up,
     next_power_of_two,
@@ -41,6 +42,7 @@ _SHORT_ROW_BLOCK = 128
 _RESIDENT_ELEMENTS = 32
 _MOST_CHUNKS = 4
 _HELD_CHUNKS = 2
+_TRIPS_OF_SET_UP = 0.5
 _TRIPS_OF_A_SHARE = 8
 _COLUMN_TILE = 64
 _SHORTEST_PEELED = 48
@@ -113,8 +115,7 @@ def runs_down_columns(section: Section) -> bool:
     return across > along and not has_scan(section)
 
 
-def schedule_reduction(section: Section, gpu: Gpu, choices: Choices, must_accept: bool, is_first: bool) -> Reduction:
-    """Only a kernel's first schedule can have clusters and dynamic shared memory."""
+def schedule_reduction(section: Section, gpu: Gpu, choices: Choices, must_accept: bool, role: Role) -> Reduction:
     estimate, rows, longest = section.sizes.estimate, section.outer.extent, section.columns[0]
     down_columns = runs_down_columns(section)
     tiling = _column_tiling(section, choices) if down_columns else row_tiling(section, gpu, choices)
@@ -127,8 +128,8 @@ def schedule_reduction(section: Section, gpu: Gpu, choices: Choices, must_accept
             trips = _TRIPS_OF_A_SHARE if estimate(section.elements) > _TRIPS_OF_A_SHARE * _FILLS_A_GPU else 1
             tiling = replace(tiling, splits=ceil_div(longest.extent, tiling.step(longest) * trips))
     elif has_scan(section) or reads_back(section):
-        if is_first and not down_columns and not has_scan(section) and len(section.columns) == 1:
-            tiling = _held_tiling(section, tiling, gpu, choices)
+        if role is not Role.LATER and not down_columns and not has_scan(section) and len(section.columns) == 1:
+            tiling = _held_tiling(section, tiling, gpu, choices, role is Role.ALONE)
         blocks = tiles * tiling.cluster
         if estimate(work) > _QUICK_BLOCK * tiling.cluster and blocks < gpu.multiprocessors // 2 and not must_accept:
             raise Unsupported(f"reading a reduction back would leave {counted(blocks, 'block')} to do all the work")
@@ -213,7 +214,7 @@ def _most_chunks(section: Section, lanes: Lanes, choices: Choices) -> int:
     return choices.chunks or max(1, min(most, elements // lanes.width))
 
 
-def _held_tiling(section: Section, tiling: Tiling, gpu: Gpu, choices: Choices) -> Tiling:
+def _held_tiling(section: Section, tiling: Tiling, gpu: Gpu, choices: Choices, is_alone: bool) -> Tiling:
     """For rows that several sweeps visit: keeps them on the chip, so that they are read once."""
     column, sizes = section.columns[0], section.sizes
     lanes, length = tiling.sweeps[column].lanes, sizes.estimate(column.extent)
@@ -233,8 +234,18 @@ def _held_tiling(section: Section, tiling: Tiling, gpu: Gpu, choices: Choices) -
     share = length * itemsize // cluster
     is_light = to_fill < 2 and 0 < share <= (_HELD_BYTES if lanes.anchor is not None else _HELD_BYTES // 3)
     threads = choices.threads or (_SHORT_ROW_BLOCK if is_light else DEFAULT_THREADS * (1 + (share > 1.5 * _HELD_BYTES)))
+    most_chunks = choices.chunks or max(_HELD_CHUNKS, (16 if cluster == 1 else 8) // lanes.width)
+    if is_alone and not choices.threads:
+        # A trip that is mostly past the row's end costs as much as a full one. Up to half as many warps again avoid it.
+        vectors, options = (
+            divided_up(_vectors(length, lanes), cluster * most_chunks),
+            range(threads, threads * 3 // 2 + 1, WARP),
+        )
+        threads = min(
+            (n for n in options if n <= _MOST_THREADS), key=lambda n: n * (divided_up(vectors, n) + _TRIPS_OF_SET_UP)
+        )
     each = divided_up(_vectors(length, lanes), threads * cluster)
-    trips = divided_up(each, choices.chunks or max(_HELD_CHUNKS, (16 if cluster == 1 else 8) // lanes.width))
+    trips = divided_up(each, most_chunks)
     sweeps = {column: Sweep(lanes, divided_up(each, trips))}
     tiling = replace(tiling, column_threads=threads, sweeps=sweeps, splits=cluster, cluster=cluster)
     most_trips = tiling.most_trips(column, sizes) or 1

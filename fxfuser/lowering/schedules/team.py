@@ -12,6 +12,7 @@ from fxfuser.lowering.sections import Section
 from fxfuser.lowering.vectors import Lanes
 from fxfuser.lowering.writer import Writer, access, call, linear
 from fxfuser.runtime.dtypes import DType
+from fxfuser.runtime.primitives import WARP
 from fxfuser.sizes import Size, quotient, typical
 
 States = dict[Accumulator, State]
@@ -146,7 +147,8 @@ class Team:
         self.writer.line("barrier()")
         for each, group in tables.items():
             place, fold = self.of_each_group(reader.slot), folding("fold_chunks")
-            if len(group) > 1 and not tiling.along_rows:  # Each thread corrects one state, and not all of them.
+            if len(group) > 1 and not tiling.along_rows and WARP % tiling.groups == 0:
+                # Each thread corrects one state, and not all of them.
                 place = linear((f"{self.member} % {tiling.groups}", tiling.rows_per_block), (self.slot, 1))
                 fold = folding("warp_reduce", tiling.groups)
             gathered = [call("load", table, place, *access(reader.tiling.row_lanes.width, None)) for table in group]
