@@ -128,7 +128,7 @@ def test_symbolic_widths_of_every_alignment(device):
         fn,
         [
             [torch.randn(rows, width, device=device), torch.randn(width, device=device)]
-            for rows, width in [(5, 30_001), (7, 17_003), (30_000, 5), (3, 70_000), (9, 3)]
+            for rows, width in [(5, 30_001), (7, 17_003), (3900, 17), (3, 70_000), (9, 3)]
         ],
     )
 

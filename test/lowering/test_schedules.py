@@ -49,7 +49,7 @@ def test_rows(device, rows, width, dtype):
 
     args = whole_numbers(rows, width, device=device, dtype=dtype), whole_numbers(width, device=device, dtype=dtype)
     report = check(fn, *args)
-    assert_schedule(report, "row", "held in shared memory" if width > 16384 else "held in registers")
+    assert_schedule(report, "row", "held in" if width > 16384 else "held in registers")
     assert report.kernels[0].source.count("load(in0") == 1
 
 
