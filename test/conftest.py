@@ -11,6 +11,9 @@ def fresh_and_strict(monkeypatch, tmp_path_factory):
         monkeypatch.delenv(name, raising=False)
     torch.compiler.reset()
     torch.manual_seed(0)
+    # In torch 2.11, threads that call a function compiled with `dynamic=False` can leave this off for the process.
+    with torch._dynamo.config.patch(automatic_dynamic_shapes=True):
+        yield
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

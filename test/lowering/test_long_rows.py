@@ -38,6 +38,11 @@ def test_a_long_row_is_read_once_by_a_block_or_a_cluster(device, small_gpu, widt
     assert "window(" in report.kernels[0].source or width != 50257
 
 
+def test_a_float32_row_of_a_little_more_than_a_block_holds_takes_one_large_block(device, small_gpu):
+    args = (whole_numbers(*shape, device=device) for shape in [(4, 32768), (32768,)])
+    assert_schedule(check(below_peak, *args), "row", "1024 threads to a row\n")
+
+
 def test_a_few_long_rows_are_spread_over_a_cluster_to_fill_the_gpu(device):
     report = check(lambda x: x.softmax(1), torch.randn(2, 65536, device=device))
     assert_schedule(report, "row", "8 blocks of a cluster")
@@ -153,9 +158,9 @@ def test_a_one_hot_sum_is_its_one_term(device):
 
 def test_a_looked_up_row_is_held_without_its_indices(device, small_gpu):
     def fn(i, first, second):
-        return F.layer_norm(first[i].flatten(1), (32768,)) + second[i].flatten(1)
+        return F.layer_norm(first[i].flatten(1), (16384,)) + second[i].flatten(1)
 
-    report = check(fn, torch.randint(100, (4, 512), device=device), *torch.randn(2, 100, 64, device=device))
+    report = check(fn, torch.randint(100, (4, 256), device=device), *torch.randn(2, 100, 64, device=device))
     assert_schedule(report, "row", 'held = shared("f32"')
     assert 'shared("i64"' not in report.kernels[0].source
 

@@ -214,43 +214,50 @@ def _most_chunks(section: Section, lanes: Lanes, choices: Choices) -> int:
     return choices.chunks or max(1, min(most, elements // lanes.width))
 
 
-def _held_tiling(section: Section, tiling: Tiling, gpu: Gpu, choices: Choices, is_alone: bool) -> Tiling:
-    """For rows that several sweeps visit: keeps them on the chip, so that they are read once."""
-    column, sizes = section.columns[0], section.sizes
-    lanes, length = tiling.sweeps[column].lanes, sizes.estimate(column.extent)
-    if tiling.row_threads > 1 or tiling.is_in_registers(column, sizes):
-        return tiling
+def _loads_to_hold(section: Section, lanes: Lanes) -> tuple[ir.Load, ...]:
+    """What several sweeps read of a row, without the indices that only lead to it."""
+    if section.sizes.highest(lanes.variable.extent) is None:
+        return ()
     visits = Counter(load for turn in turns(section) for load in turn.loads)
     again = [load for load in section.streams if visits[load] > 1 and (load in lanes.varying or lanes.width == 1)]
     indices = ir.postorder(operand for load in again for operand in load.operands)
-    held = tuple(load for load in again if load not in indices and sizes.highest(column.extent) is not None)
+    return tuple(load for load in again if load not in indices)
+
+
+def _least_padded(threads: int, trips_alone: int) -> int:
+    """A trip that is mostly past a row's end costs as much as a full one. Up to half as many warps again avoid it."""
+    options = range(threads, min(threads * 3 // 2, _MOST_THREADS) + 1, WARP)
+    return min(options, key=lambda n: n * (divided_up(trips_alone, n) + _TRIPS_OF_SET_UP))
+
+
+def _held_tiling(section: Section, tiling: Tiling, gpu: Gpu, choices: Choices, is_alone: bool) -> Tiling:
+    """For rows that several sweeps visit: keeps them on the chip, so that they are read once."""
+    column, sizes = section.columns[0], section.sizes
+    if tiling.row_threads > 1 or tiling.is_in_registers(column, sizes):
+        return tiling
+    lanes, length = tiling.sweeps[column].lanes, sizes.estimate(column.extent)
+    held, room = _loads_to_hold(section, lanes), gpu.shared_bytes * _MOST_HELD_SHARE
     itemsize = sum(load.dtype.itemsize for load in held)
     cluster = next_power_of_two(divided_up(length * itemsize, _HELD_BYTES))
     # Twice as much is the lesser cost where it saves having a cluster, or a very large one.
     cluster //= 2 if cluster == 2 or cluster > PORTABLE_CLUSTER else 1
     # A few rows are spread further, to fill the GPU.
     to_fill = min(PORTABLE_CLUSTER, gpu.multiprocessors // sizes.estimate(tiling.rows), length // tiling.step(column))
+    is_just_too_long = room < length * itemsize <= 4 * _HELD_BYTES and to_fill < 2
+    if is_just_too_long and is_alone and choices == Choices() and all(load.dtype.itemsize >= 4 for load in held):
+        # With so little arithmetic to a byte, one block keeps a multiprocessor busy, and the L2 cache keeps its row.
+        choices = Choices(threads=2 * _MOST_THREADS, cluster=1)
     cluster = min(gpu.largest_cluster, choices.cluster or max(cluster, next_power_of_two(to_fill)))
-    share = length * itemsize // cluster
+    share, vectors = length * itemsize // cluster, divided_up(_vectors(length, lanes), cluster)
     is_light = to_fill < 2 and 0 < share <= (_HELD_BYTES if lanes.anchor is not None else _HELD_BYTES // 3)
-    threads = choices.threads or (_SHORT_ROW_BLOCK if is_light else DEFAULT_THREADS * (1 + (share > 1.5 * _HELD_BYTES)))
+    threads = _SHORT_ROW_BLOCK if is_light else DEFAULT_THREADS * (1 + (share > 1.5 * _HELD_BYTES))
     most_chunks = choices.chunks or max(_HELD_CHUNKS, (16 if cluster == 1 else 8) // lanes.width)
-    if is_alone and not choices.threads:
-        # A trip that is mostly past the row's end costs as much as a full one. Up to half as many warps again avoid it.
-        vectors, options = (
-            divided_up(_vectors(length, lanes), cluster * most_chunks),
-            range(threads, threads * 3 // 2 + 1, WARP),
-        )
-        threads = min(
-            (n for n in options if n <= _MOST_THREADS), key=lambda n: n * (divided_up(vectors, n) + _TRIPS_OF_SET_UP)
-        )
-    each = divided_up(_vectors(length, lanes), threads * cluster)
-    trips = divided_up(each, most_chunks)
-    sweeps = {column: Sweep(lanes, divided_up(each, trips))}
+    threads = choices.threads or (_least_padded(threads, divided_up(vectors, most_chunks)) if is_alone else threads)
+    each = divided_up(vectors, threads)
+    sweeps = {column: Sweep(lanes, divided_up(each, divided_up(each, most_chunks)))}
     tiling = replace(tiling, column_threads=threads, sweeps=sweeps, splits=cluster, cluster=cluster)
-    most_trips = tiling.most_trips(column, sizes) or 1
-    fits = most_trips * tiling.step(column) * itemsize <= gpu.shared_bytes * _MOST_HELD_SHARE
-    return replace(tiling, held=held) if fits and most_trips > 1 else tiling
+    trips = tiling.most_trips(column, sizes) or 1
+    return replace(tiling, held=held) if trips > 1 and trips * tiling.step(column) * itemsize <= room else tiling
 
 
 def _column_tiling(section: Section, choices: Choices) -> Tiling:
