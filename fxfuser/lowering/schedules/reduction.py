@@ -189,13 +189,12 @@ def row_tiling(section: Section, gpu: Gpu, choices: Choices) -> Tiling:
     sweeps = {}
     for column, count in vectors.items():
         needed, most = divided_up(count, per_row), most_chunks[column]
-        fits = needed <= most and section.sizes.highest(column.extent) is not None
-        sweeps[column] = Sweep(lanes[column], needed)
-        if not fits:
-            windowed = _with_windows(section, lanes[column], choices)
-            sweeps[column] = Sweep(
-                windowed, min(needed, most, choices.chunks or _HELD_CHUNKS) if windowed.windowed else min(needed, most)
-            )
+        if needed <= most and section.sizes.highest(column.extent) is not None:
+            sweeps[column] = Sweep(lanes[column], needed)
+            continue
+        looped = _with_windows(section, lanes[column], choices)
+        most = min(most, choices.chunks or _HELD_CHUNKS) if looped.windowed else most
+        sweeps[column] = Sweep(looped, min(needed, most))
     row_threads = (threads or max(per_row, _SHORT_ROW_BLOCK)) // per_row
     return Tiling(rows, row_threads, per_row, Lanes(section, section.outer, 1), sweeps, along_rows=False)
 

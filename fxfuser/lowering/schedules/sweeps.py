@@ -157,12 +157,10 @@ class Sweeper:
         if not is_looped and column not in renderer.loops:
             renderer.loops[column] = self.columns(column)
             renderer.prefetch(turn.roots)
-        # What is the same all along a row comes first. That also keeps a division's branch clear of live vectors.
+        # What is the same all along a row is computed once: outside the loop, and for the edges too.
         pending = ir.postorder(turn.roots, renderer.known)
-        for value in (
-            *turn.roots,
-            *(operand for user in pending if column in user.variables for operand in user.operands),
-        ):
+        operands = [operand for user in pending if column in user.variables for operand in user.operands]
+        for value in (*turn.roots, *operands):
             if column not in value.variables:
                 renderer.variable(value)
         scans = [value for value in pending if isinstance(value, ir.Scan)]

@@ -211,12 +211,8 @@ class Team:
 
     def gather(self, shares: Shares) -> None:
         """Combines all the shares of this block's rows."""
-        writer, renderer, threads, width = (
-            self.writer,
-            self.renderer,
-            self.tiling.column_threads,
-            self.tiling.row_lanes.width,
-        )
+        writer, renderer = self.writer, self.renderer
+        threads, width = self.tiling.column_threads, self.tiling.row_lanes.width
         states = {each: self.start(each, is_count_spread=True) for each in shares.tables}
         most = max(1, _MOST_SHARES_AT_ONCE // (width * max(map(len, states.values()))))
         chunks = min(most, divided_up(typical(shares.count), threads))
@@ -226,17 +222,17 @@ class Team:
             share = writer.assign("share", linear((start, 1), (numbers, threads), (self.member, 1)))
             live = writer.assign("share_live", f"{share} < {count}")
             place = writer.assign("place", linear((share, shares.pitch), (self.row, 1)))
-            filed: States = {}
-            for each, tables in shares.tables.items():
-                # A masked-off load gives zero, which only a sum can take as it is.
-                loads = zip(
-                    each.fields, (call("load", t, place, width, live) for t in tables), each.start(), strict=True
-                )
-                texts = [
-                    text if field.kind == "sum" else call("where", live, text, zero) for field, text, zero in loads
-                ]
-                filed[each] = [writer.assign(f"filed_{f.name}", t) for f, t in zip(each.fields, texts, strict=True)]
+            filed = {each: self._filed(each, tables, place, live) for each, tables in shares.tables.items()}
             fold = folding("fold_chunks") if chunks > 1 else lambda kind, tile: tile
             for each, state in states.items():
                 self.update(state, each.merge(writer, state, filed[each], fold))
         self.combine(states)
+
+    def _filed(self, accumulator: Accumulator, tables: Sequence[str], place: str, live: str) -> State:
+        state = []
+        for field, table, neutral in zip(accumulator.fields, tables, accumulator.start(), strict=True):
+            text = call("load", table, place, self.tiling.row_lanes.width, live)
+            # A masked-off load gives zero, which only a sum can take as it is.
+            text = text if field.kind == "sum" else call("where", live, text, neutral)
+            state.append(self.writer.assign(f"filed_{field.name}", text))
+        return state
