@@ -7,14 +7,16 @@ rounds, in which the five take turns.
 """
 
 import argparse
+import functools
 import json
 import statistics
-import time
 
 import torch
 import torch.nn.functional as F
 
 import fxfuser
+from benchmarks.measuring import machine, wall_seconds
+from benchmarks.tables import table
 
 CALLS_PER_ROUND = 300
 COMPILERS = {
@@ -36,12 +38,7 @@ def twenty_layers(x, w):
 
 
 def wall_microseconds(fn, args):
-    torch.cuda.synchronize()
-    start = time.perf_counter()
-    for _ in range(CALLS_PER_ROUND):
-        fn(*args)
-    torch.cuda.synchronize()
-    return (time.perf_counter() - start) / CALLS_PER_ROUND * 1e6
+    return wall_seconds(functools.partial(fn, *args), "cuda", CALLS_PER_ROUND) * 1e6
 
 
 @torch.no_grad()
@@ -67,12 +64,9 @@ def main():
     if not torch.cuda.is_available():
         parser.error("this benchmark needs a CUDA GPU")
 
-    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}; wall time in µs\n")
-    print(f"| call | eager | {' | '.join(COMPILERS)} |\n|---|{'--:|' * (len(COMPILERS) + 1)}")
-    results = {}
-    for fn in (add_relu, twenty_layers):
-        results[fn.__name__] = times = measure(fn, args.rounds)
-        print(f"| {fn.__name__} | {' | '.join(f'{time:.1f}' for time in times.values())} |", flush=True)
+    results = {fn.__name__: measure(fn, args.rounds) for fn in (add_relu, twenty_layers)}
+    rows = [[name, *(f"{time:.1f}" for time in times.values())] for name, times in results.items()]
+    print(f"{machine('cuda')}; wall time in µs", table(["call", "eager", *COMPILERS], rows), sep="\n\n")
     if args.json:
         with open(args.json, "w") as file:
             json.dump(results, file, indent=2)

@@ -23,6 +23,7 @@ from fxfuser.rewrites.views import see_through_detaches
 from fxfuser.runtime.gpu import workers
 from fxfuser.runtime.launcher import FallbackWarning, warn_once
 from fxfuser.runtime.overlap import UnplannedArguments, refuse_gaps
+from fxfuser.runtime.replay import Runner
 from fxfuser.torch_internals import (
     CallDuties,
     boxed,
@@ -53,8 +54,6 @@ from fxfuser.tracing_faults import (
 
 NAME = "fxfuser"
 _NODES_WORTH_WORKERS = 64
-
-Runner = Callable[[list[Any]], Any]
 
 
 def fxfuser(

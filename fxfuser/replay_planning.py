@@ -8,6 +8,7 @@ from torch import fx
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from fxfuser.compiler import CompiledGraph
+from fxfuser.rewrites.editing import storage_of
 from fxfuser.runtime.recording import ReplayPlan
 from fxfuser.runtime.replay import Replayer, Runner, say_why_not_replayed
 from fxfuser.torch_internals import (
@@ -16,7 +17,6 @@ from fxfuser.torch_internals import (
     argument_names,
     mutated_arguments,
     parameters_and_result_count,
-    storage_identity,
     tree_leaves,
 )
 
@@ -53,15 +53,15 @@ class ReplayPlanner:
 
     def _plan(self, graph: CompiledGraph, module: fx.GraphModule) -> ReplayPlan:
         placeholders, results = module.graph.find_nodes(op="placeholder"), _results(module)
-        tensors = {k: node for k, node in enumerate(placeholders) if _storage(node) and not _is_boxed_number(node)}
+        tensors = {k: node for k, node in enumerate(placeholders) if storage_of(node) and not _is_boxed_number(node)}
         if graph.role == "backward":
             parameters, visible = [k for k in tensors if tensors[k].name in self._saved_in_place], len(results)
         else:
             parameters, visible = parameters_and_result_count()
-        updated = {_storage(copy.args[0]) for copy in module.graph.nodes if copy.target is aten.copy_.default}
+        updated = {storage_of(copy.args[0]) for copy in module.graph.nodes if copy.target is aten.copy_.default}
         read_whole = {node.storage for node in graph.plan.graph.read_as_storage}
         addressed = [k for k in tensors if graph.plan.graph.arguments[k] in read_whole]
-        steady = [k for k in tensors if k in parameters or k in addressed or _storage(tensors[k]) in updated]
+        steady = [k for k in tensors if k in parameters or k in addressed or storage_of(tensors[k]) in updated]
         positions = {node: k for k, node in enumerate(graph.plan.graph.arguments)}
         aliases = tuple(positions.get(getattr(result, "storage", None)) for result in graph.plan.graph.outputs)  # type: ignore[arg-type]
         if graph.role == "forward":
@@ -83,17 +83,12 @@ class ReplayPlanner:
         )
 
     def _note_saved(self, results: list[Any], visible: int, loose: Collection[fx.Node]) -> None:
-        moving = {_storage(node) for node in (*results[:visible], *loose)}
-        self._saved_in_place = {node.name for node in results[visible:] if _storage(node) not in {None, *moving}}
+        moving = {storage_of(node) for node in (*results[:visible], *loose)}
+        self._saved_in_place = {node.name for node in results[visible:] if storage_of(node) not in {None, *moving}}
 
 
 def _results(module: fx.GraphModule) -> list[Any]:
     return list(module.graph.output_node().args[0])  # type: ignore[arg-type]
-
-
-def _storage(node: Any) -> int | None:
-    value = node.meta.get("val") if isinstance(node, fx.Node) else None
-    return storage_identity(value) if isinstance(value, torch.Tensor) and value.layout is torch.strided else None
 
 
 def _has_fixed_layout(tensor: torch.Tensor) -> bool:
@@ -104,7 +99,7 @@ def _is_boxed_number(node: fx.Node) -> bool:
     """Dynamo passes a float that may change as a CPU tensor. With `dynamic=True` that is every `eps` of a model."""
     value: Any = node.meta.get("val")
     is_read = [user.target is _ITEM for user in node.users if user.op != "output"]
-    return node.op == "placeholder" and bool(_storage(node) and value.is_cpu and value.dim() == 0 and all(is_read))
+    return node.op == "placeholder" and bool(storage_of(node) and value.is_cpu and value.dim() == 0 and all(is_read))
 
 
 def _devices(module: fx.GraphModule) -> set[torch.device]:
@@ -125,7 +120,7 @@ def _obstacle(module: fx.GraphModule, role: str) -> str | None:
         return "it uses several GPUs"
     for node in module.graph.nodes:
         value, op = node.meta.get("val"), node.target
-        if node.op == "placeholder" and not (_storage(node) or isinstance(value, _NUMBERS)):
+        if node.op == "placeholder" and not (storage_of(node) or isinstance(value, _NUMBERS)):
             return "it takes something other than strided tensors and numbers"
         if op is _ITEM and _is_boxed_number(node.args[0]):
             continue

@@ -181,8 +181,8 @@ def without_torchs_cse() -> contextlib.AbstractContextManager[Any]:
 
 def decline_saved_buffers() -> None:
     """In a forward graph's compiler. AOTAutograd would let the backward overwrite them, and so refuse a second one."""
-    if (context := TracingContext.try_get()) and context.fw_metadata:
-        context.fw_metadata.bw_donated_idxs = []
+    if facts := _facts_of_forward():
+        facts.bw_donated_idxs = []
 
 
 def fake_mode_of(tensor: torch.Tensor) -> contextlib.AbstractContextManager[Any]:

@@ -38,7 +38,7 @@ _INFIX = {
     "mul": ("*", _PRODUCT),
     "truediv": ("/", _PRODUCT),
 }
-_EXTENTS = {"i": "elements", "row": "rows", "col": "columns", "plane": "planes"}
+_EXTENTS = {"i": "elements", "row": "rows", "col": "columns"}
 _PREFIX = {"neg": "-", "invert": "~"}
 
 
@@ -99,10 +99,10 @@ class Loop:
 
     def repeats(self, atom: Atom) -> bool:
         """Whether `atom`, which must depend on this loop alone, is the same in every chunk."""
-        is_digit = isinstance(atom, Digit) and not any(isinstance(inner, (Digit, Lookup)) for inner in atom.of.atoms())
-        if not (self.period and is_digit and isinstance(atom, Digit) and atom.base is not None):
+        if not (self.period and isinstance(atom, Digit) and atom.base is not None):
             return False
-        return quotient(self.period, atom.unit * atom.base) is not None
+        is_plain = all(isinstance(inner, Var) for inner in atom.of.atoms())
+        return is_plain and quotient(self.period, atom.unit * atom.base) is not None
 
 
 class Renderer:
@@ -285,6 +285,10 @@ class Renderer:
     def lane_numbers(self, primitive: str = "lanes", count: int | None = None) -> str:
         numbers = call(primitive, count or self.lanes.width)
         return numbers if self.writer.index_dtype is DType.u32 else call("u64", numbers)
+
+    def chunk_numbers(self, count: int) -> str:
+        """As a term for `linear`, which leaves it out where there is one chunk."""
+        return self.lane_numbers("chunks", count) if count > 1 else ""
 
     def _atom(self, atom: Atom, each_lane: bool) -> Text:
         if isinstance(atom, Var):

@@ -19,6 +19,13 @@ def extent(sizes: Sequence[int], strides: Sequence[int]) -> int:
     return 0 if 0 in sizes else sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True)) + 1
 
 
+def flattened(arguments: Sequence[Any]) -> list[Any]:
+    """A launch's arguments, with the members of each table in its place."""
+    return [
+        item for argument in arguments for item in (argument if isinstance(argument, (list, tuple)) else [argument])
+    ]
+
+
 def allocate(
     sizes: Sequence[int], strides: Sequence[int], offset: int, dtype: torch.dtype, device: torch.device
 ) -> torch.Tensor:

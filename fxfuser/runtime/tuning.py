@@ -78,7 +78,7 @@ class Contest:
 
     def can_run(self, args: Sequence[Any]) -> bool:
         """A capture cannot be timed, and misaligned tensors would run other builds."""
-        tensors = _members(args[: len(self._launch.tensors)])
+        tensors = buffers.flattened(args[: len(self._launch.tensors)])
         return not (self._gpu.is_capturing() or any(tensor.data_ptr() % VECTOR_BYTES for tensor in tensors))
 
     def winner(
@@ -102,7 +102,7 @@ class Contest:
     ) -> dict[int, float]:
         kernel = self.candidates[0].kernel
         expected, trial = (_Trial(self._launch, kernel, args) for _ in range(2))
-        floats = [t.itemsize for t in _members(args[: len(self._launch.tensors)]) if t.is_floating_point()]
+        floats = [t.itemsize for t in buffers.flattened(args[: len(self._launch.tensors)]) if t.is_floating_point()]
         tolerance, default = _TOLERANCE[min(floats, default=4)], runner_of(self.candidates[0])
         expected.run_afresh(default)
         runners = {0: default}
@@ -131,7 +131,7 @@ class _Trial:
         self._updated: list[tuple[torch.Tensor, torch.Tensor]] = []
         for k, ref in enumerate(launch.tensors):
             if (pointer := kernel.parameters[k].pointer) and pointer.writable:
-                copies = [self._copy(tensor, ref in launch.borrowed) for tensor in _members([args[k]])]
+                copies = [self._copy(tensor, ref in launch.borrowed) for tensor in buffers.flattened([args[k]])]
                 self.args[k] = copies if isinstance(args[k], list) else copies[0]
 
     def _copy(self, tensor: torch.Tensor, may_be_read: bool) -> torch.Tensor:
@@ -153,10 +153,6 @@ class _Trial:
             buffers.poisoned(copy)
         self.undo_updates()
         runner(*self.args)
-
-
-def _members(arguments: Sequence[Any]) -> list[torch.Tensor]:
-    return [tensor for argument in arguments for tensor in (argument if isinstance(argument, list) else [argument])]
 
 
 def _agree(actual: torch.Tensor, expected: torch.Tensor, tolerance: float) -> bool:

@@ -57,7 +57,7 @@ class Pointwise:
 
     def _loop(self, renderer: Renderer, block: str, thread: str, length: str) -> Loop:
         writer, width, span = renderer.writer, self.lanes.width, self.threads * self.lanes.width
-        chunks = renderer.lane_numbers("chunks", self.chunks) if self.chunks > 1 else ""
+        chunks = renderer.chunk_numbers(self.chunks)
         is_padded = bool(length) or quotient(self.section.elements, self.per_block * self.interleaved) is None
         start = [(block if self.blocks != 1 or length else "", self.per_block)]
         if not self.period:

@@ -134,7 +134,7 @@ class Sweeper:
 
     def columns(self, column: Var, start: str = "") -> Loop:
         tiling, chunks, width = self.tiling, self.tiling.sweeps[column].chunks, self.tiling.column_lanes(column)
-        numbers = self.renderer.lane_numbers("chunks", chunks) if chunks > 1 else ""
+        numbers = self.renderer.chunk_numbers(chunks)
         first = (
             (self._head, 1),
             (start, 1),
@@ -201,7 +201,7 @@ class Sweeper:
     def _edge_part(self, column: Var, most_elements: int) -> _Part:
         threads, team = self.tiling.column_threads, self.team
         chunks = divided_up(most_elements, threads)
-        numbers = self.renderer.lane_numbers("chunks", chunks) if chunks > 1 else ""
+        numbers = self.renderer.chunk_numbers(chunks)
         nth = self.renderer.named(
             "nth", Text(linear((team.share, threads * chunks), (numbers, threads), (team.member, 1)))
         ).code
@@ -248,7 +248,7 @@ class Sweeper:
     def _held_place(self, part: _Part, start: str) -> str:
         """Each thread reads back only what it has put there itself, so no barrier is needed."""
         tiling, width = self.tiling, part.lanes.width
-        numbers = self.renderer.lane_numbers("chunks", part.chunks) if part.chunks > 1 else ""
+        numbers = self.renderer.chunk_numbers(part.chunks)
         trips = start if tiling.cluster == 1 else f"{start} // {tiling.cluster}"
         return self.writer.assign(
             "place", linear((trips, 1), (numbers, tiling.threads * width), (self.team.thread, width))

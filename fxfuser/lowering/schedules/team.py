@@ -218,7 +218,7 @@ class Team:
         chunks = min(most, divided_up(typical(shares.count), threads))
         start, count = writer.name("start"), writer.size(shares.count, "splits")
         with renderer.scope(f"for {start} in range(0, {count}, {threads * chunks}):"):
-            numbers = renderer.lane_numbers("chunks", chunks) if chunks > 1 else ""
+            numbers = renderer.chunk_numbers(chunks)
             share = writer.assign("share", linear((start, 1), (numbers, threads), (self.member, 1)))
             live = writer.assign("share_live", f"{share} < {count}")
             place = writer.assign("place", linear((share, shares.pitch), (self.row, 1)))

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from fxfuser.lowering import ir
 from fxfuser.lowering.index import Var
+from fxfuser.lowering.schedules.base import divided_up
 from fxfuser.lowering.size_class import SizeClass
 from fxfuser.lowering.vectors import Lanes
 from fxfuser.runtime.primitives import WARP
@@ -71,7 +72,7 @@ class Tiling:
         longest = sizes.highest(column.extent)
         if longest is not None and self.sweeps[column].lanes.anchor is not None:
             longest -= longest % self.column_lanes(column)  # What fills no vector is peeled off.
-        return None if longest is None else max(1, -(-longest // stride))
+        return None if longest is None else max(1, divided_up(longest, stride))
 
     def is_in_registers(self, column: Var, sizes: SizeClass) -> bool:
         """Whether one block holds all of a row, so that a further sweep costs only its arithmetic."""

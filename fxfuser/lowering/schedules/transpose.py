@@ -22,7 +22,7 @@ from fxfuser.sizes import Size, ceil_div, quotient, typical
 _ELEMENTS = 16
 # The cache serves a smaller plane as well as a tile would.
 _SMALLEST_PLANE = 2048
-_MOST_SHARED_BYTES = 32 << 10
+_MOST_STAGED_BYTES = 32 << 10
 
 
 class _Side(NamedTuple):
@@ -103,7 +103,7 @@ class Transpose:
         renderer.lanes, renderer.loops[self.plane] = along.lanes, plane
         side_by_side = along.length // width
         lines = self.threads // side_by_side
-        numbers = renderer.lane_numbers("chunks", across.length // lines) if across.length > lines else ""
+        numbers = renderer.chunk_numbers(across.length // lines)
         within = {
             along: linear((f"{thread} % {side_by_side}", width)),
             across: linear((numbers, lines), (f"{thread} // {side_by_side}", 1)),
@@ -140,7 +140,7 @@ def schedule_transpose(section: Section, choices: Choices) -> Transpose | None:
     loops = {section.outer: (Index.of(plane) * extent + Index.of(row)) * unit + Index.of(col)}
     tiled, threads = reindexed(section, loops, row), choices.threads or DEFAULT_THREADS
     area = threads * (choices.chunks * 8 if choices.chunks else _ELEMENTS)
-    while area * sum(load.dtype.itemsize for load in loads) > _MOST_SHARED_BYTES:
+    while area * sum(load.dtype.itemsize for load in loads) > _MOST_STAGED_BYTES:
         area, loads = (area // 2, loads) if area > 8 * threads else (area, loads[:-1])
     staged = tuple(map(Reindexer(loops).value, loads))
     limits = [min(threads, next_power_of_two(section.sizes.estimate(size))) for size in (extent, unit)]

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from cuda.bindings import driver
 
+from fxfuser.runtime.buffers import flattened
 from fxfuser.runtime.gpu.cubins import cubin_of
 from fxfuser.runtime.kernel import Kernel
 from fxfuser.runtime.primitives import PORTABLE_CLUSTER, Number, TableType
@@ -95,8 +96,8 @@ class LoadedKernel:
         self._threads, self._shared, self._device_index = kernel.threads, kernel.dynamic_shared_bytes, device_index
 
     def __call__(self, blocks: int, tensors: Sequence[Any], numbers: Sequence[Any] = ()) -> None:
-        pointers = [tensor.data_ptr() for tensor in _flattened(tensors)]
-        self._pack(self._arguments.packed[0], 0, *pointers, *_flattened(numbers))
+        pointers = [tensor.data_ptr() for tensor in flattened(tensors)]
+        self._pack(self._arguments.packed[0], 0, *pointers, *flattened(numbers))
         self._launch_in_context(blocks)
 
     def _launch_in_context(self, blocks: int) -> None:
@@ -125,9 +126,3 @@ class LoadedKernel:
             "device": self._device_index,
             "launch_in_context": self._launch_in_context,
         }
-
-
-def _flattened(arguments: Sequence[Any]) -> list[Any]:
-    return [
-        item for argument in arguments for item in (argument if isinstance(argument, (list, tuple)) else [argument])
-    ]
