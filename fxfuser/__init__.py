@@ -3,7 +3,7 @@
 from fxfuser import backend as _backend
 from fxfuser.explaining import explain
 from fxfuser.runtime.kernel import KernelBuildError
-from fxfuser.runtime.launcher import EmulatorWarning, FallbackWarning, ModeWarning
+from fxfuser.runtime.notices import EmulatorWarning, FallbackWarning, ModeWarning
 
 __all__ = ["EmulatorWarning", "FallbackWarning", "KernelBuildError", "ModeWarning", "explain"]
 

@@ -21,7 +21,7 @@ from fxfuser.rewrites.matmuls import pad_matmuls
 from fxfuser.rewrites.seeds import share_seeds
 from fxfuser.rewrites.views import see_through_detaches
 from fxfuser.runtime.gpu import workers
-from fxfuser.runtime.launcher import FallbackWarning, warn_once
+from fxfuser.runtime.notices import FallbackWarning, warn_once
 from fxfuser.runtime.overlap import UnplannedArguments, refuse_gaps
 from fxfuser.runtime.replay import Runner
 from fxfuser.torch_internals import (

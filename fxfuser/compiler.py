@@ -12,7 +12,7 @@ from fxfuser.partition import partition
 from fxfuser.partition.plan import Plan
 from fxfuser.rewrites import rewritten
 from fxfuser.runtime.executable import Executable
-from fxfuser.runtime.launcher import FallbackWarning, warn_once
+from fxfuser.runtime.notices import FallbackWarning, warn_once
 
 
 @dataclass(frozen=True, eq=False)

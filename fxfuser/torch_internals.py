@@ -19,9 +19,10 @@ from torch._functorch._aot_autograd.descriptors import PlainAOTInput, PlainAOTOu
 from torch._guards import TracingContext
 from torch._ops import HigherOrderOperator, OpOverload
 from torch._prims_common import suggest_memory_format
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-__all__ = ["HigherOrderOperator", "OpOverload", "tree_leaves"]
+__all__ = ["HigherOrderOperator", "OpOverload", "TorchDispatchMode", "tree_leaves"]
 
 # These are on the path of each call, so they are torch's own functions and not wrappers. A CPU build lacks the first.
 current_stream_handle: Callable[[int], int] = getattr(torch._C, "_cuda_getCurrentRawStream", None)  # type: ignore[assignment]

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 
 import fxfuser
 from fxfuser.lowering.ops import OPS
-from fxfuser.runtime import buffers, launcher
+from fxfuser.runtime import buffers, launcher, notices
 
 from support import check, replica, run_compiled
 
@@ -161,7 +161,7 @@ def broken_build(monkeypatch):
         raise RuntimeError("the toolchain is missing")
 
     monkeypatch.setattr(launcher, "build", build)
-    launcher.warn_once.cache_clear()
+    notices.warn_once.cache_clear()
 
 
 def involved(x, counts):
@@ -216,7 +216,7 @@ def test_a_bad_environment_variable_is_named(monkeypatch):
 
 
 def test_the_emulator_warns_once():
-    launcher.warn_once.cache_clear()
+    notices.warn_once.cache_clear()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for size in (31, 32):

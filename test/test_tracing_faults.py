@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import fxfuser
-from fxfuser.runtime import launcher
+from fxfuser.runtime import notices
 
 from support import check, check_calls, replica, run_compiled
 
@@ -135,7 +135,7 @@ def test_arguments_that_overlap_only_in_a_later_call(device):
         x.add_(1)
         return before, y * 2
 
-    launcher.warn_once.cache_clear()
+    notices.warn_once.cache_clear()
     compiled = torch.compile(fn, backend="fxfuser", dynamic=False)
     compiled(torch.zeros(4, device=device), torch.zeros(4, device=device))
     ours, eagers = (torch.arange(8.0, device=device) for _ in range(2))
@@ -158,7 +158,7 @@ def test_a_returned_view_of_an_updated_slice_at_symbolic_sizes(device, part):
 
     pool = torch.randn(16, device=device)
     assert check(fn, pool, dynamic=True).kernels
-    launcher.warn_once.cache_clear()
+    notices.warn_once.cache_clear()
     with pytest.warns(fxfuser.FallbackWarning, match="returns a view of an updated argument"):
         check(fn, pool[part], dynamic=True)
 

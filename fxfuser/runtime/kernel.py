@@ -59,3 +59,7 @@ class Variant:
 
 class KernelBuildError(RuntimeError):
     """A kernel could not be generated, compiled or loaded."""
+
+
+class MissingRequirement(KernelBuildError):
+    """No kernel can be built on this machine. The message is the same for all, and says what to install."""

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -11,42 +10,15 @@ from typing import Any
 import torch
 
 from fxfuser.runtime import tuning
-from fxfuser.runtime.emulator import EmulatedKernel
-from fxfuser.runtime.kernel import Kernel, KernelBuildError, Parameter, Variant
+from fxfuser.runtime.building import build
+from fxfuser.runtime.kernel import Kernel, KernelBuildError, MissingRequirement, Parameter, Variant
 from fxfuser.runtime.launch_function import Built, Runner, launch_function
+from fxfuser.runtime.notices import FallbackWarning, ModeWarning, warn_once
 from fxfuser.runtime.primitives import TableType
 from fxfuser.runtime.program import Launch
 from fxfuser.sizes import Symbol
 
 _REMEMBERED_SIZES = 4096
-
-
-class EmulatorWarning(UserWarning):
-    """CPU tensors are running in the emulator."""
-
-
-class FallbackWarning(UserWarning):
-    """Ops that should have been in a kernel run in PyTorch."""
-
-
-class ModeWarning(UserWarning):
-    """A graph is not replayed or tuned as its mode asks. Its results are still right."""
-
-
-@functools.cache
-def warn_once(category: type[Warning], message: str) -> None:
-    warnings.warn_explicit(message, category, "fxfuser", 0)  # No line of the user's is at fault.
-
-
-@functools.cache
-def build(kernel: Kernel, device: torch.device) -> Built:
-    if device.type == "cuda":
-        # The emulator needs none of the CUDA libraries.
-        from fxfuser.runtime.gpu.driver import LoadedKernel
-
-        return LoadedKernel(kernel, device.index)
-    warn_once(EmulatorWarning, "fxfuser runs CPU tensors in its emulator, which is for checking and not for speed")
-    return EmulatedKernel(kernel)
 
 
 def _report_on_tuning(message: str) -> None:
@@ -162,7 +134,7 @@ class Launcher:
             return self._give_up(variant.kernel.name, error)
 
     def _give_up(self, name: str, error: Exception) -> Runner:
-        self.failure = f"{type(error).__name__}: {error}"
+        self.failure = str(error) if isinstance(error, MissingRequirement) else f"{type(error).__name__}: {error}"
         if self._strict:
             raise KernelBuildError(f"fxfuser could not build {name}: {self.failure}") from error
         warn_once(FallbackWarning, f"fxfuser could not build a kernel, so its ops run in PyTorch. {self.failure}")

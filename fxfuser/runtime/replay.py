@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from fxfuser.runtime.launcher import ModeWarning, warn_once
+from fxfuser.runtime.notices import ModeWarning, warn_once
 from fxfuser.runtime.recording import Captured, Recording, ReplayPlan
 
 Runner = Callable[[list[Any]], Any]

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 import fxfuser
 from fxfuser.decompositions import decompositions
 from fxfuser.lowering.ops import OPS
-from fxfuser.runtime import launcher
+from fxfuser.runtime import notices
 
 from support import DTYPES, FLOATS, INTEGERS, check, check_calls, edge_values, run_compiled, tensors
 
@@ -355,7 +355,7 @@ def test_as_strided_scatter_counts_from_the_start_of_the_storage(device):
     check(fn, pool[:16], kernels=1)
     compiled(pool[:16])
     with pytest.warns(fxfuser.FallbackWarning, match="has moved"):
-        launcher.warn_once.cache_clear()
+        notices.warn_once.cache_clear()
         torch.testing.assert_close(compiled(pool[8:24]), fn(pool[8:24]))
 
 

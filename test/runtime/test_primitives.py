@@ -7,12 +7,12 @@ import pytest
 import torch
 
 from fxfuser.lowering.schedules.base import gpu_of
+from fxfuser.runtime.building import build
 from fxfuser.runtime.dtypes import DType
 from fxfuser.runtime.emulator import EmulatedKernel
 from fxfuser.runtime.gpu.cubins import compile_cubin
 from fxfuser.runtime.gpu.driver import LoadedKernel
 from fxfuser.runtime.kernel import Kernel, Parameter
-from fxfuser.runtime.launcher import build
 from fxfuser.runtime.primitives import (
     COMBINERS,
     COMPARISONS,

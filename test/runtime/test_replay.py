@@ -13,7 +13,7 @@ import torch.nn.functional as F
 
 import fxfuser
 from fxfuser import replay_planning
-from fxfuser.runtime import launcher, recording, replay
+from fxfuser.runtime import notices, recording, replay
 
 from support import aliasing, layout, logging_backend, observe, tensors
 
@@ -70,7 +70,7 @@ def log(device, monkeypatch):
     log.compile = lambda fn, **options: torch.compile(
         fn, backend=logging_backend(log.ran, mode="reduce-overhead"), **{"fullgraph": True, "dynamic": False, **options}
     )
-    launcher.warn_once.cache_clear()
+    notices.warn_once.cache_clear()
     yield log
     launchers = [each for graph in log.ran for each in graph.executable.launchers.values()]
     assert launchers and not any(each.failure for each in launchers)
@@ -295,7 +295,7 @@ def test_a_graph_that_cannot_be_captured_says_why_once(device, log, fn, reason):
 
 
 def test_cpu_tensors_say_why_once():
-    launcher.warn_once.cache_clear()
+    notices.warn_once.cache_clear()
     compiled, x = torch.compile(layer, backend="fxfuser", mode="reduce-overhead"), torch.randn(8, 8)
     with one_warning("it holds a CPU tensor"), fxfuser.runtime.emulator.record_traffic() as launches:
         torch.testing.assert_close([compiled(x, x) for _ in range(3)], [layer(x, x)] * 3, **TOLERANCE)

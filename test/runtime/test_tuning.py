@@ -8,7 +8,7 @@ import torch
 
 import fxfuser
 from fxfuser.lowering.variants import Variants
-from fxfuser.runtime import launcher, tuning
+from fxfuser.runtime import notices, tuning
 
 from support import check, check_calls
 
@@ -42,7 +42,7 @@ def contests(device, monkeypatch, tmp_path):
     monkeypatch.setattr(tuning, "gpu_of", Rigged)
     monkeypatch.setattr(tuning, "_winners", {})
     monkeypatch.setattr(tuning, "_candidates", {})
-    launcher.warn_once.cache_clear()
+    notices.warn_once.cache_clear()
     return contests
 
 
@@ -151,7 +151,7 @@ def test_deterministic_algorithms_keep_the_default(device, contests, monkeypatch
 
 def test_the_emulator_does_not_tune(monkeypatch):
     monkeypatch.setenv("FXFUSER_MODE", "max-autotune")
-    launcher.warn_once.cache_clear()
+    notices.warn_once.cache_clear()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", fxfuser.ModeWarning)
         check(rms_norm, torch.randn(8, 64), kernels=1)

@@ -126,3 +126,7 @@ class LoadedKernel:
             "device": self._device_index,
             "launch_in_context": self._launch_in_context,
         }
+
+
+def load(kernel: Kernel, device_index: int) -> LoadedKernel:
+    return LoadedKernel(kernel, device_index)

@@ -1,0 +1,21 @@
+"""The warnings, each given once."""
+
+import functools
+import warnings
+
+
+class EmulatorWarning(UserWarning):
+    """CPU tensors are running in the emulator."""
+
+
+class FallbackWarning(UserWarning):
+    """Ops that should have been in a kernel run in PyTorch."""
+
+
+class ModeWarning(UserWarning):
+    """A graph is not replayed or tuned as its mode asks. Its results are still right."""
+
+
+@functools.cache
+def warn_once(category: type[Warning], message: str) -> None:
+    warnings.warn_explicit(message, category, "fxfuser", 0)  # No line of the user's is at fault.
