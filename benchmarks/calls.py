@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 
 import fxfuser
-from benchmarks.measuring import machine, wall_seconds
+from benchmarks.measuring import machine, refuse_debugging_options, wall_seconds
 from benchmarks.tables import table
 
 CALLS_PER_ROUND = 300
@@ -61,6 +61,7 @@ def main():
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--json", help="also write the times to this file")
     args = parser.parse_args()
+    refuse_debugging_options()
     if not torch.cuda.is_available():
         parser.error("this benchmark needs a CUDA GPU")
 

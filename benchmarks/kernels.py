@@ -31,7 +31,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from benchmarks.charts import draw_kernels
-from benchmarks.measuring import fxfuser_backend, kernel_microseconds, machine, mismatches
+from benchmarks.measuring import fxfuser_backend, kernel_microseconds, machine, mismatches, refuse_debugging_options
 from benchmarks.tables import kernel_tables
 from benchmarks.workloads import DTYPES, ROW_OPS, WIDTHS, WORKLOADS, row_op
 from fxfuser.report import Report
@@ -240,6 +240,7 @@ def main():
     if options.load:
         results = json.loads(options.load.read_text())
     else:
+        refuse_debugging_options()
         results, done, start = {"machine": machine(options.device), "rows": options.rows}, {}, time.monotonic()
         for name, result in measure_all(options.names, options):
             done[name] = result

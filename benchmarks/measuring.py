@@ -1,5 +1,6 @@
 """What the benchmarks share: the check of results, and the clocks."""
 
+import os
 import time
 from collections import Counter, defaultdict
 from statistics import fmean
@@ -11,6 +12,13 @@ from torch.profiler import ProfilerActivity, profile
 RTOL = {torch.float16: 1e-3, torch.bfloat16: 1.6e-2, torch.float32: 1.3e-6}
 # The profiler drops events that seem to lie outside its session.
 _CLOCK_SKEW = 0.005
+
+
+def refuse_debugging_options():
+    """This reads the environment itself, because importing fxfuser is part of a first call."""
+    for variable in ("FXFUSER_CHECK_BOUNDS", "FXFUSER_VERIFY"):
+        if os.environ.get(variable, "").lower() not in ("", "0", "false", "off"):
+            raise SystemExit(f"{variable} is set, and the times would be those of its checks. Unset it.")
 
 
 def fxfuser_backend(graphs):

@@ -28,7 +28,14 @@ from pathlib import Path
 import torch
 
 from benchmarks.charts import draw_models
-from benchmarks.measuring import fxfuser_backend, kernel_microseconds, machine, mismatches, wall_seconds
+from benchmarks.measuring import (
+    fxfuser_backend,
+    kernel_microseconds,
+    machine,
+    mismatches,
+    refuse_debugging_options,
+    wall_seconds,
+)
 from benchmarks.networks import NETWORKS, build, step
 from benchmarks.tables import model_tables
 
@@ -197,6 +204,7 @@ def main():
     if options.load:
         results = json.loads(options.load.read_text())
     else:
+        refuse_debugging_options()
         results = {"machine": machine(options.device), "models": {name: {} for name in options.names}}
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
             measure(options, Path(folder), note)

@@ -17,9 +17,15 @@ from benchmarks.workloads import WORKLOADS
 ROOT = Path(__file__).parents[1]
 
 
-def run(module, *arguments):
+def run(module, *arguments, **variables):
     command = [sys.executable, "-m", f"benchmarks.{module}", *map(str, arguments)]
-    environment = {**os.environ, "CUDA_VISIBLE_DEVICES": ""}
+    environment = {
+        **os.environ,
+        "CUDA_VISIBLE_DEVICES": "",
+        "FXFUSER_CHECK_BOUNDS": "",
+        "FXFUSER_VERIFY": "0",
+        **variables,
+    }
     return subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=600)
 
 
@@ -86,3 +92,12 @@ def test_the_check_sees_one_wrong_element_among_tiny_ones(dtype):
 def test_device_times_are_split_at_markers_and_survive_a_lost_event():
     events = [("a", 2.0)] * 9 + [("b", 1.0)] * 20 + [("marker", 1.0)] + [("a", 5.0)] * 10 + [("marker", 1.0)]
     assert times_between_markers(events, 10) == [{"a": 2.0, "b": 2.0}, {"a": 5.0}]
+
+
+@pytest.mark.parametrize(
+    ("module", "variable"),
+    [("kernels", "FXFUSER_CHECK_BOUNDS"), ("models", "FXFUSER_CHECK_BOUNDS"), ("calls", "FXFUSER_VERIFY")],
+)
+def test_nothing_is_timed_with_a_debugging_option_on(module, variable):
+    refused = run(module, **{variable: "1"})
+    assert refused.returncode == 1 and f"{variable} is set" in refused.stderr and not refused.stdout
