@@ -180,6 +180,11 @@ def without_torchs_cse() -> contextlib.AbstractContextManager[Any]:
     return aot_config.patch(cse=False)
 
 
+def is_tracing_backward() -> bool:
+    """Whether the op being traced is one of AOTAutograd's backward graph, which runs only after the forward has."""
+    return bool(fx.traceback.get_current_meta().get("in_grad_fn"))
+
+
 def decline_saved_buffers() -> None:
     """In a forward graph's compiler. AOTAutograd would let the backward overwrite them, and so refuse a second one."""
     if facts := _facts_of_forward():
