@@ -6,8 +6,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from fxfuser.decompositions.registry import aten, decomposes, is_empty, laid_out, widened
+from fxfuser.decompositions.registry import aten, checked, decomposes, is_empty, laid_out, widened
+from fxfuser.torch_internals import is_tracing_backward
 
 
 def _for_atomics(x: Tensor) -> Tensor:
@@ -36,6 +38,8 @@ def index_put(x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accum
 def _scatter(
     overload: Any, combines: bool, x: Tensor, dim: int, index: Tensor, source: Any, *args: Any, **kwargs: Any
 ) -> Any:
+    if not is_empty(index) and x.dim() and statically_known_true(x.shape[dim] == 0):
+        return NotImplemented  # No index is in range, and PyTorch says so.
     if is_empty(index) or is_empty(x):
         return (
             x.clone() if overload.overloadpacket is aten.index_fill else x.clone(memory_format=torch.contiguous_format)
@@ -78,13 +82,15 @@ def scatter_reduce(x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: s
 def embedding_backward(gradient: Tensor, indices: Tensor, rows: int, padding: int, by_frequency: bool) -> Any:
     if torch.are_deterministic_algorithms_enabled():
         return NotImplemented
-    terms = widened(gradient)
+    terms, places, is_checked = widened(gradient), indices, is_tracing_backward()
+    if not is_checked:  # Then padding may lie out of range, and `index_put` must not wrap the others.
+        places = checked(torch.where(indices != padding, indices, 0), rows)
     if by_frequency:
-        counts = terms.new_zeros(rows).index_put((indices,), terms.new_ones(()), accumulate=True)
-        terms = terms / counts[indices].unsqueeze(-1)
-    if padding >= 0:
+        counts = terms.new_zeros(rows).index_put((places,), (indices != padding).to(terms.dtype), accumulate=True)
+        terms = terms / counts[places].unsqueeze(-1)
+    if padding >= 0 or not is_checked:
         terms = torch.where((indices != padding).unsqueeze(-1), terms, 0)
-    return terms.new_zeros(rows, gradient.shape[-1]).index_put((indices,), terms, accumulate=True).to(gradient.dtype)
+    return terms.new_zeros(rows, gradient.shape[-1]).index_put((places,), terms, accumulate=True).to(gradient.dtype)
 
 
 def _pad_backward(reflects: bool, gradient: Tensor, x: Tensor, padding: Sequence[int]) -> Any:

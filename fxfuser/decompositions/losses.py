@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from fxfuser.decompositions.registry import along, aten, decomposes, widened
+from fxfuser.decompositions.registry import along, aten, checked, decomposes, widened
+from fxfuser.torch_internals import is_tracing_backward
 
 _NONE, _MEAN = 0, 1
 
@@ -40,6 +41,8 @@ def nll_loss_backward(
 ) -> Tensor:
     """A comparison and not a scatter, so that nothing of the logits' size has to be stored."""
     dim, counts, classes = _classes(x, target, ignored)
+    if not is_tracing_backward():  # Otherwise the forward has checked them.
+        classes = checked(classes, x.shape[dim])
     if reduction == _NONE and x.dim() > 1:
         gradient = gradient.unsqueeze(dim)
     gradient = -(gradient / total_weight if reduction == _MEAN else gradient)

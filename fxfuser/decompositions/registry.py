@@ -63,6 +63,11 @@ def laid_out(value: Tensor, model: Tensor, dtype: torch.dtype | None = None) -> 
     return aten.copy.default(wanted, value)
 
 
+def checked(indices: Tensor, size: int) -> Tensor:
+    """`indices`, by way of a lookup that fails unless they lie in `[0, size)`. In a kernel only the check is left."""
+    return torch.arange(size, device=indices.device).index_select(0, indices.flatten()).view(indices.shape)
+
+
 def along(vector: Tensor, dim: int, rank: int) -> Tensor:
     """`vector`, shaped to broadcast along one dimension of `rank`."""
     return vector.reshape(-1, *[1] * (rank - 1 - dim))

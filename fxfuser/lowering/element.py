@@ -86,6 +86,7 @@ class Element:
     def __init__(self, source: Source, op: Node, offset: Index, guard: Guard, layout: Layout) -> None:
         self.source, self.op, self.offset, self.guard = source, op, offset, guard
         self.dtype, self.layout = dtype_of(op), layout
+        self._checks: list[ir.CheckedIndex] = []
 
     @functools.cached_property
     def coordinates(self) -> list[Index]:
@@ -130,7 +131,21 @@ class Element:
             return value.index
         if wraps:
             value = ir.where(value < 0, value + size, value)
-        return Index.of(self.source.lookup(ir.CheckedIndex(value, size, self.guard), size))
+        self._checks.append(ir.CheckedIndex(value, size, self.guard))
+        return Index.of(self.source.lookup(self._checks[-1], size))
+
+    def with_checks(self, value: Value) -> Value:
+        """`value`, made to depend on each index of this op that no address holds.
+
+        The algebra drops an index into a dimension of size one or stride zero, or into a constant.
+        """
+        if not self._checks:
+            return value
+        reached = set(ir.postorder([value]))
+        valid = ir.all_of(check < check.size for check in self._checks if check not in reached)
+        if isinstance(value, ir.Scattered):
+            return ir.Scattered(value.kind, value.index, ir.where(valid, value.value, 0))
+        return ir.where(valid, value, 0)
 
     def scatter(self, kind: str, destination: Node, at: Sequence[Index], value: Value) -> Value:
         """Sends `value` to an element of `destination`. `kind` is "assign", or how it combines with what is there."""

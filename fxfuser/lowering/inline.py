@@ -81,7 +81,7 @@ class Inliner:
             self._path.append(request)
             op = OPS[base.target]
             element = Element(self, base, offset, guard, op.domain(base))
-            value = op.lower(element, *base.args, **base.kwargs).to(element.dtype)
+            value = element.with_checks(op.lower(element, *base.args, **base.kwargs).to(element.dtype))
             self._path.pop()
         if len(self.values) >= MOST_EVALUATIONS:
             raise Unsupported("the kernel would be too large to compile quickly")

@@ -77,8 +77,9 @@ def listed_along(element: Element, x: Node) -> list[Index]:
 def along_dim(element: Element, x: Node, dim: int, position: Value, wraps: bool = False) -> list[Index]:
     """This element's coordinates in `x`, but for `position` along `dim`."""
     at = listed_along(element, x)
+    found = element.lookup(position, x.layout.sizes[dim] if at else 1, wraps)
     if at:
-        at[dim] = element.lookup(position, x.layout.sizes[dim], wraps)
+        at[dim] = found
     return at
 
 
@@ -89,7 +90,9 @@ def gather(element: Element, x: Node, dim: int, indices: Node, sparse_grad: bool
 
 @op(aten.index_select.default, cost=MODERATE)
 def index_select(element: Element, x: Node, dim: int, indices: Node) -> Value:
-    if not x.layout.sizes:
-        return element.read(x)
-    position = read_indices(element, indices, [dim] * len(indices.layout.sizes))
+    if x.layout.sizes:
+        position = read_indices(element, indices, [dim] * len(indices.layout.sizes))
+    else:
+        _require_integers(indices)
+        position = element.read_at(indices, [ZERO] * len(indices.layout.sizes))
     return element.read_at(x, along_dim(element, x, dim, position))
