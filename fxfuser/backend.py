@@ -43,6 +43,7 @@ from fxfuser.torch_internals import (
     without_torchs_cse,
 )
 from fxfuser.tracing_faults import (
+    check_one_hots,
     keep_addcmul_whole,
     keep_channels_last,
     keep_copies,
@@ -75,6 +76,7 @@ def compile_module(
     must_be_dense = updated_and_returned_as_views(module)
     keep_copies(module)
     mask_index_fills(module)
+    check_one_hots(module)
     keep_strides(module)
     keep_addcmul_whole(module)
     keep_channels_last(module)

@@ -6,6 +6,7 @@ import torch
 from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
+from fxfuser.decompositions.registry import checked
 from fxfuser.rewrites.views import is_view
 from fxfuser.torch_internals import has_storage, memory_format_of, storage_identity, typical_value
 
@@ -119,6 +120,23 @@ def mask_index_fills(module: fx.GraphModule) -> None:
 
 
 _INDEX_FILLS = {"index_fill": _index_fill, "index_fill_": _index_fill_}
+
+
+def _one_hot(input: torch.Tensor, num_classes: int) -> torch.Tensor:
+    return (checked(input, num_classes).unsqueeze(-1) == torch.arange(num_classes, device=input.device)).long()
+
+
+def check_one_hots(module: fx.GraphModule) -> None:
+    """Torch 2.11 traces `one_hot` with no check of its classes, and 2.13 with checks that no kernel can hold."""
+    for part in [part for part in module.modules() if isinstance(part, fx.GraphModule)]:
+        for node in part.graph.find_nodes(op="call_function", target=torch.nn.functional.one_hot):
+            given = dict(zip(("input", "num_classes"), node.args, strict=False)) | node.kwargs
+            value, count = _value(given["input"]), given.get("num_classes")
+            count = count.meta.get("example_value") if isinstance(count, fx.Node) else count
+            is_plain = value is not None and value.dtype is torch.int64 and not hasattr(value, "__tensor_flatten__")
+            if is_plain and isinstance(count, (int, torch.SymInt)) and typical_value(count) > 0:
+                node.target = _one_hot
+                part.recompile()
 
 
 def keep_channels_last(module: fx.GraphModule) -> None:
