@@ -5,6 +5,7 @@ from torch import fx
 from fxfuser.rewrites.duplicates import merge_duplicates
 from fxfuser.rewrites.foreach import batch_foreach_ops
 from fxfuser.rewrites.matmuls import pad_matmuls, store_into_padding
+from fxfuser.rewrites.overflows import check_varying_numbers
 from fxfuser.rewrites.results import split_results
 from fxfuser.rewrites.scatters import scatter_in_place
 from fxfuser.rewrites.seeds import share_seeds
@@ -19,6 +20,7 @@ def rewritten(module: fx.GraphModule) -> fx.Graph:
     retrace_views(graph)
     inline_fill_values(graph, module)
     merge_duplicates(graph)
+    check_varying_numbers(graph)
     pad_matmuls(graph)
     narrow_updates(graph)
     scatter_in_place(graph)

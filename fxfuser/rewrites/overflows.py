@@ -1,0 +1,62 @@
+"""Checks at each call that a Python number which varies fits its tensor's dtype, wherever eager checks that."""
+
+import math
+from typing import Any
+
+import torch
+from torch import fx
+
+from fxfuser.rewrites.editing import insert
+from fxfuser.runtime.dtypes import FROM_TORCH
+from fxfuser.torch_internals import argument_names
+
+aten = torch.ops.aten
+
+# For each op, the arguments that eager converts to the result's dtype.
+_STORED = {
+    **dict.fromkeys((aten.full, aten.full_like, aten.new_full), ("fill_value",)),
+    **dict.fromkeys((aten.fill, aten.masked_fill, aten.constant_pad_nd, aten.scatter, aten.index_fill), ("value",)),
+    aten.scalar_tensor: ("s",),
+}
+# For 16-bit floats these are converted to float32.
+_COMPUTED_WITH = dict.fromkeys((aten.clamp, aten.clamp_min, aten.clamp_max), ("min", "max"))
+# Only beside integers. An optimizer's step would pay for each check, and no learning rate overflows float32.
+_FACTORS = dict.fromkeys((aten.add, aten.sub, aten.rsub, aten.index_add), ("alpha",))
+
+
+def fits(number: float, dtype: torch.dtype) -> bool:
+    """As in eager, a negative integer may wrap around into an unsigned type."""
+    if dtype.is_floating_point:
+        return not math.isfinite(number) or abs(number) <= torch.finfo(dtype).max
+    limits = torch.iinfo(dtype)
+    return (limits.min or -limits.max * isinstance(number, int)) <= number <= limits.max
+
+
+def check_varying_numbers(graph: fx.Graph) -> None:
+    """A constant needs no check here: an op with one that does not fit is left to PyTorch."""
+    checked: set[tuple[fx.Node, torch.dtype]] = set()
+    for node in list(graph.nodes):
+        for number, dtype in _conversions(node):
+            if (number, dtype) not in checked and _can_overflow(number.meta.get("val"), dtype):
+                checked.add((number, dtype))
+                message = f"value cannot be converted to type {dtype} without overflow"
+                insert(node, aten._assert_scalar.default, (insert(node, fits, (number, dtype), True), message), None)
+
+
+def _conversions(node: Any) -> list[tuple[fx.Node, torch.dtype]]:
+    packet: Any = getattr(node.target, "overloadpacket", None)
+    result = node.meta.get("val")
+    names = _STORED.get(packet) or _COMPUTED_WITH.get(packet) or _FACTORS.get(packet)
+    if not names or result.dtype not in FROM_TORCH or (packet in _FACTORS and result.is_floating_point()):
+        return []
+    dtype = result.dtype if packet in _STORED else FROM_TORCH[result.dtype].wide.torch
+    given = dict(zip(argument_names(node.target), node.args, strict=False)) | node.kwargs
+    return [(given[name], dtype) for name in names if isinstance(given.get(name), fx.Node)]
+
+
+def _can_overflow(value: Any, dtype: torch.dtype) -> bool:
+    if dtype in (torch.bool, torch.float64):
+        return False
+    if isinstance(value, torch.SymInt):
+        return not fits(torch.iinfo(torch.int64).max, dtype)
+    return isinstance(value, torch.SymFloat)
