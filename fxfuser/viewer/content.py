@@ -1,19 +1,13 @@
 """What the page shows of one graph, as JSON values."""
 
-import re
 from collections import Counter
-from pathlib import Path
 from typing import Any
 
-import torch
-
 from fxfuser.partition.graph import Kind, Node
+from fxfuser.partition.origins import user_line
 from fxfuser.partition.plan import Partition
 from fxfuser.report import GraphReport, PartitionReport, byte_count, op_name
 from fxfuser.viewer.folding import find_folds
-
-_FRAME = re.compile(r'File "(?P<file>.*)", line (?P<line>\d+), in .*(?:\n +(?!File ")(?P<code>.*))?')
-_TORCH_FOLDER = str(Path(torch.__file__).parent)
 
 
 def describe_graph(graph: GraphReport) -> dict[str, Any]:
@@ -58,7 +52,7 @@ def _type(node: Node) -> str:
 
 
 def _details(partition: Partition, report: PartitionReport) -> dict[str, Any]:
-    lines = dict.fromkeys(filter(None, map(_user_line, partition.nodes)))
+    lines = dict.fromkeys(filter(None, map(user_line, partition.nodes)))
     details: dict[str, Any] = {"kind": report.kind, "reasons": report.reasons, "lines": list(lines)}
     if report.kernel and (lowered := report.lowered):
         buffers = zip(lowered.kernel.parameters, lowered.buffers, strict=False)
@@ -70,12 +64,3 @@ def _details(partition: Partition, report: PartitionReport) -> dict[str, Any]:
         traffic = [[*row[:3], *(byte_count(count) if count else "" for count in row[3:])] for row in rows]
         details.update(name=report.kernel.name, source=report.kernel.source, traffic=traffic)
     return details
-
-
-def _user_line(node: Node) -> tuple[str, int, str] | None:
-    """The innermost frame outside torch itself that made `node`."""
-    frames = list(_FRAME.finditer(node.origin))
-    frame = next(
-        (f for f in reversed(frames) if not f["file"].startswith(_TORCH_FOLDER + "/")), frames[-1] if frames else None
-    )
-    return (frame["file"], int(frame["line"]), frame["code"] or "") if frame else None
