@@ -2,9 +2,19 @@
 
 from fxfuser import backend as _backend
 from fxfuser.explaining import explain
+from fxfuser.runtime.faults import KernelFault
 from fxfuser.runtime.kernel import KernelBuildError
 from fxfuser.runtime.notices import EmulatorWarning, FallbackWarning, ModeWarning
+from fxfuser.runtime.verifying import VerificationError
 
-__all__ = ["EmulatorWarning", "FallbackWarning", "KernelBuildError", "ModeWarning", "explain"]
+__all__ = [
+    "EmulatorWarning",
+    "FallbackWarning",
+    "KernelBuildError",
+    "KernelFault",
+    "ModeWarning",
+    "VerificationError",
+    "explain",
+]
 
 _backend.register()

@@ -23,6 +23,7 @@ class CompiledGraph:
     rules: KernelRules
     lowered: LoweredPlan
     executable: Executable
+    options: Options
 
 
 def kernel_rules(module: fx.GraphModule, strict: bool = True) -> KernelRules:
@@ -41,4 +42,4 @@ def compile_graph(module: fx.GraphModule, options: Options, role: str = "inferen
     for node in (node for node in plan.graph.nodes if node.reason.startswith(FAULT)):
         warn_once(FallbackWarning, f"fxfuser leaves {node.target} to PyTorch: {node.reason}")
     lowered = lower_plan(plan)
-    return CompiledGraph(role, plan, rules, lowered, Executable(lowered.program, options.strict, options.tunes))
+    return CompiledGraph(role, plan, rules, lowered, Executable(lowered.program, options), options)

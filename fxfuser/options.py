@@ -20,6 +20,10 @@ class Options:
     """Of a result that is used only through a slice, compute only that slice."""
     eager_random: bool = False
     """Leave dropout to PyTorch, so that it draws exactly what eager draws."""
+    check_bounds: bool = False
+    """Check each access that a kernel makes on a GPU."""
+    verify: bool = False
+    """Run each kernel's ops in eager too, and raise at the first that disagrees."""
     dump: str | None = None
     """A folder that gets the plan of every graph."""
     mode: str = "default"

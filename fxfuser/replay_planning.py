@@ -43,13 +43,13 @@ class ReplayPlanner:
 
     def replayed(self, run: Runner, graph: CompiledGraph, module: fx.GraphModule) -> Runner:
         """Must be called while AOTAutograd compiles `module`."""
-        if reason := _obstacle(module, graph.role):
+        if reason := "`verify` must wait for each kernel" if graph.options.verify else _obstacle(module, graph.role):
             say_why_not_replayed(reason)
             return run
         plan = self._plan(graph, module)
         launches = sum(partition.kind != "meta" for partition in graph.plan.partitions)
         # A replay is itself a launch, and its results are copied.
-        return Replayer(run, plan) if launches > 1 else run
+        return Replayer(run, plan, graph.options.check_bounds) if launches > 1 else run
 
     def _plan(self, graph: CompiledGraph, module: fx.GraphModule) -> ReplayPlan:
         placeholders, results = module.graph.find_nodes(op="placeholder"), _results(module)

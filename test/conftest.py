@@ -1,3 +1,5 @@
+import tempfile
+
 import pytest
 import torch
 
@@ -9,6 +11,7 @@ def fresh_and_strict(monkeypatch, tmp_path_factory):
     monkeypatch.setenv("FXFUSER_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "kernel cache"))
     for name in ("FXFUSER_SKIP_UNUSED", "FXFUSER_EAGER_RANDOM", "FXFUSER_DUMP", "FXFUSER_MODE"):
         monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path_factory.getbasetemp()))  # Reproducers go there.
     torch.compiler.reset()
     torch.manual_seed(0)
     # In torch 2.11, threads that call a function compiled with `dynamic=False` can leave this off for the process.

@@ -1,6 +1,12 @@
 """Helpers that the tests share."""
 
+import os
+import re
+import subprocess
+import sys
 import textwrap
+from dataclasses import replace
+from pathlib import Path
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -10,6 +16,7 @@ from torch.utils._pytree import tree_leaves
 from fxfuser.backend import compile_module
 from fxfuser.compiler import plan_graph
 from fxfuser.decompositions import decompositions
+from fxfuser.lowering import variants
 from fxfuser.lowering.kernel import lower_kernel
 from fxfuser.options import Options, read_options
 from fxfuser.report import Report
@@ -185,3 +192,23 @@ def handwritten(body, threads=32, blocks=1, cluster=1, dynamic_shared_bytes=0, *
         for name, t in buffers.items()
     )
     return Kernel("by_hand", source, parameters, threads, cluster, dynamic_shared_bytes), blocks, list(buffers.values())
+
+
+def plant(monkeypatch, old, new):
+    """From now on, kernels are generated with `new` in place of the first match of `old`."""
+    real = variants.lower_kernel
+
+    def lower_kernel(*arguments):
+        lowered = real(*arguments)
+        kernel = replace(lowered.kernel, source=re.sub(old, new, lowered.kernel.source, count=1))
+        return replace(lowered, variant=replace(lowered.variant, kernel=kernel))
+
+    monkeypatch.setattr(variants, "lower_kernel", lower_kernel)
+
+
+def run_reproducer(message, edit=str):
+    """Runs the script that `message` names in a new process, after `edit`."""
+    script = Path(re.search(r"This reproduces it: python (.*)", str(message))[1])
+    script.write_text(edit(script.read_text()))
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
+    return subprocess.run([sys.executable, script], env=environment, capture_output=True, text=True, timeout=300)

@@ -99,5 +99,5 @@ def test_device_times_are_split_at_markers_and_survive_a_lost_event():
     [("kernels", "FXFUSER_CHECK_BOUNDS"), ("models", "FXFUSER_CHECK_BOUNDS"), ("calls", "FXFUSER_VERIFY")],
 )
 def test_nothing_is_timed_with_a_debugging_option_on(module, variable):
-    refused = run(module, **{variable: "1"})
+    refused = run(module, *["--device", "cpu"] * (module != "calls"), **{variable: "1"})
     assert refused.returncode == 1 and f"{variable} is set" in refused.stderr and not refused.stdout

@@ -8,14 +8,15 @@ from typing import Any, NoReturn
 import torch
 from torch.fx.node import map_aggregate
 
+from fxfuser.lowering.provenance import provenance
 from fxfuser.lowering.variants import Variants, sizes_of
 from fxfuser.partition.donors import find_donors
 from fxfuser.partition.graph import Group, HostNumber, Kind, Node, in_program_order
-from fxfuser.partition.layout import TensorType
+from fxfuser.partition.layout import Layout, TensorType
 from fxfuser.partition.plan import Partition, Plan
 from fxfuser.runtime import buffers
 from fxfuser.runtime.overlap import overlap_check, refuse_offsets
-from fxfuser.runtime.program import Allocate, Call, Launch, Program, Ref, Step, View, without_unused
+from fxfuser.runtime.program import Allocate, Call, Launch, Program, Ref, Step, Stored, View, without_unused
 from fxfuser.runtime.recycling import with_recycled_buffers
 from fxfuser.sizes import Symbol, free_symbols, static
 from fxfuser.torch_internals import is_builtin
@@ -219,9 +220,18 @@ class _Lowering:
             frozenset(_references(loose)),
             _in_pytorch(group, args, fresh),
             lambda values: variants.candidates(values) if variants else [],
+            tuple(stored for store in group.stores for stored in _stored(*store)),
+            functools.partial(provenance, group, variants.general.buffers if variants else ()),
         )
         self.steps.append(launch)
         self.launches[partition] = launch, variants
+
+
+def _stored(op: Node, regions: Sequence[Layout]) -> list[Stored]:
+    if op.updates_in_place and op.parent:
+        return [Stored(op.name, Ref(op.parent.base.name), None)]
+    is_whole = op.tensor.batch or tuple(regions) == (op.footprint,)
+    return [Stored(op.name, Ref(op.name), region) for region in ([None] if is_whole else regions)]
 
 
 def _in_pytorch(group: Group, args: tuple[Ref, ...], fresh: list[Node]) -> Program:

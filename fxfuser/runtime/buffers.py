@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from fxfuser.runtime.primitives import VECTOR_BYTES
 from fxfuser.torch_internals import current_stream_handle, empty_on_current_gpu
 
 _tickets: dict[tuple[torch.device, int, int, int], torch.Tensor] = {}
@@ -24,6 +25,10 @@ def flattened(arguments: Sequence[Any]) -> list[Any]:
     return [
         item for argument in arguments for item in (argument if isinstance(argument, (list, tuple)) else [argument])
     ]
+
+
+def are_aligned(arguments: Sequence[Any]) -> bool:
+    return not any(tensor.data_ptr() % VECTOR_BYTES for tensor in flattened(arguments))
 
 
 def allocate(
@@ -54,15 +59,21 @@ def allocate_each(
     return [allocate(sizes, strides, 0, dtype, device) for sizes, strides in layouts]
 
 
+def apply_to_each(op: Callable[..., torch.Tensor], *args: Any, **kwargs: Any) -> list[torch.Tensor]:
+    """`op`, member by member of those of its arguments that are lists."""
+    count = next(len(arg) for arg in args if isinstance(arg, list))
+    return [op(*(arg[k] if isinstance(arg, list) else arg for arg in args), **kwargs) for k in range(count)]
+
+
 @functools.cache
 def for_each(op: Callable[..., torch.Tensor]) -> Callable[..., list[torch.Tensor]]:
-    """`op`, applied member by member to those of its arguments that are lists."""
+    return functools.partial(apply_to_each, op)
 
-    def for_each(*args: Any, **kwargs: Any) -> list[torch.Tensor]:
-        count = next(len(arg) for arg in args if isinstance(arg, list))
-        return [op(*(arg[k] if isinstance(arg, list) else arg for arg in args), **kwargs) for k in range(count)]
 
-    return for_each
+def tensor_on(
+    memory: torch.Tensor, dtype: torch.dtype, sizes: Sequence[int], strides: Sequence[int], offset: int
+) -> torch.Tensor:
+    return memory.new_empty(0, dtype=dtype).set_(memory.untyped_storage(), offset, sizes, strides)
 
 
 def tickets(count: int, which: int, device: torch.device) -> torch.Tensor:
@@ -76,6 +87,11 @@ def tickets(count: int, which: int, device: torch.device) -> torch.Tensor:
     if key not in kept:
         kept[key] = torch.zeros(count, dtype=torch.int32, device=device)
     return kept[key]
+
+
+def forget_tickets() -> None:
+    """A kernel that has had a fault may not have left its counters at zero."""
+    _tickets.clear()
 
 
 @contextlib.contextmanager

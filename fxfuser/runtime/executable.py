@@ -1,35 +1,32 @@
 """Turns a program into one flat Python function."""
 
-import keyword
-import re
-from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping
+from collections import defaultdict
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from fxfuser.options import Options
 from fxfuser.runtime import buffers
 from fxfuser.runtime.generated import define
 from fxfuser.runtime.launcher import Launcher, compile_ahead
 from fxfuser.runtime.program import Allocate, Call, Launch, Name, Program, Ref, Step, View, names_read, references
-from fxfuser.sizes import Symbol, Symbolic, formula
+from fxfuser.runtime.program_source import SourceWriter
+from fxfuser.sizes import Symbol
 from fxfuser.torch_internals import empty_on_current_gpu, reinterpret, without_python_layer
 
 
-class Executable:
+class Executable(SourceWriter):
     """`run` takes a list of arguments and empties it, so that each tensor is freed after its last use."""
 
-    def __init__(self, program: Program, strict: bool, tunes: bool = False) -> None:
-        self._strict, self._tunes = strict, tunes
+    def __init__(self, program: Program, options: Options) -> None:
+        super().__init__(reserved=("run", "arguments"))
+        self._options = options
         self._globals: dict[str, Any] = {}
-        self._variables: dict[Name, str] = {}
         self._objects: dict[int, str] = {}
-        self._taken = Counter(
-            {"run": 1, "arguments": 1, "slice": 1, "min": 1, "max": 1, **dict.fromkeys(keyword.kwlist, 1)}
-        )
         self.launchers: dict[Launch, Launcher] = {}
         self._gpu = next((s.device for s in program.steps if isinstance(s, Allocate) and s.device.type == "cuda"), None)
-        compile_ahead([step for step in program.steps if isinstance(step, Launch)], tunes)
+        compile_ahead([step for step in program.steps if isinstance(step, Launch)], options)
         for name, value in program.constants.items():
             self._globals[self._variable(name)] = value
         self.source = "\n    ".join(["def run(arguments):", *self._body(program)]) + "\n"
@@ -37,41 +34,15 @@ class Executable:
         if self._gpu and torch.cuda.device_count() > 1:
             self.run = _on_gpu(self.run, self._gpu.index)
 
-    def _fresh(self, hint: str) -> str:
-        """Names from the graph reach the source only as plain identifiers; other values, never."""
-        name = stem = re.sub(r"[^A-Za-z0-9_]|^(?=[0-9]|__|$)", "v", hint)
-        while self._taken[name]:
-            name = f"{stem}_{self._taken[stem]}"
-            self._taken[stem] += 1
-        self._taken[name] = 1
-        return name
-
-    def _variable(self, name: Name) -> str:
-        if name not in self._variables:
-            self._variables[name] = self._fresh(name.name if isinstance(name, Symbol) else name)
-        return self._variables[name]
-
-    def _global(self, value: Any, hint: str) -> str:
+    def _object(self, value: Any, hint: str) -> str:
+        """A global of the function, so that no text of the user's gets into its source."""
         if id(value) not in self._objects:
             self._objects[id(value)] = name = self._fresh(hint.replace(".", "_"))
             self._globals[name] = value
         return self._objects[id(value)]
 
-    def _text(self, value: Any) -> str:
-        if isinstance(value, Ref):
-            return self._variable(value.name)
-        if isinstance(value, Symbolic):
-            return formula(value, self._variable)
-        if value is None or type(value) in (bool, int):
-            return repr(value)
-        if isinstance(value, list):
-            return f"[{', '.join(map(self._text, value))}]"
-        if isinstance(value, tuple):
-            return f"({', '.join(map(self._text, value))}{',' * (len(value) == 1)})"
-        if isinstance(value, Mapping):
-            return f"{{{', '.join(f'{self._text(key)}: {self._text(item)}' for key, item in value.items())}}}"
-        hint = str(value).removeprefix("torch.") if isinstance(value, torch.dtype) else type(value).__name__
-        return self._global(value, hint)
+    def _call(self, function: Callable[..., Any], hint: str, /, *args: Any, **kwargs: Any) -> str:
+        return super()._call(without_python_layer(function), hint, *args, **kwargs)
 
     def _allocation(self, step: Allocate) -> str:
         dead, layout = step.recycles, (step.sizes, step.strides)
@@ -82,19 +53,11 @@ class Executable:
         text = self._variable(dead.result)
         if layout != (dead.sizes, dead.strides):
             text = self._call(reinterpret, "reinterpret", Ref(dead.result), *layout, 0)
-        return f"{self._global(buffers.poisoned, 'poisoned')}({text})" if step.device.type == "cpu" else text
-
-    def _call(self, function: Callable[..., Any], hint: str, /, *args: Any, **kwargs: Any) -> str:
-        arguments = [self._text(argument) for argument in args]
-        if all(re.fullmatch(r"[A-Za-z_]\w*", key, re.ASCII) and not keyword.iskeyword(key) for key in kwargs):
-            arguments += [f"{key}={self._text(value)}" for key, value in kwargs.items()]
-        else:
-            arguments.append(f"**{self._text(kwargs)}")
-        return f"{self._global(without_python_layer(function), hint)}({', '.join(arguments)})"
+        return f"{self._object(buffers.poisoned, 'poisoned')}({text})" if step.device.type == "cpu" else text
 
     def _statement(self, step: Step) -> str:
         if isinstance(step, Launch):
-            launcher = self.launchers[step] = Launcher(step, self._strict, self._tunes, lambda: self._fallback(step))
+            launcher = self.launchers[step] = Launcher(step, self._options, lambda: self._fallback(step))
             if not step.symbols:
                 return self._call(launcher.at(), step.name, *step.args)
             bound = self._call(launcher.at, step.name, *map(Ref, step.symbols))
@@ -108,7 +71,7 @@ class Executable:
         return value if isinstance(step, Call) and step.only_fills else f"{self._variable(step.result)} = {value}"
 
     def _fallback(self, launch: Launch) -> Callable[..., Any]:
-        run = Executable(launch.fallback, self._strict).run
+        run = Executable(launch.fallback, self._options).run
         return lambda *tensors: run([*tensors])
 
     def _body(self, program: Program) -> list[str]:

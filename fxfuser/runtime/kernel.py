@@ -7,6 +7,8 @@ from fxfuser.runtime.dtypes import DType
 from fxfuser.runtime.primitives import Number, PointerType, TableType
 from fxfuser.sizes import Size
 
+MOST_PARAMETER_BYTES = 32_764
+
 
 @dataclass(frozen=True)
 class Parameter:
@@ -18,6 +20,11 @@ class Parameter:
         """The type of the pointer that this is, or of those in its table."""
         held = self.type.entry if isinstance(self.type, TableType) else self.type
         return held if isinstance(held, PointerType) else None
+
+    @property
+    def words(self) -> int:
+        """Of 8 bytes each."""
+        return self.type.length if isinstance(self.type, TableType) else 1
 
 
 @dataclass(frozen=True)
@@ -36,6 +43,8 @@ class Kernel:
     dynamic_shared_bytes: int = 0
     register_limits: tuple[int, ...] = ()
     """For each thread, rising. The first that needs no spills applies, so that more blocks fit on the GPU."""
+    checks_bounds: bool = False
+    """The emulator always does."""
 
 
 class Scratch(NamedTuple):

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from fxfuser.runtime import buffers
+from fxfuser.runtime.faults import Explainer
 from fxfuser.runtime.generated import define
 from fxfuser.runtime.kernel import Variant
 from fxfuser.runtime.primitives import VECTOR_BYTES, TableType
@@ -16,8 +17,8 @@ from fxfuser.sizes import Symbol, evaluate
 
 # Takes a launch's `args`.
 Runner = Callable[..., object]
-# Takes the number of blocks, the tensors, and the numbers.
-Built = Callable[[int, Sequence[Any], Sequence[Any]], None]
+# Takes the number of blocks, the tensors, and the numbers. One that can raise a fault also takes an `Explainer`.
+Built = Callable[..., None]
 
 
 def launch_function(
@@ -27,6 +28,7 @@ def launch_function(
     values: Mapping[Symbol, int],
     checked: Sequence[int],
     if_misaligned: Callable[[], Runner],
+    explained: Explainer,
 ) -> Runner:
     """A call in which a tensor at a `checked` position is not aligned goes to `if_misaligned()`."""
     names: dict[str, Any] = {"blocks": evaluate(variant.blocks, values), "if_misaligned": if_misaligned}
@@ -46,7 +48,8 @@ def launch_function(
         else:
             names[f"get_scratch{k}"] = buffers.scratch(length, scratch.dtype.torch, launch.device)
         lines.append(f"scratch{k} = get_scratch{k}()")
-        tensors.append(f"scratch{k}")
+        names[f"length{k}"] = length  # Tickets come in lengths that are rounded up.
+        tensors.append(f"scratch{k}[:length{k}]")
         words.append(f"scratch{k}.data_ptr()")
 
     types: list[Any] = [parameter.type for parameter in parameters[len(tensors) :][: len(launch.numbers)]]
@@ -60,7 +63,8 @@ def launch_function(
     if inlined := getattr(built, "inlined", None):
         last, used = inlined(words)
     else:
-        last, used = [f"built(blocks, [{', '.join(tensors)}], [{', '.join(numbers)}])"], {"built": built}
+        last = [f"built(blocks, [{', '.join(tensors)}], [{', '.join(numbers)}], explained)"]
+        used = {"built": built, "explained": explained}
     body = "".join(f"        {line}\n" for line in (*lines, *last))
     header = f"def bind({', '.join([*names, *used])}):\n    def launch({', '.join(arguments)}):\n"
     return _binder(f"{header}{body}    return launch\n")(**names, **used)

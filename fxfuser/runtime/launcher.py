@@ -9,10 +9,11 @@ from typing import Any
 
 import torch
 
-from fxfuser.runtime import tuning
+from fxfuser.options import Options
+from fxfuser.runtime import buffers, diagnosis, tuning
 from fxfuser.runtime.building import build
 from fxfuser.runtime.kernel import Kernel, KernelBuildError, MissingRequirement, Parameter, Variant
-from fxfuser.runtime.launch_function import Built, Runner, launch_function
+from fxfuser.runtime.launch_function import Runner, launch_function
 from fxfuser.runtime.notices import FallbackWarning, ModeWarning, warn_once
 from fxfuser.runtime.primitives import TableType
 from fxfuser.runtime.program import Launch
@@ -35,7 +36,14 @@ def _contest(launch: Launch, default: Variant, values: dict[Symbol, int]) -> tun
     return None
 
 
-def compile_ahead(launches: Sequence[Launch], tunes: bool) -> None:
+def _as_built(variant: Variant, launch: Launch, options: Options) -> Variant:
+    """Checks take registers, so a checked kernel has no limit on them."""
+    if not (options.check_bounds and launch.device.type == "cuda"):
+        return variant
+    return replace(variant, kernel=replace(variant.kernel, checks_bounds=True, register_limits=()))
+
+
+def compile_ahead(launches: Sequence[Launch], options: Options) -> None:
     """Compiles, side by side, the kernels of a call at the traced sizes. That is the call that comes next."""
     by_device: dict[torch.device, list[Kernel]] = defaultdict(list)
     for launch in (launch for launch in launches if launch.device.type == "cuda"):
@@ -44,9 +52,9 @@ def compile_ahead(launches: Sequence[Launch], tunes: bool) -> None:
             values = {symbol: symbol.hint for symbol in launch.symbols}
             if is_traced and (variant := launch.choose(values)):
                 needed = [variant]
-                if tunes and (contest := _contest(launch, variant, values)):
+                if options.tunes and (contest := _contest(launch, variant, values)):
                     needed += [winner] if (winner := contest.known_winner()) else contest.candidates
-                by_device[launch.device] += [variant.kernel for variant in needed]
+                by_device[launch.device] += [_as_built(variant, launch, options).kernel for variant in needed]
     for device, kernels in by_device.items():
         with contextlib.suppress(Exception):
             from fxfuser.runtime.gpu.cubins import compile_together
@@ -65,9 +73,8 @@ def _unaligned(parameter: Parameter) -> Parameter:
 class Launcher:
     """Runs one launch. Its kernel for some sizes is built when `at` is first asked for them."""
 
-    def __init__(self, launch: Launch, strict: bool, tunes: bool, make_fallback: Callable[[], Runner]) -> None:
-        self._launch, self._strict, self._fallback = launch, strict, functools.cache(make_fallback)
-        self._tunes = tunes
+    def __init__(self, launch: Launch, options: Options, make_fallback: Callable[[], Runner]) -> None:
+        self._launch, self._options, self._fallback = launch, options, functools.cache(make_fallback)
         self.tuned_variant: Variant | None = None
         """When tuning, the kernel of the latest call."""
         self._latest: tuple[int, ...] | None = None
@@ -89,17 +96,18 @@ class Launcher:
         try:
             variant = self._launch.choose(values)
         except Exception as error:
-            return self._give_up("a kernel", error)
+            return self._give_up(None, values, error)
         if variant is None:
             return self._fallback()
         default = self._runner_of(variant, values)
-        return self._tuned(variant, default, values) if self._tunes and not self.failure else default
+        return self._tuned(variant, default, values) if self._options.tunes and not self.failure else default
 
     def _tuned(self, variant: Variant, runner: Runner, values: dict[Symbol, int]) -> Runner:
         """The default `variant` runs until a call comes on which the candidates can be timed."""
 
-        def runner_of(candidate: Variant) -> Runner:
-            return self._with_arguments(build(candidate.kernel, self._launch.device), candidate, values)
+        def runner_of(candidate: Variant, is_timed: bool) -> Runner:
+            """The checks must not decide which kernel wins."""
+            return self._built(candidate, values, replace(self._options, verify=False) if not is_timed else Options())
 
         @contextlib.contextmanager
         def keeping_the_default() -> Iterator[None]:
@@ -121,7 +129,7 @@ class Launcher:
                 contest = None
                 with keeping_the_default():
                     winner = pending.winner(args, runner_of, _report_on_tuning)
-                    runner, variant = runner_of(winner), winner
+                    runner, variant = self._built(winner, values, self._options), winner
             self.tuned_variant = variant
             return runner(*args)
 
@@ -129,25 +137,36 @@ class Launcher:
 
     def _runner_of(self, variant: Variant, values: dict[Symbol, int]) -> Runner:
         try:
-            return self._with_arguments(build(variant.kernel, self._launch.device), variant, values)
+            return self._built(variant, values, self._options)
         except Exception as error:
-            return self._give_up(variant.kernel.name, error)
+            return self._give_up(_as_built(variant, self._launch, self._options), values, error)
 
-    def _give_up(self, name: str, error: Exception) -> Runner:
-        self.failure = str(error) if isinstance(error, MissingRequirement) else f"{type(error).__name__}: {error}"
-        if self._strict:
+    def _give_up(self, variant: Variant | None, values: dict[Symbol, int], error: Exception) -> Runner:
+        is_the_machine = isinstance(error, MissingRequirement)
+        self.failure = str(error) if is_the_machine else f"{type(error).__name__}: {error}"
+        if self._options.strict:
+            name = variant.kernel.name if variant else "a kernel"
             raise KernelBuildError(f"fxfuser could not build {name}: {self.failure}") from error
-        warn_once(FallbackWarning, f"fxfuser could not build a kernel, so its ops run in PyTorch. {self.failure}")
+        if not is_the_machine:
+            return diagnosis.reporting_failure(self._launch, variant, values, self.failure, self._fallback())
+        warn_once(FallbackWarning, f"{diagnosis.CANNOT_BUILD} {self.failure}")
         return self._fallback()
 
-    def _with_arguments(self, built: Built, variant: Variant, values: dict[Symbol, int]) -> Runner:
-        launch, parameters = self._launch, variant.kernel.parameters
-        pointers = ((k, parameters[k].pointer) for k, ref in enumerate(launch.tensors) if ref in launch.borrowed)
+    def _built(self, variant: Variant, values: dict[Symbol, int], options: Options) -> Runner:
+        launch, variant = self._launch, _as_built(variant, self._launch, options)
+        kernel = variant.kernel
+        pointers = ((k, kernel.parameters[k].pointer) for k, ref in enumerate(launch.tensors) if ref in launch.borrowed)
         checked = [k for k, pointer in pointers if pointer and pointer.aligned]
 
         @functools.cache
         def if_misaligned() -> Runner:
-            loose = tuple(_unaligned(p) if k in checked else p for k, p in enumerate(parameters))
-            return self._runner_of(replace(variant, kernel=replace(variant.kernel, parameters=loose)), values)
+            loose = tuple(_unaligned(p) if k in checked else p for k, p in enumerate(kernel.parameters))
+            return self._runner_of(replace(variant, kernel=replace(kernel, parameters=loose)), values)
 
-        return launch_function(launch, built, variant, values, checked, if_misaligned)
+        explained = functools.partial(diagnosis.explained, launch, kernel)
+        run = launch_function(launch, build(kernel, launch.device), variant, values, checked, if_misaligned, explained)
+        if not options.verify:
+            return run
+        verified = diagnosis.verified(launch, variant, values, run, self._fallback())
+        # A misaligned call goes on to another build, and it is that one which a reproducer must hold.
+        return lambda *args: (verified if buffers.are_aligned([args[k] for k in checked]) else run)(*args)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -55,6 +55,30 @@ class View:
     offset: Size
 
 
+class Stored(NamedTuple):
+    """What a launch writes for the op `name`."""
+
+    name: str
+    buffer: Ref
+    region: tuple[tuple[Size, ...], tuple[Size, ...], Size] | None
+    """Sizes, strides and offset, unless all of the buffer is defined afterwards."""
+
+
+class TensorOrigin(NamedTuple):
+    description: str
+    lines: tuple[str, ...]
+    """Those that read or write it in this launch."""
+
+
+class Provenance(NamedTuple):
+    """A launch in the terms of the user's program."""
+
+    tensors: tuple[TensorOrigin, ...]
+    lines: Mapping[str, str]
+    """By the name of an op."""
+    indexing_lines: tuple[str, ...]
+
+
 @dataclass(frozen=True, eq=False)
 class Launch:
     """`args` begins with `tensors`, `numbers` and `symbols`. `fallback` takes them all, and writes the same results."""
@@ -72,6 +96,8 @@ class Launch:
     fallback: "Program"
     candidates: Callable[[Mapping[Symbol, int]], list[Variant]]
     """What `choose` gives, and other kernels that do the same work."""
+    stores: tuple[Stored, ...]
+    provenance: Callable[[], Provenance]
 
 
 Step = Call | Allocate | View | Launch

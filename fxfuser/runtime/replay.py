@@ -41,8 +41,9 @@ def _unboxed(number: Any) -> Any:
 class Replayer:
     """A kind of call runs plainly once, which builds its kernels and libraries' handles, and is recorded next time."""
 
-    def __init__(self, run: Runner, plan: ReplayPlan) -> None:
+    def __init__(self, run: Runner, plan: ReplayPlan, checks_bounds: bool) -> None:
         self._run, self._plan, self._recorder = run, plan, recorder_on(plan.device)
+        self._checks_bounds = checks_bounds and plan.device.type == "cuda"
         self._recordings: dict[Hashable, list[Recording]] = {}
         self._seen: dict[Hashable, list[int]] = {}
         """For a kind of call and a thread, where the loose arguments last lay."""
@@ -69,7 +70,10 @@ class Replayer:
             self._calls += 1
             if recording := self._free_recording(kind, arguments) or self._new_recording(kind, arguments):
                 recording.last_call = self._calls
-                return recording.replay(arguments)
+                results = recording.replay(arguments)
+                if self._checks_bounds:
+                    self._raise_any_fault()
+                return results
         addresses = [arguments[k].data_ptr() for k in self._plan.loose]
         results = self._run(arguments)
         with _lock:
@@ -84,6 +88,11 @@ class Replayer:
         elif is_full:
             say_why_not_replayed("its sizes, its integers or the addresses of what it updates keep changing")
         return results
+
+    def _raise_any_fault(self) -> None:
+        from fxfuser.runtime.gpu.checked_launch import raise_fault_of_graphs
+
+        raise_fault_of_graphs(self._plan.device.index)
 
     def _kind_of(self, arguments: Sequence[Any]) -> Hashable:
         """All that a recording takes for granted, but for floats and the addresses of loose arguments."""

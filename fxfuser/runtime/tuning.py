@@ -11,9 +11,11 @@ import torch
 from fxfuser.runtime import buffers
 from fxfuser.runtime.kernel import Kernel, Variant
 from fxfuser.runtime.launch_function import Runner
-from fxfuser.runtime.primitives import VECTOR_BYTES
 from fxfuser.runtime.program import Launch
 from fxfuser.sizes import Symbol
+
+# Takes a candidate, and whether its runs are timed.
+RunnerOf = Callable[[Variant, bool], Runner]
 
 _LEAST_GAIN = 0.02
 _REMEMBERED_LAUNCHES = 4096
@@ -78,12 +80,9 @@ class Contest:
 
     def can_run(self, args: Sequence[Any]) -> bool:
         """A capture cannot be timed, and misaligned tensors would run other builds."""
-        tensors = buffers.flattened(args[: len(self._launch.tensors)])
-        return not (self._gpu.is_capturing() or any(tensor.data_ptr() % VECTOR_BYTES for tensor in tensors))
+        return not self._gpu.is_capturing() and buffers.are_aligned(args[: len(self._launch.tensors)])
 
-    def winner(
-        self, args: Sequence[Any], runner_of: Callable[[Variant], Runner], report: Callable[[str], None]
-    ) -> Variant:
+    def winner(self, args: Sequence[Any], runner_of: RunnerOf, report: Callable[[str], None]) -> Variant:
         from fxfuser.runtime.gpu import cache
 
         with _lock:
@@ -97,23 +96,21 @@ class Contest:
             cache.store(self._key, self._gpu.capability, str(position).encode())
             return self.candidates[position]
 
-    def _times(
-        self, args: Sequence[Any], runner_of: Callable[[Variant], Runner], report: Callable[[str], None]
-    ) -> dict[int, float]:
+    def _times(self, args: Sequence[Any], runner_of: RunnerOf, report: Callable[[str], None]) -> dict[int, float]:
         kernel = self.candidates[0].kernel
         expected, trial = (_Trial(self._launch, kernel, args) for _ in range(2))
         floats = [t.itemsize for t in buffers.flattened(args[: len(self._launch.tensors)]) if t.is_floating_point()]
-        tolerance, default = _TOLERANCE[min(floats, default=4)], runner_of(self.candidates[0])
-        expected.run_afresh(default)
-        runners = {0: default}
+        tolerance = _TOLERANCE[min(floats, default=4)]
+        expected.run_afresh(runner_of(self.candidates[0], False))
+        runners = {0: runner_of(self.candidates[0], True)}
         for position, variant in enumerate(self.candidates[1:], 1):
             try:
-                trial.run_afresh(runner := runner_of(variant))
+                trial.run_afresh(runner_of(variant, False))
             except Exception as error:
                 report(f"drops a candidate for {kernel.name}, which failed with {type(error).__name__}: {error}")
                 continue
             if all(_agree(*pair, tolerance) for pair in zip(trial.written, expected.written, strict=True)):
-                runners[position] = runner
+                runners[position] = runner_of(variant, True)
             else:
                 report(f"drops a candidate for {kernel.name}, whose results differ from the default kernel's")
         del expected

@@ -162,7 +162,7 @@ def test_the_launch_that_a_gpu_gets_packs_each_kind_of_argument(monkeypatch):
         )
         return loaded
 
-    for name in ("cubin_of", "_primary_context", "_checked"):
+    for name in ("cubin_of", "_primary_context", "result_of"):
         monkeypatch.setattr(driver, name, lambda *arguments: None)
     for name in ("cuCtxPushCurrent", "cuCtxPopCurrent", "cuModuleLoadData", "cuModuleGetFunction"):
         monkeypatch.setattr(driver.driver, name, lambda *arguments: (0,))

@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from fxfuser.runtime.emulator import EmulatedKernel, KernelFault, record_traffic
+from fxfuser import KernelFault
+from fxfuser.runtime.emulator import EmulatedKernel, record_traffic
 
 from support import handwritten
 
@@ -59,13 +60,13 @@ def test_barriers_order_an_exchange():
 
 def test_a_missing_barrier_before_a_load_is_caught():
     with pytest.raises(
-        KernelFault, match=r"race: load of shared\[63\] .* no barrier after the store in block 0, thread 63"
+        KernelFault, match=r"race: load of table\[63\] .* no barrier after the store in block 0, thread 63"
     ):
         exchange(after_store="")
 
 
 def test_a_missing_barrier_before_a_store_is_caught():
-    with pytest.raises(KernelFault, match=r"race: store of shared.* no barrier after the load"):
+    with pytest.raises(KernelFault, match=r"race: store of table.* no barrier after the load"):
         exchange(after_load="")
 
 
@@ -123,8 +124,8 @@ def test_the_blocks_of_a_cluster_exchange_values():
     ("fault", "problem"),
     [
         ({"first": "barrier()"}, "may not have started"),
-        ({"second": "wait_for_cluster_start()"}, "race: load of shared"),
-        ({"second": "barrier()"}, "race: load of shared"),
+        ({"second": "wait_for_cluster_start()"}, "race: load of table"),
+        ({"second": "barrier()"}, "race: load of table"),
         ({"second": "if block == 0: cluster_barrier()"}, "only some blocks"),
         ({"peers": 3}, "has no block 2"),
     ],

@@ -15,7 +15,8 @@ from fxfuser.runtime.buffers import extent
 from fxfuser.runtime.dtypes import DType
 from fxfuser.runtime.emulator.arithmetic import Array, numpy_type
 from fxfuser.runtime.emulator.machine import Machine, Table, Tile
-from fxfuser.runtime.emulator.memory import Clock, KernelFault, Memory
+from fxfuser.runtime.emulator.memory import Clock, Memory
+from fxfuser.runtime.faults import Explainer, KernelFault, add_statement, unexplained
 from fxfuser.runtime.kernel import Kernel
 from fxfuser.runtime.primitives import CONSTANTS, RULES, PointerType, TableType, TileType
 
@@ -47,7 +48,15 @@ class EmulatedKernel:
         assert isinstance(function, ast.FunctionDef)
         self._body = self._sequence(function.body)
 
-    def __call__(self, blocks: int, tensors: Sequence[Any], numbers: Sequence[Any] = ()) -> None:
+    def __call__(
+        self, blocks: int, tensors: Sequence[Any], numbers: Sequence[Any] = (), explained: Explainer = unexplained
+    ) -> None:
+        try:
+            self._launch(blocks, tensors, numbers)
+        except (KernelFault, IndexError) as fault:
+            raise explained(fault).with_traceback(None) from None
+
+    def _launch(self, blocks: int, tensors: Sequence[Any], numbers: Sequence[Any]) -> None:
         kernel, traffic = self._kernel, _traffic.get()
         clock = Clock(blocks, kernel.threads, kernel.cluster)
         arguments: _Variables = {}
@@ -55,9 +64,10 @@ class EmulatedKernel:
         for parameter, argument in zip(kernel.parameters, (*tensors, *numbers), strict=True):
             name, type, is_table = parameter.name, parameter.type, isinstance(parameter.type, TableType)
             if pointer := parameter.pointer:
-                memories[name] = [_memory(name, pointer, t, clock) for t in (argument if is_table else [argument])]
+                members = {f"{name}[{k}]": t for k, t in enumerate(argument)} if is_table else {name: argument}
+                memories[name] = [_memory(member, pointer, tensor, clock) for member, tensor in members.items()]
                 argument = memories[name] if is_table else memories[name][0]
-            arguments[name] = Table(type, argument) if isinstance(type, TableType) else argument
+            arguments[name] = Table(name, type, argument) if isinstance(type, TableType) else argument
         for memory in itertools.chain(*memories.values()) if traffic is not None else ():
             memory.touched = {verb: np.zeros(memory.extent, np.bool_) for verb in ("load", "store")}
         # Blocks that take pointers from tables cannot share a batch.
@@ -86,14 +96,16 @@ class EmulatedKernel:
         if isinstance(node, ast.For):
             return self._loop(node)
         code = compile(ast.Module([node], []), self._kernel.name, "exec")
+        target = ast.unparse(node.targets[0]) if isinstance(node, ast.Assign) else ""
 
         def run(machine: Machine, variables: _Variables) -> None:
             try:
                 exec(code, variables)
-            except KernelFault as fault:
-                raise KernelFault(
-                    f"{fault}\n  in {self._kernel.name}, line {node.lineno}: {ast.unparse(node)}"
-                ) from None
+            except (KernelFault, IndexError) as fault:
+                add_statement(fault, self._kernel, node.lineno)
+                raise
+            if isinstance(memory := variables.get(target), Memory) and memory.type.shared:
+                memory.name = target
 
         return run
 

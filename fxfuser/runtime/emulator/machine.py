@@ -9,7 +9,8 @@ import numpy as np
 
 from fxfuser.runtime.dtypes import DType
 from fxfuser.runtime.emulator.arithmetic import FUNCTIONS, Array, convert, numpy_type, philox
-from fxfuser.runtime.emulator.memory import Access, Clock, KernelFault, Memory
+from fxfuser.runtime.emulator.memory import Access, Clock, Memory
+from fxfuser.runtime.faults import KernelFault, bad_index, out_of_bounds, thread_name
 from fxfuser.runtime.primitives import (
     COMBINERS,
     COMPARISONS,
@@ -36,6 +37,7 @@ class Tile:
 
 
 class Table(NamedTuple):
+    name: str
     type: TableType
     entries: Sequence[Any]
 
@@ -85,7 +87,7 @@ class Machine:
     def __init__(self, clock: Clock, blocks: Array, dynamic_shared_bytes: int) -> None:
         self.clock, self._dynamic_shared_bytes = clock, dynamic_shared_bytes
         self.blocks = blocks
-        self._batch_size = len(blocks)
+        self._batch_size, self._primitive = len(blocks), ""
         self._threads = np.arange(clock.threads, dtype=np.int32).reshape(1, -1, 1, 1)
 
     def run(self, name: str, *arguments: Any) -> Tile | Memory | None:
@@ -94,6 +96,7 @@ class Machine:
             return _elementwise(name, *arguments)
         if name in DType.__members__:
             return Tile(result.dtype, _array(arguments[0], result.dtype))
+        self._primitive = name
         body = getattr(self, name)(result, *arguments)
         return Tile(result.dtype, body) if isinstance(result, TileType) else body
 
@@ -128,9 +131,11 @@ class Machine:
 
     def _access(self, memory: Memory, index: Operand, width: int, mask: Operand) -> tuple[Access, Array]:
         starts, live = _array(index, DType.i64), _array(mask, DType.boolean)
+        access, spread_mask = self._select(starts + np.arange(width), live)
+        memory.check_bounds(self._primitive, access)
         if width > 1:
             memory.check_alignment(self._select(starts, np.logical_or.reduce(live, axis=3, keepdims=True))[0], width)
-        return self._select(starts + np.arange(width), live)
+        return access, spread_mask
 
     def load(self, result: TileType, memory: Memory, index: Operand, width: int = 1, mask: Operand = True) -> Array:
         access, live = self._access(memory, index, width, mask)
@@ -139,7 +144,7 @@ class Machine:
         return values
 
     def prefetch(self, result: None, memory: Memory, index: Operand, mask: Operand = True) -> None:
-        memory.locate("prefetch", self._access(memory, index, 1, mask)[0])
+        self._access(memory, index, 1, mask)
 
     def store(
         self, result: None, memory: Memory, index: Operand, value: Operand, width: int = 1, mask: Operand = True
@@ -156,10 +161,10 @@ class Machine:
 
     def entry(self, result: TileType | PointerType, table: Table, position: Tile) -> Array | Memory:
         first = int(position.array.flat[0])
-        if (position.array != first).any() or first >= table.type.length:
-            raise KernelFault(
-                f"expected one position in a table of {table.type.length}, got {np.unique(position.array)}"
-            )
+        if (position.array != first).any():
+            raise KernelFault(f"expected one position in {table.name}, got {np.unique(position.array)}")
+        if first >= table.type.length:
+            raise out_of_bounds("entry", table.name, first, table.type.length, thread_name(self.blocks[0], 0))
         found = table.entries[first]
         return found if isinstance(found, Memory) else _array(found, result.dtype)
 
@@ -171,8 +176,9 @@ class Machine:
 
     def check_index(self, result: TileType, index: Tile, size: int, mask: Operand = True) -> Array:
         values, live = np.broadcast_arrays(index.array, _array(mask, DType.boolean))
-        if (live & ((values < 0) | (values >= size))).any():
-            raise IndexError(f"index out of range for a dimension of size {size}")
+        if (outside := live & ((values < 0) | (values >= size))).any():
+            culprits, _ = self._select(values, outside)
+            raise bad_index(culprits.elements[0], size, self.clock.describe(culprits.threads[0]))
         return values
 
     def shared(self, result: PointerType, dtype: str, count: int, first_byte: int | None = None) -> Memory:

@@ -9,14 +9,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from fxfuser.runtime.emulator.arithmetic import Array
+from fxfuser.runtime.faults import KernelFault, bad_access, out_of_bounds, thread_name
 from fxfuser.runtime.primitives import PointerType
 
 _NOBODY, _ANYBODY = -1, -2
 _COMBINERS = {"sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum}
-
-
-class KernelFault(RuntimeError):
-    """A kernel made an access that would be undefined on a GPU."""
 
 
 class Clock:
@@ -91,7 +88,7 @@ class Clock:
         )
 
     def describe(self, thread: int) -> str:
-        return "a scatter" if thread == _ANYBODY else "block {}, thread {}".format(*divmod(int(thread), self.threads))
+        return "a scatter" if thread == _ANYBODY else thread_name(*divmod(int(thread), self.threads))
 
 
 @dataclass(frozen=True)
@@ -118,7 +115,7 @@ class Memory:
         if faulty.any():
             first = int(np.argmax(faulty))
             who = self.clock.describe(access.threads[first])
-            raise KernelFault(f"{problem} {self.name}[{access.elements[first]}] in {who}{detail}")
+            raise bad_access(problem, self.name, access.elements[first], who, detail)
 
     def check_alignment(self, starts: Access, width: int) -> None:
         size = self.type.vector_bytes(width)
@@ -127,9 +124,14 @@ class Memory:
         misaligned = (origin + starts.elements) * self.data.itemsize % size != 0
         self._refuse(f"misaligned {size}-byte access to", misaligned, starts)
 
-    def locate(self, verb: str, access: Access) -> Array:
+    def check_bounds(self, primitive: str, access: Access) -> None:
         outside = (access.elements < 0) | (access.elements >= self.extent)
-        self._refuse(f"out-of-bounds {verb} of", outside, access, f": the extent is {self.extent}")
+        if outside.any():
+            first = int(np.argmax(outside))
+            thread = self.clock.describe(access.threads[first])
+            raise out_of_bounds(primitive, self.name, access.elements[first], self.extent, thread)
+
+    def _locate(self, verb: str, access: Access) -> Array:
         if verb in self.touched:
             self.touched[verb][access.elements] = True
         if self.type.shared:
@@ -144,7 +146,7 @@ class Memory:
             self._refuse(f"race: {verb} of", racing, access, f" has no barrier after the {other_verb} in {rival}")
 
     def read(self, access: Access) -> Array:
-        places, threads = self.locate("load", access), access.threads
+        places, threads = self._locate("load", access), access.threads
         if self.type.writable:
             writers = self._writer[places]
             if self.type.shared:
@@ -164,7 +166,7 @@ class Memory:
         return self.clock.ordered(first, when, threads) & self.clock.ordered(last, when, threads)
 
     def write(self, access: Access, values: Array) -> None:
-        places = self.locate("store", access)
+        places = self._locate("store", access)
         self._check_order("store", access, self._writer[places], self._written_at[places], "store")
         for readers in (self._first_reader, self._last_reader):
             self._check_order("store", access, readers[places], self._read_at[places], "load")
@@ -175,7 +177,7 @@ class Memory:
 
     def scatter(self, kind: str, access: Access, values: Array) -> None:
         """Scatters may meet one another. A plain access before or after one is a race, whichever thread makes it."""
-        places = self.locate("store", access)
+        places = self._locate("store", access)
         writers = np.where(self._writer[places] == _ANYBODY, _NOBODY, self._writer[places])
         self._check_order("scatter", access, writers, self._written_at[places], "store")
         for readers in (self._first_reader, self._last_reader):
@@ -187,7 +189,7 @@ class Memory:
             _COMBINERS[kind].at(self.data, places, values)
 
     def take_ticket(self, access: Access, tickets: int) -> Array:
-        places = self.locate("atomic", access)
+        places = self._locate("atomic", access)
         taken = np.empty(len(places), np.uint32)
         for position, (place, thread) in enumerate(zip(places, access.threads, strict=True)):
             taken[position] = self.data[place]
@@ -196,7 +198,7 @@ class Memory:
         return taken
 
     def all_taken(self, access: Access) -> Array:
-        places = self.locate("atomic", access)
+        places = self._locate("atomic", access)
         answers = self.data[places] == 0
         self.clock.see_counter(
             access.threads[answers] // self.clock.threads, self.data.ctypes.data + 4 * places[answers]

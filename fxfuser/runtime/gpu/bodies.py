@@ -36,6 +36,8 @@ _WORDS = {1: "u8", 2: "u16", 4: "b32", 8: "v2.b32", 16: "v4.b32"}
 class Address:
     type: PointerType
     value: ir.Value
+    tag: ir.Value | None = None
+    """Under `check_bounds`: a tensor's slot, or the extent of shared memory."""
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,7 @@ class Scalar(Registers):
 
 
 @dataclass(frozen=True)
-class _Access:
+class Access:
     """One instruction's worth of a tile: `count` elements from `position`, if `enabled`."""
 
     position: int
@@ -118,7 +120,7 @@ class Bodies(Assembler):
 
     def _accesses(
         self, pointer: Address, shape: TileType, index: Registers, width: Scalar | None, mask: Registers | None
-    ) -> Iterator[_Access]:
+    ) -> Iterator[Access]:
         builder, itemsize = self.builder, pointer.type.dtype.itemsize
         lanes = width.literal if width else 1
         count = pointer.type.vector_bytes(lanes) // itemsize
@@ -128,17 +130,20 @@ class Bodies(Assembler):
             address = builder.add(start, I64(lane % lanes * itemsize))
             position = chunk * shape.lanes + lane
             if mask is None or mask.type.lanes == 1 or count == 1:
-                yield _Access(position, count, address, mask.at(chunk, lane) if mask else None)
+                yield Access(position, count, address, mask.at(chunk, lane) if mask else None)
                 continue
             # A vector that the mask cuts through moves lane by lane.
             live = [mask.at(chunk, lane + step) for step in range(count)]
             whole = functools.reduce(builder.and_, live)
-            yield _Access(position, count, address, whole)
+            yield Access(position, count, address, whole)
             cut = builder.xor(whole, BIT(1))
             for step in range(count):
-                yield _Access(
+                yield Access(
                     position + step, 1, builder.add(address, I64(step * itemsize)), builder.and_(live[step], cut)
                 )
+
+    def _writes(self, pointer: Address, *place: Any) -> Iterator[Access]:
+        return self._accesses(pointer, *place)
 
     def _predicated(
         self, instruction: str, results: int, enabled: ir.Value | None, *arguments: ir.Value
@@ -189,7 +194,7 @@ class Bodies(Assembler):
         shape = broadcast(dtype, index.type, TileType(dtype, 1, width.literal if width else 1), (mask or index).type)
         values = self.convert(value, dtype).broadcast(shape)
         space = "shared" if pointer.type.shared else "global"
-        for access in self._accesses(pointer, shape, index, width, mask):
+        for access in self._writes(pointer, shape, index, width, mask):
             words = self.pack(values[access.position : access.position + access.count], dtype)
             instruction = f"st.{space}.{_WORDS[access.count * dtype.itemsize]} [$0], {_operands(1, len(words))};"
             self._predicated(instruction, 0, access.enabled, access.address, *words)
@@ -214,8 +219,8 @@ class Bodies(Assembler):
         if kind == "assign":
             self.store(None, pointer, index, value, width, mask)
             return
-        values, one_by_one = value.broadcast(shape), Address(replace(pointer.type, aligned=False), pointer.value)
-        for access in self._accesses(one_by_one, shape, index, width, mask):
+        values, one_by_one = value.broadcast(shape), replace(pointer, type=replace(pointer.type, aligned=False))
+        for access in self._writes(one_by_one, shape, index, width, mask):
             operand = values[access.position]
             if kind == "sum" or (kind != "prod" and dtype.is_integer):
                 suffix = dtype.name.replace("i", "u" if kind == "sum" else "s")
@@ -224,7 +229,7 @@ class Bodies(Assembler):
             else:
                 self._compare_and_swap(kind, access, Registers(TileType(dtype), [operand]))
 
-    def _compare_and_swap(self, kind: str, access: _Access, operand: Registers) -> None:
+    def _compare_and_swap(self, kind: str, access: Access, operand: Registers) -> None:
         """Combines `operand` into memory, and tries again if another thread got there in between."""
         builder, dtype = self.builder, operand.type.dtype
         word = ir.IntType(dtype.bits)

@@ -12,13 +12,15 @@ import torch
 from cuda.bindings import driver
 
 from fxfuser.runtime.buffers import flattened
+from fxfuser.runtime.dtypes import DType
 from fxfuser.runtime.gpu.cubins import cubin_of
-from fxfuser.runtime.kernel import Kernel
-from fxfuser.runtime.primitives import PORTABLE_CLUSTER, Number, TableType
+from fxfuser.runtime.kernel import Kernel, Parameter
+from fxfuser.runtime.launch_function import Built
+from fxfuser.runtime.primitives import PORTABLE_CLUSTER, Number
 from fxfuser.torch_internals import current_stream_handle
 
 
-def _checked(status: Any, *results: Any) -> Any:
+def result_of(status: Any, *results: Any) -> Any:
     if status:
         raise RuntimeError(f"CUDA driver error: {driver.cuGetErrorString(status)[1].decode()} ({status.name})")
     return results[0] if results else None
@@ -27,35 +29,35 @@ def _checked(status: Any, *results: Any) -> Any:
 @functools.cache
 def _primary_context(device_index: int) -> Any:
     torch.cuda.init()
-    return _checked(*driver.cuDevicePrimaryCtxRetain(_checked(*driver.cuDeviceGet(device_index))))
+    return result_of(*driver.cuDevicePrimaryCtxRetain(result_of(*driver.cuDeviceGet(device_index))))
 
 
-class _InContext:
+class InContext:
     """Makes a device's context current in this thread, and then restores the one before."""
 
     def __init__(self, device_index: int) -> None:
         self.context = _primary_context(device_index)
 
     def __enter__(self) -> None:
-        _checked(*driver.cuCtxPushCurrent(self.context))
+        result_of(*driver.cuCtxPushCurrent(self.context))
 
     def __exit__(self, *error: object) -> None:
-        _checked(*driver.cuCtxPopCurrent())
+        result_of(*driver.cuCtxPopCurrent())
 
 
 def new_stream(device_index: int) -> int:
-    with _InContext(device_index):
-        return int(_checked(*driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING.value)))
+    with InContext(device_index):
+        return int(result_of(*driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING.value)))
 
 
 def restart_capture(device_index: int, stream: int) -> None:
     """Throws away what `stream` has captured, spoilt or not, and begins an empty capture."""
-    with _InContext(device_index):
+    with InContext(device_index):
         status, graph = driver.cuStreamEndCapture(stream)
         if not status:
             driver.cuGraphDestroy(graph)
         mode = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
-        _checked(*driver.cuStreamBeginCapture(stream, mode))
+        result_of(*driver.cuStreamBeginCapture(stream, mode))
 
 
 class _Arguments(threading.local):
@@ -73,9 +75,9 @@ def _raise_limits(function: Any, kernel: Kernel) -> None:
     attributes = driver.CUfunction_attribute
     if kernel.dynamic_shared_bytes:
         limit = attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-        _checked(*driver.cuFuncSetAttribute(function, limit, kernel.dynamic_shared_bytes))
+        result_of(*driver.cuFuncSetAttribute(function, limit, kernel.dynamic_shared_bytes))
     if kernel.cluster > PORTABLE_CLUSTER:
-        _checked(
+        result_of(
             *driver.cuFuncSetAttribute(function, attributes.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1)
         )
 
@@ -83,14 +85,14 @@ def _raise_limits(function: Any, kernel: Kernel) -> None:
 class LoadedKernel:
     def __init__(self, kernel: Kernel, device_index: int) -> None:
         cubin = cubin_of(kernel, torch.cuda.get_device_capability(device_index))
-        self._context = _InContext(device_index)
+        self._context = InContext(device_index)
         with self._context:
-            module = _checked(*driver.cuModuleLoadData(cubin))
-            self._function = _checked(*driver.cuModuleGetFunction(module, kernel.name.encode()))
+            module = result_of(*driver.cuModuleLoadData(cubin))
+            self._function = result_of(*driver.cuModuleGetFunction(module, kernel.name.encode()))
             _raise_limits(self._function, kernel)
-        types = [parameter.type for parameter in kernel.parameters]
-        lengths = [type.length if isinstance(type, TableType) else 1 for type in types]
-        codes = ("d" if isinstance(type, Number) and type.dtype.is_float else "q" for type in types)
+        parameters = [*kernel.parameters, *[Parameter("checks", Number(DType.i64))] * kernel.checks_bounds]
+        lengths = [parameter.words for parameter in parameters]
+        codes = ("d" if isinstance(p.type, Number) and p.type.dtype.is_float else "q" for p in parameters)
         self._pack = struct.Struct("".join(map("{}{}".format, lengths, codes))).pack_into
         self._arguments = _Arguments(lengths)
         self._threads, self._shared, self._device_index = kernel.threads, kernel.dynamic_shared_bytes, device_index
@@ -104,7 +106,7 @@ class LoadedKernel:
         stream, address = current_stream_handle(self._device_index), self._arguments.packed[1]
         shape = (blocks, 1, 1, self._threads, 1, 1, self._shared)
         with self._context:
-            _checked(*driver.cuLaunchKernel(self._function, *shape, stream, address, 0))
+            result_of(*driver.cuLaunchKernel(self._function, *shape, stream, address, 0))
 
     def inlined(self, words: Sequence[str]) -> tuple[list[str], dict[str, Any]]:
         """Statements that launch `blocks` blocks with these expressions as arguments, and the names that they use."""
@@ -128,5 +130,9 @@ class LoadedKernel:
         }
 
 
-def load(kernel: Kernel, device_index: int) -> LoadedKernel:
+def load(kernel: Kernel, device_index: int) -> Built:
+    if kernel.checks_bounds:
+        from fxfuser.runtime.gpu.checked_launch import CheckedKernel
+
+        return CheckedKernel(kernel, device_index)
     return LoadedKernel(kernel, device_index)

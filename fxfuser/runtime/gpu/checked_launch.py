@@ -1,0 +1,140 @@
+"""Launches a kernel that checks its bounds, waits for it, and raises the fault that it has recorded."""
+
+import ast
+import contextlib
+import functools
+import itertools
+import threading
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from cuda.bindings import driver
+
+from fxfuser.runtime import buffers, faults
+from fxfuser.runtime.gpu.driver import InContext, LoadedKernel, new_stream, result_of
+from fxfuser.runtime.gpu.fault_record import FIRST_EXTENT, Problem, Record, first_slots
+from fxfuser.runtime.kernel import MOST_PARAMETER_BYTES, Kernel
+from fxfuser.runtime.primitives import TableType
+from fxfuser.torch_internals import current_stream_handle
+
+_EMPTY = [0] * len(Record._fields)
+_numbers = itertools.count(1)
+_captured: dict[int, tuple[Kernel, faults.Explainer]] = {}
+"""The launches that a CUDA graph may replay, by their numbers."""
+_records_of_graphs: dict[int, int] = {}
+"""By device. Nothing waits for a replay, so its fault stays there until somebody looks."""
+
+
+class _Memory:
+    """Words on a device, outside torch's allocator and beside any capture, so that neither notices the checks."""
+
+    def __init__(self, device_index: int) -> None:
+        self._context, self._stream = InContext(device_index), new_stream(device_index)
+
+    @contextlib.contextmanager
+    def _unnoticed(self) -> Iterator[None]:
+        relaxed = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        with self._context:
+            before = result_of(*driver.cuThreadExchangeStreamCaptureMode(relaxed))
+            try:
+                yield
+            finally:
+                driver.cuThreadExchangeStreamCaptureMode(before)
+
+    def holding(self, words: Sequence[int]) -> int:
+        """Never freed: a CUDA graph may read it for as long as the process lives."""
+        with self._unnoticed():
+            address = int(result_of(*driver.cuMemAlloc(8 * len(words))))
+        self.write(address, words)
+        return address
+
+    def write(self, address: int, words: Sequence[int]) -> None:
+        array = np.array(words, np.int64)
+        with self._unnoticed():
+            result_of(*driver.cuMemcpyHtoDAsync(address, array.ctypes.data, array.nbytes, self._stream))
+            result_of(*driver.cuStreamSynchronize(self._stream))
+
+    def take_record(self, address: int, stream: int) -> Record | None:
+        """Waits for `stream`, and leaves the record empty."""
+        array = np.array(_EMPTY, np.int64)
+        with self._unnoticed():
+            result_of(*driver.cuMemcpyDtoHAsync(array.ctypes.data, address, array.nbytes, stream))
+            result_of(*driver.cuStreamSynchronize(stream))
+        if not array[0]:
+            return None
+        self.write(address, _EMPTY)
+        return Record(*array.tolist())
+
+
+_memory_of = functools.cache(_Memory)
+
+
+@functools.cache
+def _workspace(device_index: int, thread: int) -> tuple[int, int]:
+    """A record, and room for any launch's extents. A thread waits for each launch, so the next can reuse them."""
+    memory = _memory_of(device_index)
+    return memory.holding(_EMPTY), memory.holding([0] * (FIRST_EXTENT + MOST_PARAMETER_BYTES // 8))
+
+
+class CheckedKernel:
+    def __init__(self, kernel: Kernel, device_index: int) -> None:
+        self._kernel, self._device_index, self._loaded = kernel, device_index, LoadedKernel(kernel, device_index)
+
+    def __call__(
+        self,
+        blocks: int,
+        tensors: Sequence[Any],
+        numbers: Sequence[Any] = (),
+        explained: faults.Explainer = faults.unexplained,
+    ) -> None:
+        device, memory, number = self._device_index, _memory_of(self._device_index), next(_numbers)
+        extents = [buffers.extent(tensor.shape, tensor.stride()) for tensor in buffers.flattened(tensors)]
+        with torch.cuda.device(device):
+            is_captured = torch.cuda.is_current_stream_capturing()
+        if is_captured:
+            record = _records_of_graphs.get(device) or _records_of_graphs.setdefault(device, memory.holding(_EMPTY))
+            _captured[number] = self._kernel, explained
+            self._loaded(blocks, tensors, [*numbers, memory.holding([record, number, *extents])])
+            return
+        raise_fault_of_graphs(device)
+        record, checks = _workspace(device, threading.get_ident())
+        memory.write(checks, [record, number, *extents])
+        self._loaded(blocks, tensors, [*numbers, checks])
+        if (fault := memory.take_record(record, current_stream_handle(device))) and fault.kernel == number:
+            buffers.forget_tickets()
+            raise explained(_error(self._kernel, fault))
+
+
+def raise_fault_of_graphs(device_index: int) -> None:
+    """Waits for the current stream, if any CUDA graph has checked kernels."""
+    address = _records_of_graphs.get(device_index)
+    if address and (fault := _memory_of(device_index).take_record(address, current_stream_handle(device_index))):
+        kernel, explained = _captured[fault.kernel]
+        raise faults.add_lines(explained(_error(kernel, fault)), "This happened in the replay of a CUDA graph.")
+
+
+def _error(kernel: Kernel, fault: Record) -> Exception:
+    calls = (node for node in ast.walk(ast.parse(kernel.source)) if isinstance(node, ast.Call))
+    call = next(node for node in calls if (node.lineno, node.col_offset) == (fault.line, fault.column))
+    primitive, thread = ast.unparse(call.func), faults.thread_name(fault.block, fault.thread)
+    tensor = _tensor_name(kernel, ast.unparse(call.args[primitive == "scatter"]), fault.slot)
+    error: Exception
+    if fault.problem == Problem.BAD_INDEX:
+        error = faults.bad_index(fault.element, fault.limit, thread)
+    elif fault.problem == Problem.NO_SUCH_BLOCK:
+        error = faults.KernelFault(f"a cluster of {fault.limit} has no block {fault.element}, to which {thread} sends")
+    elif fault.problem == Problem.MISALIGNED:
+        error = faults.bad_access(f"misaligned {fault.limit}-byte access to", tensor, fault.element, thread)
+    else:
+        error = faults.out_of_bounds(primitive, tensor, fault.element, fault.limit, thread)
+    return faults.add_statement(error, kernel, fault.line)
+
+
+def _tensor_name(kernel: Kernel, variable: str, slot: int) -> str:
+    """A pointer that was taken from a table goes by its place there."""
+    for parameter, first in zip(kernel.parameters, first_slots(kernel), strict=False):
+        if isinstance(parameter.type, TableType) and f"{variable} = entry({parameter.name}," in kernel.source:
+            return f"{parameter.name}[{slot - first}]"
+    return variable

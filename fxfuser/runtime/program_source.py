@@ -1,0 +1,62 @@
+"""Writes a program's steps as Python statements."""
+
+import abc
+import keyword
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import torch
+
+from fxfuser.runtime.program import Name, Ref
+from fxfuser.sizes import Symbol, Symbolic, formula
+
+
+class SourceWriter(abc.ABC):
+    """Names from the graph reach the source only as plain identifiers. `reserved` are those that it must not hide."""
+
+    def __init__(self, reserved: Iterable[str]) -> None:
+        self._variables: dict[Name, str] = {}
+        self._taken = Counter(["slice", "min", "max", *reserved, *keyword.kwlist])
+
+    @abc.abstractmethod
+    def _object(self, value: Any, hint: str) -> str:
+        """An expression for what is no reference, size, integer or container."""
+
+    def _fresh(self, hint: str) -> str:
+        name = stem = re.sub(r"[^A-Za-z0-9_]|^(?=[0-9]|__|$)", "v", hint)
+        while self._taken[name]:
+            name = f"{stem}_{self._taken[stem]}"
+            self._taken[stem] += 1
+        self._taken[name] = 1
+        return name
+
+    def _variable(self, name: Name) -> str:
+        if name not in self._variables:
+            self._variables[name] = self._fresh(name.name if isinstance(name, Symbol) else name)
+        return self._variables[name]
+
+    def _text(self, value: Any) -> str:
+        if isinstance(value, Ref):
+            return self._variable(value.name)
+        if isinstance(value, Symbolic):
+            return formula(value, self._variable)
+        if value is None or type(value) in (bool, int):
+            return repr(value)
+        if isinstance(value, list):
+            return f"[{', '.join(map(self._text, value))}]"
+        if isinstance(value, tuple):
+            return f"({', '.join(map(self._text, value))}{',' * (len(value) == 1)})"
+        if isinstance(value, Mapping):
+            return f"{{{', '.join(f'{self._text(key)}: {self._text(item)}' for key, item in value.items())}}}"
+        hint = str(value).removeprefix("torch.") if isinstance(value, torch.dtype) else type(value).__name__
+        return self._object(value, hint)
+
+    def _call(self, function: Callable[..., Any], hint: str, /, *args: Any, **kwargs: Any) -> str:
+        arguments = [self._text(argument) for argument in args]
+        if all(re.fullmatch(r"[A-Za-z_]\w*", key, re.ASCII) and not keyword.iskeyword(key) for key in kwargs):
+            arguments += [f"{key}={self._text(value)}" for key, value in kwargs.items()]
+        else:
+            arguments.append(f"**{self._text(kwargs)}")
+        return f"{self._object(function, hint)}({', '.join(arguments)})"

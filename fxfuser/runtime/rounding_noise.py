@@ -1,0 +1,123 @@
+"""Runs ATen ops as another correct implementation might: each result that is not exact is off by its rounding error.
+
+So `verify` learns how far a result can move for that reason alone, also through a cancellation or a threshold.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from fxfuser.torch_internals import TorchDispatchMode, argument_names, storage_identity, tree_leaves
+
+aten = torch.ops.aten
+
+# An op that is missing here only makes the check more lenient.
+_EXACT = """
+    _to_copy convert_element_type clone copy copy_ lift_fresh_copy fill fill_ full full_like new_full scalar_tensor
+    zeros zeros_like new_zeros ones ones_like new_ones empty empty_strided cat stack flip roll repeat tril triu
+    constant_pad_nd slice_scatter select_scatter diagonal_scatter as_strided_scatter embedding index _unsafe_index
+    gather index_select index_fill_ index_copy_ scatter_ where masked_fill neg abs sign sgn copysign nextafter
+    nan_to_num floor ceil trunc relu threshold threshold_backward hardtanh hardtanh_backward clamp clamp_min clamp_max
+    maximum minimum fmax fmin amax amin max min
+"""
+_EXACT_OF_TENSORS = "add sub mul round"
+# Their error follows the size of their terms, however small the result.
+_SUMS = "sum mean cumsum var prod scatter_add_ scatter_reduce_ index_add_ index_put_ add sub rsub addcmul addcdiv lerp"
+_SUM_MARGIN = 4
+
+
+def relative_error(dtype: torch.dtype) -> float:
+    """What one op may be off by. A 16-bit result is computed in 32 bits, so it can only round the other way."""
+    return torch.finfo(dtype).eps * (1 if dtype.itemsize == 2 else 16)
+
+
+class RoundingNoise(TorchDispatchMode):
+    """Serves several runs of the same ops on the same values. `run` 0 adds no noise, and must come first."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._index_ranges: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+        self.start(0)
+
+    def start(self, run: int) -> "RoundingNoise":
+        self._run, self._lookups = run, 0
+        # Runs come in pairs of opposite noise, so that each element is pushed both ways. torch's stream stays as it is.
+        self._generator = functools.cache(lambda device: torch.Generator(device).manual_seed((run + 1) // 2))
+        return self
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        args = [
+            self._still_valid(argument) if name in ("index", "indices") else argument
+            for name, argument in zip(argument_names(op), args, strict=False)
+        ]
+        kwargs, name = kwargs or {}, op.overloadpacket.__name__
+        if not self._run:
+            return op(*args, **kwargs)
+        if (hits := _hits(op, args, kwargs)) is not None:
+            return op(*args, **kwargs).masked_fill_(hits > 1, _extremes(args[0].dtype)[self._run % 3])
+        terms = _sum_of_magnitudes(op, args, kwargs) if name in _SUMS.split() or "pool" in name else None
+        result = op(*args, **kwargs)
+        if isinstance(result, torch.Tensor) and _is_inexact(name, result, args, kwargs):
+            wide = torch.promote_types(result.dtype, torch.float32)
+            error = result.abs().to(wide) * relative_error(result.dtype)
+            if isinstance(terms, torch.Tensor):
+                error += terms.abs().to(wide) * (_SUM_MARGIN * relative_error(wide))
+            signs = torch.empty_like(error).bernoulli_(generator=self._generator(result.device)) * 2 - 1
+            result.copy_(result + error.nan_to_num_(0, 0) * signs * (-1) ** self._run)
+        return result
+
+    def _still_valid(self, indices: Any) -> Any:
+        """Noise can reach an index, and one that left its range would cost the CUDA context."""
+        if isinstance(indices, (list, tuple)):
+            return [*map(self._still_valid, indices)]
+        if not (isinstance(indices, torch.Tensor) and indices.numel()):
+            return indices
+        self._lookups += 1
+        if not self._run:
+            self._index_ranges[self._lookups] = indices.aminmax()
+        return indices.clamp(*self._index_ranges[self._lookups])
+
+
+def _is_inexact(name: str, result: torch.Tensor, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    operands = [leaf for leaf in tree_leaves(args) if isinstance(leaf, torch.Tensor)]
+    if not result.is_floating_point() or name in _EXACT.split():
+        return False
+    is_plain = not kwargs and [tensor.dtype for tensor in operands] == [result.dtype] * len(args)
+    if is_plain and name in _EXACT_OF_TENSORS.split():
+        return False
+    is_view = not name.endswith("_") and storage_identity(result) in map(storage_identity, operands)
+    return not is_view
+
+
+def _sum_of_magnitudes(op: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    def magnitude(value: Any) -> Any:
+        if not isinstance(value, torch.Tensor):
+            return abs(value) if isinstance(value, float) else value
+        return value.abs() if value.is_floating_point() else value.clone()
+
+    is_difference = op.overloadpacket in (aten.sub, aten.rsub)  # type: ignore[attr-defined]
+    first, *rest = map(magnitude, args)
+    is_float = not isinstance(first, torch.Tensor) or first.is_floating_point()
+    return op(-first if is_difference and is_float else first, *rest, **{k: magnitude(v) for k, v in kwargs.items()})
+
+
+def _hits(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> torch.Tensor | None:
+    """If `op` assigns through indices, how often it hits each element. Any one of those values may win."""
+    is_put = op is aten.index_put_.default and not (args[3] if len(args) > 3 else kwargs.get("accumulate"))
+    if not (is_put or op in (aten.scatter_.src, aten.index_copy_.default)):
+        return None
+    hits = torch.zeros_like(args[0], dtype=torch.int32)
+    if is_put:
+        return aten.index_put_(hits, args[1], hits.new_ones(()), True)
+    add = aten.scatter_add_ if op is aten.scatter_.src else aten.index_add_
+    return add(hits, args[1], args[2], torch.ones_like(args[3], dtype=torch.int32))
+
+
+def _extremes(dtype: torch.dtype) -> Sequence[float]:
+    if dtype.is_floating_point:
+        return -math.inf, math.inf, math.nan
+    low, high = (0, 1) if dtype is torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+    return low, high, high
