@@ -6,6 +6,8 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from fxfuser.runtime.notices import warn_once
+
 _SWITCH = {"1": True, "true": True, "on": True, "0": False, "false": False, "off": False}
 MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 
@@ -45,8 +47,17 @@ def _nearest(name: object, valid: Iterable[str]) -> str:
     return difflib.get_close_matches(str(name), valid, n=1, cutoff=0)[0]
 
 
+def _warn_of_misspelt_variables(names: Iterable[str]) -> None:
+    """Or a run would seem to have passed a check that was never on. Others' variables may start as ours do."""
+    valid = [name.upper() for name in (*names, "cache_dir")]
+    for name in (variable.removeprefix("FXFUSER_") for variable in os.environ if variable.startswith("FXFUSER_")):
+        if name not in valid and (near := difflib.get_close_matches(name.upper(), valid, n=1, cutoff=0.75)):
+            warn_once(UserWarning, f"fxfuser does not read FXFUSER_{name}; the nearest is FXFUSER_{near[0]}")
+
+
 def read_options(mode: str | None = None, given: Mapping[str, Any] | None = None) -> Options:
     defaults = dataclasses.asdict(Options())
+    _warn_of_misspelt_variables(defaults)
     values: dict[str, Any] = {}
     for name, default in defaults.items():
         variable = f"FXFUSER_{name.upper()}"

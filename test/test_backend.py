@@ -215,6 +215,16 @@ def test_a_bad_environment_variable_is_named(monkeypatch):
         fxfuser.explain(swish, torch.randn(3))
 
 
+def test_a_misspelt_environment_variable_is_named(monkeypatch):
+    monkeypatch.setenv("FXFUSER_CHECKBOUNDS", "1")
+    monkeypatch.setenv("FXFUSER_OF_SOMEBODY_ELSE", "1")
+    with pytest.warns(UserWarning) as caught:
+        fxfuser.explain(swish, torch.randn(3))
+    assert [str(w.message) for w in caught if "FXFUSER_" in str(w.message)] == [
+        "fxfuser does not read FXFUSER_CHECKBOUNDS; the nearest is FXFUSER_CHECK_BOUNDS"
+    ]
+
+
 def test_the_emulator_warns_once():
     notices.warn_once.cache_clear()
     with warnings.catch_warnings(record=True) as caught:

@@ -47,7 +47,7 @@ def test_a_wrong_lowering_is_found_at_its_first_kernel_and_its_script_reproduces
 
     alone = run_reproducer(error.value)
     assert alone.returncode == 1 and first.partition("eager: ")[2] in alone.stderr, alone.stderr
-    mended = run_reproducer(error.value, lambda script: script.replace("cos(", "sin("))
+    mended = run_reproducer(error.value, lambda text: text.replace("cos(", "sin(").replace('e("cuda:0")', 'e("cpu")'))
     assert (mended.returncode, mended.stdout) == (0, "The kernel agrees with eager.\n"), mended.stderr
 
 
@@ -117,6 +117,8 @@ INNOCENT = {
         lambda x, table: table[((x / x.sum(1, keepdim=True)).sum(1) * 4).long().clamp(max=4)],
         lambda r: [r(64, 100).abs(), r(5)],
     ),
+    "a variance beside a large mean": (lambda x: (x + 3e3).var(0), lambda r: [r(3000, 64)]),
+    "the tail of gelu": (lambda x: F.gelu(x / 9 - 5, approximate="tanh"), lambda r: [r(999).bfloat16()]),
     "NaN and infinity": (lambda x: (x.log(), (x * 99).exp().sum(1)), lambda r: [r(8, 8)]),
     "lists": (adam_like, lambda r: [r(1), r(5), r(3, 4)]),
 }

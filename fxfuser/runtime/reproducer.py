@@ -88,16 +88,18 @@ class _Script(SourceWriter):
         """Each storage as bytes, since `torch.save` refuses views of one in several dtypes."""
 
     def text(self, problem: str) -> str:
-        arguments = [f"    {self._text(value)}," for value in self._of.args]
+        device, arguments = self._launch.device, [f"    {self._text(value)}," for value in self._of.args]
         if self._of.keeps_values:
-            memory = f"torch.load(Path(__file__).with_name({_MEMORY_FILE!r}), weights_only=True)"
+            path, moved = f'Path(__file__).with_name("{_MEMORY_FILE}")', f'{{"{device}": str(DEVICE)}}'
+            memory = f"torch.load({path}, map_location={moved}, weights_only=True)"
         else:
             zeros = (f"torch.zeros({len(m)}, dtype=torch.uint8, device={self._text(m.device)})" for m in self.memory)
             memory = f"[{', '.join(zeros)}]"
         results = ", ".join(f"Result{self._text(tuple(result))}" for result in self._of.results)
         # The problem does not come first, where a comment could set the file's encoding.
         title = '"""One launch of fxfuser, beside its ops in eager. It needs the release that wrote it."""\n'
-        lines = [title, *_comment(problem), "", _IMPORTS, "", *self._eager(), "", "", *self._fused(), "", ""]
+        choice = f'DEVICE = torch.device("{device}")  # On "cpu" the kernel runs in the emulator.\n'
+        lines = [title, *_comment(problem), "", _IMPORTS + choice, "", *self._eager(), "", "", *self._fused(), "", ""]
         return "\n".join(
             [*lines, f"memory = {memory}", "arguments = [", *arguments, "]", f"results = [{results}]", _ENDING]
         )
@@ -142,7 +144,7 @@ class _Script(SourceWriter):
             *(f"    {self._text(parameter)}," for parameter in kernel.parameters),
             ")",
             f"KERNEL = Kernel({kernel.name!r}, SOURCE, PARAMETERS, {', '.join(f'{k}={v}' for k, v in shape)})",
-            f"DEVICE = {self._text(launch.device)}\n\n",
+            "\n",
             f"def fused({self._parameters}):",
             f"    build(KERNEL, DEVICE)({blocks}, [{', '.join(tensors)}], [{', '.join(numbers)}])",
         ]
@@ -162,7 +164,7 @@ class _Script(SourceWriter):
         if isinstance(value, (torch.dtype, torch.memory_format, torch.layout)):
             return str(value)
         if isinstance(value, torch.device):
-            return f'torch.device("{value}")'
+            return "DEVICE" if value == self._launch.device else f'torch.device("{value}")'
         if isinstance(value, OpOverload):
             return str(value) if value.namespace == "aten" else f"torch.ops.{value}"
         if isinstance(value, enum.Enum):

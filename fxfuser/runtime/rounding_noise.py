@@ -25,7 +25,9 @@ _EXACT = """
 """
 _EXACT_OF_TENSORS = "add sub mul round"
 # Their error follows the size of their terms, however small the result.
-_SUMS = "sum mean cumsum var prod scatter_add_ scatter_reduce_ index_add_ index_put_ add sub rsub addcmul addcdiv lerp"
+_SUMS = """
+    sum mean cumsum prod scatter_add_ scatter_reduce_ index_add_ index_put_ add sub rsub addcmul addcdiv lerp gelu
+"""
 _SUM_MARGIN = 4
 
 
@@ -58,16 +60,27 @@ class RoundingNoise(TorchDispatchMode):
             return op(*args, **kwargs)
         if (hits := _hits(op, args, kwargs)) is not None:
             return op(*args, **kwargs).masked_fill_(hits > 1, _extremes(args[0].dtype)[self._run % 3])
-        terms = _sum_of_magnitudes(op, args, kwargs) if name in _SUMS.split() or "pool" in name else None
+        terms = self._size_of_terms(op, args, kwargs)
         result = op(*args, **kwargs)
         if isinstance(result, torch.Tensor) and _is_inexact(name, result, args, kwargs):
             wide = torch.promote_types(result.dtype, torch.float32)
             error = result.abs().to(wide) * relative_error(result.dtype)
             if isinstance(terms, torch.Tensor):
                 error += terms.abs().to(wide) * (_SUM_MARGIN * relative_error(wide))
-            signs = torch.empty_like(error).bernoulli_(generator=self._generator(result.device)) * 2 - 1
-            result.copy_(result + error.nan_to_num_(0, 0) * signs * (-1) ** self._run)
+            result.copy_(result + error.nan_to_num_(0, 0) * self._signs(error) * (-1) ** self._run)
         return result
+
+    def _signs(self, like: torch.Tensor) -> torch.Tensor:
+        return torch.empty_like(like).bernoulli_(generator=self._generator(like.device)) * 2 - 1
+
+    def _size_of_terms(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """What the error of `op` follows, if that is not its result."""
+        name = op.overloadpacket.__name__
+        if name in _SUMS.split() or "pool" in name:
+            return _sum_of_magnitudes(op, args, kwargs)
+        if name == "var":  # A deviation is only as exact as its element. With random signs, the mean square remains.
+            return op(*args, **kwargs).sqrt() * op(args[0] * self._signs(args[0]), *args[1:], **kwargs).sqrt()
+        return args[0] if name.endswith("_backward") else None  # A derivative such as `1 - y * y` cancels.
 
     def _still_valid(self, indices: Any) -> Any:
         """Noise can reach an index, and one that left its range would cost the CUDA context."""

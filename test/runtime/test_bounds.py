@@ -250,10 +250,10 @@ def test_the_same_kernels_run_with_the_check_as_without(monkeypatch):
 @pytest.mark.parametrize("graph", ["ours", "the caller's"])
 def test_a_fault_in_a_cuda_graph_is_raised(monkeypatch, graph):
     """The planted load strays only where it finds a one."""
-    plant(monkeypatch, r"(    x0 = load\(in0, (\w+)(.*)\n)", r"\1    load(in0, \2 + u32(x0 == 1) * 999)\n")
+    plant(monkeypatch, r"(    x0 = load\(in0, (\w+)(.*)\n)", r"\1    load(in0, \2 + u32(x0 == 1) * 1024)\n")
     options = {"check_bounds": True, "mode": "reduce-overhead" if graph == "ours" else "default"}
     step = compiled = torch.compile(lambda x: (x * 2) @ x, backend="fxfuser", options=options)
-    x = torch.zeros(999, device="cuda")
+    x = torch.zeros(1024, device="cuda")
     for _ in range(3):
         assert compiled(x) == 0
     if graph != "ours":
@@ -264,7 +264,7 @@ def test_a_fault_in_a_cuda_graph_is_raised(monkeypatch, graph):
             captured.replay()
             compiled(torch.zeros_like(x))
 
-    x[5] = 1
-    with pytest.raises(fxfuser.KernelFault, match=r"(?s)load of in0\[1004\].*x \* 2.*in the replay of a CUDA graph"):
+    x[0] = 1
+    with pytest.raises(fxfuser.KernelFault, match=r"(?s)load of in0\[1024\].*x \* 2.*in the replay of a CUDA graph"):
         step(x)
-    assert compiled(x.fill_(2)) == 8 * 999
+    assert compiled(x.fill_(2)) == 8 * 1024

@@ -16,6 +16,7 @@ import torch.nn.functional as F
 import fxfuser
 from fxfuser.report import Report
 from fxfuser.runtime import buffers, diagnosis, launcher, notices
+from fxfuser.runtime.gpu import driver
 
 from support import check, logging_backend, plant, run_reproducer, whole_numbers
 
@@ -185,3 +186,14 @@ def test_ten_thousand_calls_leave_memory_flat(device, kind):
     assert after[0] - before[0] < 1000, "Python objects"
     assert after[1] - before[1] < 4 << 20, "resident memory"
     assert after[2] == before[2]
+
+
+def test_a_kernel_is_loaded_although_torchs_allocator_holds_all_memory(monkeypatch):
+    emptied, results = [], driver.driver.CUresult
+    monkeypatch.setattr(torch.cuda, "empty_cache", lambda: emptied.append(True))
+    monkeypatch.setattr(
+        driver.driver,
+        "cuModuleLoadData",
+        lambda cubin: (results.CUDA_SUCCESS, "module") if emptied else (results.CUDA_ERROR_OUT_OF_MEMORY, None),
+    )
+    assert driver._loaded_module(b"cubin") == "module"

@@ -289,7 +289,8 @@ class Bodies(Assembler):
         if mask is not None:
             outside = [builder.and_(*pair) for pair in zip(outside, mask.broadcast(result), strict=True)]
         with builder.if_then(functools.reduce(builder.or_, outside), likely=False):
-            message, origin = self._string("index out of range"), self._string("fxfuser")
+            message = self._string("index out of range; FXFUSER_CHECK_BOUNDS=1 names the line")
+            origin = self._string("fxfuser")
             self.call("__assertfail", ir.VoidType(), message, origin, I32(0), origin, I64(1))
         return Registers(result, values)
 

@@ -82,12 +82,20 @@ def _raise_limits(function: Any, kernel: Kernel) -> None:
         )
 
 
+def _loaded_module(cubin: bytes) -> Any:
+    status, *module = driver.cuModuleLoadData(cubin)
+    if status == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+        torch.cuda.empty_cache()  # After a call that ran out, torch's allocator holds all that there is.
+        status, *module = driver.cuModuleLoadData(cubin)
+    return result_of(status, *module)
+
+
 class LoadedKernel:
     def __init__(self, kernel: Kernel, device_index: int) -> None:
         cubin = cubin_of(kernel, torch.cuda.get_device_capability(device_index))
         self._context = InContext(device_index)
         with self._context:
-            module = result_of(*driver.cuModuleLoadData(cubin))
+            module = _loaded_module(cubin)
             self._function = result_of(*driver.cuModuleGetFunction(module, kernel.name.encode()))
             _raise_limits(self._function, kernel)
         parameters = [*kernel.parameters, *[Parameter("checks", Number(DType.i64))] * kernel.checks_bounds]
