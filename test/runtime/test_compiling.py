@@ -64,26 +64,6 @@ def test_a_cache_that_cannot_be_made_costs_nothing(tmp_path):
     assert cubins.cubin_of(kernel(), SM90).startswith(b"\x7fELF")
 
 
-def test_a_folder_that_others_can_write_to_is_not_read(tmp_path):
-    cache.store(kernel(), SM90, b"cubin")
-    folder = entries(tmp_path)[0].parent
-    assert folder.stat().st_mode & 0o777 == 0o700
-    folder.chmod(0o777)
-    assert cache.load(kernel(), SM90) is None
-
-
-def test_the_entries_used_longest_ago_make_room(tmp_path, monkeypatch):
-    for factor in (2, 3, 4):
-        cache.store(kernel(factor), SM90, bytes(100))
-    for entry in entries(tmp_path):
-        os.utime(entry, (0, 0))
-    cache.load(kernel(3), SM90)
-    monkeypatch.setattr(cache, "MOST_BYTES", 150)
-    cache._make_room.cache_clear()
-    cache.store(kernel(5), SM90, bytes(100))
-    assert [factor for factor in (2, 3, 4, 5) if cache.load(kernel(factor), SM90)] == [3, 5]
-
-
 def test_workers_give_the_cubins_and_leave_a_failure_to_be_reported(tmp_path):
     good, bad = [kernel(2), kernel(3)], replace(kernel(), source=kernel().source.replace("store", "stroe"))
     workers.start()

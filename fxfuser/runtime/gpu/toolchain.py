@@ -1,0 +1,71 @@
+"""The CUDA releases of the libraries that this process loads. Each function raises if its library does not load."""
+
+import re
+from collections.abc import Callable
+from typing import NamedTuple
+
+_EMPTY_MODULE = """
+target triple = "nvptx64-nvidia-cuda"
+target datalayout = "e-i64:64-i128:128-v16:16-v32:32-n16:32:64"
+!nvvmir.version = !{!0}
+!0 = !{i32 %d, i32 %d}
+"""
+
+
+class Release(NamedTuple):
+    major: int
+    minor: int
+
+    def __str__(self) -> str:
+        return f"{self.major}.{self.minor}"
+
+
+def nvvm_release() -> Release:
+    """NVVM tells its release only in the header of the PTX that it writes."""
+    from cuda.bindings import nvvm
+
+    module, program = (_EMPTY_MODULE % nvvm.ir_version()[:2]).encode(), nvvm.create_program()
+    try:
+        nvvm.add_module_to_program(program, module, len(module), "empty")
+        nvvm.compile_program(program, 0, [])
+        ptx = bytearray(nvvm.get_compiled_result_size(program))
+        nvvm.get_compiled_result(program, ptx)
+    finally:
+        nvvm.destroy_program(program)
+    return Release(*map(int, re.findall(rb"release (\d+)\.(\d+)", ptx)[0]))
+
+
+def nvjitlink_release() -> Release:
+    from cuda.bindings import nvjitlink
+
+    return Release(*nvjitlink.version())
+
+
+def nvrtc_release() -> Release:
+    from cuda.bindings import nvrtc
+
+    return Release(*nvrtc.nvrtcVersion()[1:])
+
+
+def driver_release() -> Release:
+    """The newest CUDA that the driver was made for."""
+    from cuda.bindings import driver
+
+    status, number = driver.cuDriverGetVersion()
+    if status or not number:
+        raise RuntimeError(f"the driver gives no version ({status.name})")
+    return Release(number // 1000, number % 1000 // 10)
+
+
+class Library(NamedTuple):
+    name: str
+    release: Callable[[], Release]
+    packages: dict[int, str]
+    """By CUDA's major version."""
+
+
+NVVM = Library("NVVM", nvvm_release, {12: "nvidia-cuda-nvcc-cu12", 13: "nvidia-nvvm"})
+NVJITLINK = Library("nvJitLink", nvjitlink_release, {12: "nvidia-nvjitlink-cu12", 13: "nvidia-nvjitlink"})
+# numba-cuda asks it which GPUs exist.
+NVRTC = Library("NVRTC", nvrtc_release, {12: "nvidia-cuda-nvrtc-cu12", 13: "nvidia-cuda-nvrtc"})
+LIBRARIES = (NVVM, NVJITLINK, NVRTC)
