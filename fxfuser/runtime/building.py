@@ -5,17 +5,34 @@ import functools
 import torch
 
 from fxfuser.runtime.emulator import EmulatedKernel
-from fxfuser.runtime.kernel import Kernel
+from fxfuser.runtime.gpu import requirements
+from fxfuser.runtime.kernel import Kernel, KernelBuildError
 from fxfuser.runtime.launch_function import Built
 from fxfuser.runtime.notices import EmulatorWarning, warn_once
 
 
 @functools.cache
 def build(kernel: Kernel, device: torch.device) -> Built:
+    """Raises `MissingRequirement` if no kernel can be built for this device."""
     if device.type == "cuda":
-        # The emulator needs none of the CUDA libraries.
-        from fxfuser.runtime.gpu.driver import load
-
-        return load(kernel, device.index)
+        return _load_on_gpu(kernel, device.index)
     warn_once(EmulatorWarning, "fxfuser runs CPU tensors in its emulator, which is for checking and not for speed")
     return EmulatedKernel(kernel)
+
+
+def _load_on_gpu(kernel: Kernel, index: int) -> Built:
+    capability = torch.cuda.get_device_capability(index)
+    try:
+        # The emulator needs none of the CUDA libraries.
+        from fxfuser.runtime.gpu.driver import load
+    except Exception:
+        requirements.refuse_known(capability)
+        requirements.check_libraries(capability)
+        raise
+    try:
+        return load(kernel, index)
+    except KernelBuildError:  # The compile failed, and has said why.
+        raise
+    except Exception:
+        requirements.check_driver(capability, lambda trivial: load(trivial, index))
+        raise

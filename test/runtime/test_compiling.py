@@ -1,15 +1,16 @@
-"""The disk cache and the compile workers. NVVM needs no GPU, so these run everywhere."""
+"""How a kernel gets its cubin. NVVM needs no GPU, so these run everywhere."""
 
-import os
-import signal
+import errno
 import subprocess
 import sys
 import textwrap
 from dataclasses import replace
+from unittest.mock import Mock, call
 
 import pytest
 
 from fxfuser.runtime.gpu import cache, cubins, workers
+from fxfuser.runtime.kernel import KernelBuildError, MissingRequirement
 
 from support import FLOATS, kernels_of
 
@@ -20,10 +21,15 @@ def kernel(factor=2):
     return kernels_of(lambda x: x * factor, (64,))[0].kernel
 
 
+def misspelt():
+    return replace(kernel(), source=kernel().source.replace("store", "stroe"))
+
+
 @pytest.fixture(autouse=True)
 def empty_caches(tmp_path, monkeypatch):
     monkeypatch.setenv("FXFUSER_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setattr(cubins, "_cubins", {})
+    monkeypatch.setattr(cubins, "_failures", {})
     monkeypatch.setattr(workers, "_cores", lambda: 2)
     yield
     workers.stop()
@@ -64,29 +70,38 @@ def test_a_cache_that_cannot_be_made_costs_nothing(tmp_path):
     assert cubins.cubin_of(kernel(), SM90).startswith(b"\x7fELF")
 
 
-def test_workers_give_the_cubins_and_leave_a_failure_to_be_reported(tmp_path):
-    good, bad = [kernel(2), kernel(3)], replace(kernel(), source=kernel().source.replace("store", "stroe"))
-    workers.start()
-    cubins.compile_together([*good, bad, good[0]], SM90)
-    assert set(cubins._cubins) == {(k, SM90) for k in good} and len(entries(tmp_path)) == 2
-    assert all(b"pointwise_mul" in cubin for cubin in cubins._cubins.values())
-    with pytest.raises(Exception, match="stroe"):
-        cubins.cubin_of(bad, SM90)
-
-    # A worker that dies costs only its batch, and a helper that dies is dropped.
-    assert list(workers.run(os._exit, [(1,), (1,)])) == []
-    assert sorted(workers.run(abs, [(-4,), (-5,)])) == [(0, 4), (1, 5)]
-    assert list(workers.run(os.kill, [(workers._helpers[os.getpid()].pid, signal.SIGKILL)] * 2)) == []
-    assert not workers._helpers
+def test_a_kernel_that_does_not_compile_is_tried_once_and_blames_no_other(monkeypatch):
+    bad, tried, compile_cubin = misspelt(), [], cubins.compile_cubin
+    monkeypatch.setattr(cubins, "compile_cubin", lambda *job: tried.append(job[0]) or compile_cubin(*job))
+    cubins.compile_together([bad, kernel()], SM90)
+    for _ in range(2):
+        with pytest.raises(KernelBuildError, match="stroe") as raised:
+            cubins.cubin_of(bad, SM90)
+        assert not isinstance(raised.value, MissingRequirement)
+    assert tried.count(bad) == 1 and set(cubins._cubins) == {(kernel(), SM90)}
 
 
-def test_workers_start_warm_and_without_torch_and_compile_what_this_process_would():
+@pytest.mark.parametrize("shortage", [MemoryError(), RecursionError(), OSError(errno.EMFILE, "Too many open files")])
+def test_a_shortage_is_held_against_neither_kernel_nor_machine(monkeypatch, shortage):
+    with monkeypatch.context() as patch, pytest.raises(type(shortage)):
+        patch.setattr(cubins, "compile_cubin", Mock(side_effect=shortage))
+        cubins.cubin_of(kernel(), SM90)
+    assert cubins.cubin_of(kernel(), SM90).startswith(b"\x7fELF")
+
+
+def test_workers_start_warm_and_without_torch_and_compile_what_this_process_would(tmp_path, monkeypatch):
     kernels = [kernels_of(lambda x: x.softmax(0), (64,), dtype=dtype)[0].kernel for dtype in FLOATS]
     workers.start()
-    loaded = "[name in __import__('sys').modules for name in ('numba.cuda.np.arrayobj', 'torch.nn')]"
-    assert list(workers.run(eval, [(loaded,)])) == [(0, [True, False])]
-    compiled = dict(workers.run(cubins.compile_cubin, [(kernel, SM90) for kernel in kernels]))
-    assert [len(compiled[k]) for k in range(len(kernels))] == [len(cubins.compile_cubin(k, SM90)) for k in kernels]
+    loaded, answers = "[name in __import__('sys').modules for name in ('numba.cuda.np.arrayobj', 'torch.nn')]", {}
+    assert workers.run(eval, [(loaded,)], answers.__setitem__) == {} and answers == {0: [True, False]}
+
+    here = Mock(wraps=cubins._compile_here)
+    monkeypatch.setattr(cubins, "_compile_here", here)
+    cubins.compile_together([*kernels, misspelt(), kernels[0]], SM90)
+    assert here.call_args_list == [call(misspelt(), SM90)] and len(entries(tmp_path)) == len(kernels)
+    assert [len(cubins.cubin_of(k, SM90)) for k in kernels] == [len(cubins.compile_cubin(k, SM90)) for k in kernels]
+    with pytest.raises(KernelBuildError, match="stroe"):
+        cubins.cubin_of(misspelt(), SM90)
 
 
 @pytest.mark.gpu

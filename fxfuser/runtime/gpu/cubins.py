@@ -2,19 +2,15 @@
 
 import contextlib
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from cuda.bindings import nvjitlink
 from tqdm import tqdm
 
-from fxfuser.runtime.dtypes import DType
-from fxfuser.runtime.gpu import cache, workers
-from fxfuser.runtime.kernel import Kernel, KernelBuildError, Parameter
-from fxfuser.runtime.primitives import Number
+from fxfuser.runtime.gpu import cache, requirements, workers
+from fxfuser.runtime.gpu.requirements import OLDEST_CAPABILITY, TRIVIAL_KERNEL, Capability
+from fxfuser.runtime.kernel import Kernel, KernelBuildError, MissingRequirement
 
-Capability = tuple[int, int]
-
-OLDEST_CAPABILITY = (8, 0)
 _SECONDS_WITHOUT_A_BAR = 3
 # Of one multiprocessor. Some GPUs hold more threads, but none that is supported holds fewer.
 _REGISTERS, _RESIDENT_THREADS = 1 << 16, 1536
@@ -22,6 +18,8 @@ _HARMLESS_SPILL = 8
 """In bytes, where the other choice is no limit at all."""
 
 _cubins: dict[tuple[Kernel, Capability], bytes] = {}
+_failures: dict[tuple[Kernel, Capability], str] = {}
+"""Why a kernel did not compile. The layers of a model share kernels, and each would try again."""
 
 
 def compile_cubin(kernel: Kernel, capability: Capability) -> bytes:
@@ -29,8 +27,6 @@ def compile_cubin(kernel: Kernel, capability: Capability) -> bytes:
     # Numba takes a second to import, and a warm cache does not need it.
     from fxfuser.runtime.gpu.numba_binding import compile_ptx
 
-    if capability < OLDEST_CAPABILITY:
-        raise KernelBuildError(f"fxfuser needs compute capability 8.0 or later, and this GPU has {capability}")
     ptx = compile_ptx(kernel, capability)
     for limit in kernel.register_limits:
         blocks = min(_REGISTERS // (limit * kernel.threads), _RESIDENT_THREADS // kernel.threads)
@@ -61,8 +57,7 @@ def _assemble(ptx: str, kernel: Kernel, capability: Capability) -> tuple[bytes, 
 
 def warm_up() -> None:
     """Numba spends a second on the first kernel of a process."""
-    source = "def first(n):\n    for k in range(n):\n        block_id() + k // 2\n"
-    compile_cubin(Kernel("first", source, (Parameter("n", Number(DType.i32)),), 32), OLDEST_CAPABILITY)
+    compile_cubin(TRIVIAL_KERNEL, OLDEST_CAPABILITY)
 
 
 def _is_ready(kernel: Kernel, capability: Capability) -> bool:
@@ -76,20 +71,48 @@ def _keep(kernel: Kernel, capability: Capability, cubin: bytes) -> None:
     cache.store(kernel, capability, cubin)
 
 
+def _compile_here(kernel: Kernel, capability: Capability) -> bytes:
+    try:
+        with requirements.diagnosing(capability, compile_cubin):
+            return compile_cubin(kernel, capability)
+    except Exception as error:
+        if isinstance(error, MissingRequirement) or requirements.may_pass(error):
+            raise
+        cause = str(error) if isinstance(error, KernelBuildError) else f"{type(error).__name__}: {error}"
+        raise KernelBuildError(_failures.setdefault((kernel, capability), cause)) from error
+
+
 def cubin_of(kernel: Kernel, capability: Capability) -> bytes:
+    """Raises `KernelBuildError` if the kernel does not compile, and `MissingRequirement` if none would."""
     if not _is_ready(kernel, capability):
-        _keep(kernel, capability, compile_cubin(kernel, capability))
+        if (kernel, capability) in _failures:
+            raise KernelBuildError(_failures[kernel, capability])
+        _keep(kernel, capability, _compile_here(kernel, capability))
     return _cubins[kernel, capability]
 
 
 def compile_together(kernels: Iterable[Kernel], capability: Capability) -> None:
     """Has the workers compile what is missing. The rest is compiled here, and a failure is left for `cubin_of`."""
-    missing = [kernel for kernel in dict.fromkeys(kernels) if not _is_ready(kernel, capability)]
+    untried = (kernel for kernel in dict.fromkeys(kernels) if (kernel, capability) not in _failures)
+    missing = [kernel for kernel in untried if not _is_ready(kernel, capability)]
     missing.sort(key=lambda kernel: -len(kernel.source))  # The slowest must not start last.
-    results = workers.run(compile_cubin, [(kernel, capability) for kernel in missing])
-    options = {"unit": "kernel", "delay": _SECONDS_WITHOUT_A_BAR, "leave": False, "disable": None}
-    for position, cubin in tqdm(results, "fxfuser compiles", len(missing), **options) if missing else ():
-        _keep(missing[position], capability, cubin)
+    with contextlib.suppress(MissingRequirement):
+        requirements.refuse_known(capability)
+        if missing:
+            _compile_in_workers(missing, capability)
     for kernel in missing:
         with contextlib.suppress(Exception):
             cubin_of(kernel, capability)
+
+
+def _compile_in_workers(kernels: Sequence[Kernel], capability: Capability) -> None:
+    options = {"unit": "kernel", "delay": _SECONDS_WITHOUT_A_BAR, "leave": False, "disable": None}
+    with tqdm(desc="fxfuser compiles", total=len(kernels), **options) as bar:
+
+        def deliver(position: int, cubin: bytes) -> None:
+            _keep(kernels[position], capability, cubin)
+            bar.update()
+
+        fates = workers.run(compile_cubin, [(kernel, capability) for kernel in kernels], deliver)
+    for position, fate in fates.items():
+        _failures[kernels[position], capability] = f"The worker that compiled {kernels[position].name} {fate}."
