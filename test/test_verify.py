@@ -119,6 +119,7 @@ INNOCENT = {
     ),
     "a variance beside a large mean": (lambda x: (x + 3e3).var(0), lambda r: [r(3000, 64)]),
     "the tail of gelu": (lambda x: F.gelu(x / 9 - 5, approximate="tanh"), lambda r: [r(999).bfloat16()]),
+    "the maximum of booleans": (lambda x: (x > 1).max(1), lambda r: [r(9, 5)]),
     "NaN and infinity": (lambda x: (x.log(), (x * 99).exp().sum(1)), lambda r: [r(8, 8)]),
     "lists": (adam_like, lambda r: [r(1), r(5), r(3, 4)]),
 }

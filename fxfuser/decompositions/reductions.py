@@ -64,7 +64,8 @@ decomposes(aten.var_mean.correction, floats_only=True)(functools.partial(_spread
 
 def _extreme(locate: Callable[..., Tensor], x: Tensor, dim: int, keepdim: bool = False) -> tuple[Tensor, Tensor]:
     """The value is read back from its position, which keeps the sign of a zero."""
-    positions = locate(x, dim, keepdim=True)
+    # Eager's `argmax` refuses booleans, and these ops run in eager too if their kernel cannot be built.
+    positions = locate(x.byte() if x.dtype is torch.bool else x, dim, keepdim=True)
     values = x.gather(dim, positions)
     return (values, positions) if keepdim else (values.squeeze(dim), positions.squeeze(dim))
 
