@@ -125,13 +125,13 @@ def test_dropout_fuses_and_repeats_under_a_seed(device):
 @torch.no_grad()
 def test_fifty_lengths_need_at_most_three_variants_of_any_kernel(device, dynamic, monkeypatch):
     """Lengths that make rows short and long, aligned and not; eager attention has rows of that very length."""
-    built, real = collections.defaultdict(set), launcher.Launcher._with_arguments
+    built, real = collections.defaultdict(set), launcher.Launcher._built
 
-    def noting(self, kernel, variant, values):
-        built[self].add(kernel)
-        return real(self, kernel, variant, values)
+    def noting(self, variant, *rest):
+        built[self].add(variant.kernel)
+        return real(self, variant, *rest)
 
-    monkeypatch.setattr(launcher.Launcher, "_with_arguments", noting)
+    monkeypatch.setattr(launcher.Launcher, "_built", noting)
     model, ran = build("gpt2", device, n_layer=1, n_head=2, attn_implementation="eager").eval(), []
     compiled = torch.compile(model, backend=logging_backend(ran), dynamic=dynamic, fullgraph=True)
     for length in [*range(2, 42), 192, 200, 257, 48, 304, 131, 400, 516, 528, 64]:
