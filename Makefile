@@ -3,7 +3,7 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 
-.PHONY: demo test lint bench bench-models opinfo
+.PHONY: demo test lint bench bench-models bench-thunder opinfo
 
 demo: .venv/.demo
 	$(BIN)/python examples/gpt2.py
@@ -24,6 +24,9 @@ bench: .venv/.bench
 
 bench-models: .venv/.bench
 	$(BIN)/python -m benchmarks.models $(ARGS)
+
+bench-thunder: .venv/.bench
+	$(BIN)/python -m benchmarks.thunder_executors $(ARGS)
 
 .venv/.torch:
 	$(PYTHON) -m venv .venv

@@ -2,6 +2,9 @@ from pathlib import Path
 
 from setuptools import find_packages, setup
 
+# The executor uses Thunder's internals, which change from one release to the next.
+THUNDER = "lightning-thunder==0.2.6"
+
 setup(
     name="fxfuser",
     version="0.1.0",
@@ -16,8 +19,9 @@ setup(
         # NVVM and nvJitLink, for the CUDA version that torch was built with.
         "cu12": ["numba-cuda[cu12]"],
         "cu13": ["numba-cuda[cu13]"],
+        "thunder": [THUNDER],
         "demo": ["transformers>=5.17,<6"],
-        "bench": ["transformers>=5.17,<6", "matplotlib>=3.8"],
+        "bench": ["transformers>=5.17,<6", "matplotlib>=3.8", THUNDER],
         "test": [
             "matplotlib>=3.8",
             "pytest",
@@ -27,6 +31,7 @@ setup(
             "transformers>=5.17,<6",
             "playwright",
             "setuptools>=70.1",
+            THUNDER,
         ],
         "lint": ["ruff>=0.17,<0.18", "mypy>=2.5,<2.6"],
     },

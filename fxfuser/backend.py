@@ -11,7 +11,7 @@ from torch import fx
 
 from fxfuser.compiler import CompiledGraph, compile_graph
 from fxfuser.decompositions import decompositions
-from fxfuser.dump import dump, dumping_after_first_call
+from fxfuser.dump import dumped
 from fxfuser.fast_exp import FAST_EXP
 from fxfuser.options import Options, read_options
 from fxfuser.replay_planning import ReplayPlanner
@@ -88,13 +88,9 @@ def compile_module(
     @hidden_from_dynamo
     def compile_aten(role: str, aten_module: fx.GraphModule, example_inputs: Sequence[Any]) -> Runner:
         graph = compile_graph(aten_module, options, role)
-        run = runner(graph)
+        run = dumped(runner(graph), graph, options)
         if role == "forward":
             decline_saved_buffers()
-        if options.dump and options.tunes:
-            run = dumping_after_first_call(run, graph, options.dump)
-        elif options.dump:
-            dump(graph, options.dump)
         if options.replays:
             run = planner.replayed(run, graph, aten_module)
         if role == "inference" and may_skip_wrapper and (duties := duties_of_wrapper(aten_module, inputs)):

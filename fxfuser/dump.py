@@ -1,12 +1,13 @@
 """Writes each compiled graph to a folder, for the `dump` option."""
 
 import itertools
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from fxfuser.compiler import CompiledGraph
+from fxfuser.options import Options
 from fxfuser.report import Report
+from fxfuser.runtime.replay import Runner
 
 
 def dump(graph: CompiledGraph, folder: str) -> None:
@@ -29,11 +30,14 @@ def dump(graph: CompiledGraph, folder: str) -> None:
         raise OSError(f"fxfuser cannot write to its dump folder {folder!r}: {error}") from error
 
 
-def dumping_after_first_call(
-    run: Callable[[list[Any]], Any], graph: CompiledGraph, folder: str
-) -> Callable[[list[Any]], Any]:
-    """For a graph whose first call picks its kernels."""
-    calls = itertools.count()
+def dumped(run: Runner, graph: CompiledGraph, options: Options) -> Runner:
+    """Dumps `graph` if the options ask for it: now, or after the first call if that picks its kernels."""
+    folder, calls = options.dump, itertools.count()
+    if not folder:
+        return run
+    if not options.tunes:
+        dump(graph, folder)
+        return run
 
     def run_and_dump(arguments: list[Any]) -> Any:
         results = run(arguments)

@@ -13,16 +13,21 @@ from functorch.compile import config as aot_config
 from torch import fx
 from torch._C._dynamo import guards
 from torch._decomp import decomposition_table
+from torch._dispatch.python import enable_python_dispatcher
 from torch._functorch import partitioners
 from torch._functorch._aot_autograd import graph_compile, runtime_wrappers
 from torch._functorch._aot_autograd.descriptors import PlainAOTInput, PlainAOTOutput
 from torch._guards import TracingContext
 from torch._ops import HigherOrderOperator, OpOverload
 from torch._prims_common import suggest_memory_format
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx import _lazy_graph_module
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.fx.passes import split_module
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-__all__ = ["HigherOrderOperator", "OpOverload", "TorchDispatchMode", "tree_leaves"]
+__all__ = ["HigherOrderOperator", "OpOverload", "TorchDispatchMode", "enable_python_dispatcher", "tree_leaves"]
 
 # These are on the path of each call, so they are torch's own functions and not wrappers. A CPU build lacks the first.
 current_stream_handle: Callable[[int], int] = getattr(torch._C, "_cuda_getCurrentRawStream", None)  # type: ignore[assignment]
@@ -31,6 +36,7 @@ empty_on_current_gpu: Callable[..., torch.Tensor] = guards._empty_strided_cuda  
 # Takes a tensor, sizes, strides, and an offset from that tensor's.
 reinterpret: Callable[..., torch.Tensor] = guards._reinterpret_tensor  # type: ignore[attr-defined]
 set_grad_enabled: Callable[[bool], None] = torch._C._set_grad_enabled
+is_deterministic: Callable[[], bool] = torch._C._get_deterministic_algorithms
 mark_dynamic_dims: Callable[[torch.Tensor, set[int]], None] = (
     getattr(runtime_wrappers, "mark_dynamo_propagated_dynamic_indices", None)
     or runtime_wrappers.maybe_mark_dynamic_helper  # type: ignore[attr-defined]
@@ -230,3 +236,36 @@ def forget_cublas_workspaces() -> None:
 
 def keep_gpu_busy(cycles: int) -> None:
     torch.cuda._sleep(cycles)
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    return tensor._version
+
+
+def tensors_like(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
+    """A test, in C++, that tensors have these types, dispatch keys, dtypes, devices, sizes and strides.
+
+    It also fails if one tensor is given twice.
+    """
+    return guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
+def new_fake_mode() -> FakeTensorMode:
+    """One that never runs a real kernel to learn a result's layout."""
+    return FakeTensorMode(allow_fallback_kernels=False, shape_env=ShapeEnv(), static_shapes=True)
+
+
+def unknown_number(mode: FakeTensorMode, kind: type) -> torch.SymInt | torch.SymFloat | torch.SymBool:
+    """Code that asks for its value raises `GuardOnDataDependentSymNode`."""
+    shapes: Any = mode.shape_env
+    with shapes.ignore_fresh_unbacked_symbols():
+        return getattr(shapes, f"create_unbacked_sym{kind.__name__}")()
+
+
+def splits_into_lazy_graph_modules() -> bool:
+    return hasattr(split_module, "_make_graph_module")
+
+
+def no_lazy_graph_modules() -> Any:
+    """A context manager, or a decorator."""
+    return _lazy_graph_module._use_lazy_graph_module(False)

@@ -1,0 +1,96 @@
+"""The callable of a region. Thunder's cache ignores strides, so a region has a cache of its own."""
+
+import weakref
+from collections.abc import Callable, Collection, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+
+from fxfuser.options import Options
+from fxfuser.thunder.compiling import Compiled, compile_call, left_to_pytorch
+from fxfuser.thunder.fragment import Fragment
+from fxfuser.torch_internals import hidden_from_dynamo, is_deterministic, is_plain_memory, tensors_like
+
+
+class _Cache(dict[Hashable, Compiled]):
+    """A plain dict cannot be referred to weakly."""
+
+
+# Equal regions, as in the layers of a model, compile once.
+_caches: weakref.WeakValueDictionary[Hashable, _Cache] = weakref.WeakValueDictionary()
+
+
+class LatestCall(NamedTuple):
+    compiled: Compiled
+    fits: Callable[..., bool] | None
+    """A quick test that a call's arguments are like these."""
+    was_deterministic: bool
+
+
+class Region:
+    """`factors` are the positions of numbers that only pointwise ops read, and so that decide no size."""
+
+    def __init__(self, fragment: Fragment, factors: Collection[int], options: Options) -> None:
+        self._fragment, self._factors, self._options = fragment, factors, options
+        self._cache: _Cache | None = None
+        self.latest: LatestCall | None = None
+
+    def __call__(self, *args: Any) -> Sequence[torch.Tensor]:
+        if self.latest:
+            compiled, fits, was_deterministic = self.latest
+            if fits and fits(*args) and was_deterministic is is_deterministic():
+                return compiled.run([*args])
+        return self._look_up(args).run([*args])
+
+    def _look_up(self, args: Sequence[Any]) -> Compiled:
+        tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
+        if all(map(_is_readable, tensors)):
+            compiled = self._compiled(args)
+            fits = tensors_like(tensors) if len(set(map(id, tensors))) == len(args) else None
+        else:
+            reason = "an argument is a tensor subclass, or is not plain strided memory"
+            compiled, fits = Compiled(left_to_pytorch(self._fragment.in_pytorch, reason), None), None
+        self.latest = LatestCall(compiled, fits, is_deterministic())
+        return compiled
+
+    def _compiled(self, args: Sequence[Any]) -> Compiled:
+        if self._cache is None:
+            self._cache = _caches.setdefault((self._fragment.signature, self._options), _Cache())
+        described = (type(arg).__name__ if k in self._factors else _described(arg) for k, arg in enumerate(args))
+        firsts = _first_positions(args)
+        key = is_deterministic(), firsts, *described
+        if key not in self._cache:
+            whole = self._fragment.in_pytorch
+
+            def function(*args: Any) -> Sequence[torch.Tensor]:
+                return whole(*(args[first] for first in firsts))
+
+            try:
+                self._cache[key] = _compile_call(function, args, self._factors, self._options)
+            except GuardOnDataDependentSymNode:  # Tracing asked for a number's value, so each value gets its own code.
+                if not self._factors:
+                    raise
+                self._factors = ()
+                return self._compiled(args)
+        return self._cache[key]
+
+
+_compile_call = hidden_from_dynamo(compile_call)
+
+
+def _is_readable(tensor: torch.Tensor) -> bool:
+    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout is torch.strided
+    return is_plain and not tensor.is_nested and is_plain_memory(tensor)
+
+
+def _first_positions(args: Sequence[Any]) -> tuple[int, ...]:
+    """After an update, Thunder has several names for one tensor, and a region may get it under each."""
+    firsts: dict[int, int] = {}
+    return tuple(firsts.setdefault(id(arg), k) if isinstance(arg, torch.Tensor) else k for k, arg in enumerate(args))
+
+
+def _described(arg: Any) -> Hashable:
+    if not isinstance(arg, torch.Tensor):
+        return repr(arg)
+    return arg.shape, arg.stride(), arg.dtype, arg.device, arg.requires_grad and arg.is_leaf

@@ -1,0 +1,130 @@
+"""Updates in place, of inputs and of intermediates, with their aliases and gradients."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import fxfuser
+from fxfuser.thunder import explain
+
+from thunder_support import check, check_call, jit
+
+
+def whole(x):
+    return x.mul_(2).sin()
+
+
+def through_a_view(x):
+    x.t()[1:].add_(3)
+    return x
+
+
+def returns_a_view(x):
+    x.add_(1)
+    return x[1:, ::2], x * x
+
+
+def assigns(x):
+    before = x.sum()
+    x[1] = 5.0
+    return x.sum() - before
+
+
+@pytest.mark.parametrize("fn", [whole, through_a_view, returns_a_view, assigns])
+def test_an_input_is_updated_at_any_strides(device, fn):
+    compiled, storage = jit(fn), torch.randn(200, device=device)
+    for strides, offset in [((6, 1), 0), ((6, 1), 7), ((1, 4), 0), ((20, 2), 3)]:
+        check_call(compiled, fn, storage.as_strided((4, 6), strides, offset))
+
+
+def test_an_update_is_written_by_the_kernel_that_computes_it(device):
+    report = explain(check(whole, torch.randn(64, device=device), kernels=1))
+    assert (report.bytes_read, report.bytes_written) == (256, 512)
+
+
+def test_updates_keep_their_order_around_other_executors(device):
+    def fn(x, w):
+        before = x.sin()
+        product = x @ w
+        x.add_(1)
+        later = x @ w
+        x[:2].mul_(product[:2])
+        return before * later + x.cos()
+
+    check(fn, *(torch.randn(4, 4, device=device) for _ in range(2)), left=["matmul"], rtol=1e-4, atol=1e-4)
+
+
+def test_an_intermediate_is_updated_in_registers(device):
+    def fn(x):
+        y = x.exp()
+        y[:, :2].mul_(3)
+        y += 1
+        return F.relu(y - 3, inplace=True)
+
+    assert explain(check(fn, torch.randn(5, 6, device=device), kernels=1)).bytes_written == 120
+
+
+def test_autograd_notices_an_update(device):
+    x, w = torch.randn(4, device=device), torch.randn(4, device=device, requires_grad=True)
+    loss = (x * w).sum()
+    jit(whole)(x)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_a_leaf_that_requires_a_gradient_is_updated_only_without_gradients(device):
+    compiled, x = jit(lambda x: x.mul_(2)), torch.ones(4, device=device, requires_grad=True)
+    with pytest.raises(RuntimeError, match="leaf Variable"):
+        compiled(x)
+    with torch.no_grad():
+        compiled(x)
+    assert x.tolist() == [2] * 4 and explain(compiled).kernels
+
+
+def overwrites_what_the_backward_reads(x, w):
+    y = x.sin()
+    y.mul_(w)
+    return F.silu(y, inplace=True)
+
+
+def overwrites_the_result_of_a_matmul(x, w):
+    y = x @ w
+    y.mul_(w)
+    return y.relu_() @ w
+
+
+@pytest.mark.parametrize("fn", [overwrites_what_the_backward_reads, overwrites_the_result_of_a_matmul])
+def test_gradients_through_updates(device, fn):
+    args = [torch.randn(4, 4, device=device, requires_grad=True) for _ in range(2)]
+    check_call(jit(fn), fn, *args, rtol=1e-4, atol=1e-4)
+
+
+def test_an_update_that_no_result_needs_happens_in_the_forward(device):
+    model = torch.nn.Sequential(torch.nn.BatchNorm1d(6), torch.nn.Linear(6, 6)).to(device)
+    twin, x = copy.deepcopy(model), torch.randn(8, 6, device=device)
+    compiled = jit(model)
+    for _ in range(2):
+        actual, expected = compiled(x), twin(x)
+        torch.testing.assert_close((actual, model.state_dict()), (expected, twin.state_dict()))
+        actual.square().sum().backward()
+        expected.square().sum().backward()
+        torch.testing.assert_close(model.state_dict(), twin.state_dict())
+    gradients = ([p.grad for p in m.parameters()] for m in (model, twin))
+    torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-4)
+    assert explain(compiled).kernels
+
+
+def test_an_updated_argument_that_overlaps_another_goes_to_pytorch(device):
+    def fn(x, y):
+        x.add_(1)
+        return x * y
+
+    # Left to itself, Thunder takes arguments that share a storage for one and the same.
+    compiled = jit(fn, skip_inplace_alias_updates=True)
+    check_call(compiled, fn, torch.randn(8, device=device), torch.randn(8, device=device), kernels=1)
+    ours, eagers = (torch.arange(12.0, device=device) for _ in range(2))
+    with pytest.warns(fxfuser.FallbackWarning, match="overlaps another"):
+        actual = compiled(ours[:8], ours[4:])
+    torch.testing.assert_close((actual, ours), (fn(eagers[:8], eagers[4:]), eagers))
