@@ -55,7 +55,7 @@ class SourceWriter(abc.ABC):
 
     def _call(self, function: Callable[..., Any], hint: str, /, *args: Any, **kwargs: Any) -> str:
         arguments = [self._text(argument) for argument in args]
-        if all(re.fullmatch(r"[A-Za-z_]\w*", key, re.ASCII) and not keyword.iskeyword(key) for key in kwargs):
+        if all(re.fullmatch(r"(?!__)[A-Za-z_]\w*", key, re.ASCII) and not keyword.iskeyword(key) for key in kwargs):
             arguments += [f"{key}={self._text(value)}" for key, value in kwargs.items()]
         else:
             arguments.append(f"**{self._text(kwargs)}")
