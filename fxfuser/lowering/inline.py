@@ -83,7 +83,7 @@ class Inliner:
             element = Element(self, base, offset, guard, op.domain(base))
             value = element.with_checks(op.lower(element, *base.args, **base.kwargs).to(element.dtype))
             self._path.pop()
-        if len(self.values) >= MOST_EVALUATIONS:
+        if len(self.values) >= MOST_EVALUATIONS and len(self._ops) > 1:
             raise Unsupported("the kernel would be too large to compile quickly")
         self.values[request] = value
         return value

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from fxfuser.lowering import ir, traffic
 from fxfuser.lowering.element import dtype_of
 from fxfuser.lowering.index import Digit
-from fxfuser.lowering.schedules import schedule
+from fxfuser.lowering.schedules import limits, schedule
 from fxfuser.lowering.schedules.base import Choices, Schedule, counted
 from fxfuser.lowering.sections import Section
 from fxfuser.lowering.size_class import SizeClass
@@ -16,7 +16,8 @@ from fxfuser.lowering.writer import Writer
 from fxfuser.partition.graph import Group, HostNumber, Node
 from fxfuser.runtime.dtypes import DType
 from fxfuser.runtime.kernel import Kernel, Variant
-from fxfuser.sizes import Size, Symbol, Symbolic, ceil_div, formula
+from fxfuser.runtime.primitives import TableType
+from fxfuser.sizes import Size, Symbol, Symbolic, ceil_div, formula, least
 
 INDEX_LIMIT = 2**31
 _NAMED_OPS = 4
@@ -56,8 +57,11 @@ def lower_kernel(group: Group, sizes: SizeClass | None = None, choices: Choices 
     schedules = schedule(group, sizes, must_accept=True, choices=choices)
     sections = [section for s in schedules for section in s.sections]
     bounds = _index_bounds(sections)
+    threads, cluster = schedules[0].threads, schedules[0].cluster
+    blocks = ceil_div(sum(s.blocks for s in schedules), cluster) * cluster
+    exceeds_grid = blocks > limits.MOST_BLOCKS if isinstance(blocks, int) else sizes.exceeds_grid
     is_wide = sizes.is_wide or any(isinstance(bound, int) and bound >= INDEX_LIMIT for bound in bounds)
-    writer = Writer(DType.u64 if is_wide else DType.u32)
+    writer = Writer(DType.u64 if is_wide or exceeds_grid else DType.u32)
     stored = {store.op: store.buffer for section in sections for store in section.stores}
     written = dict.fromkeys(stored[op] for op, _ in group.stores)
     loaded = {load.buffer for section in sections for load in section.loads} - written.keys()
@@ -71,29 +75,45 @@ def lower_kernel(group: Group, sizes: SizeClass | None = None, choices: Choices 
     arguments = (argument for op in group.ops for argument in (*op.args, *op.kwargs.values()))
     for argument in (a for a in arguments if isinstance(a, HostNumber) and a in used):
         writer.number(argument)
-    _write_sections(writer, schedules)
+    widen = "{}" if writer.index_dtype is DType.u32 else "u64({})"
+    thread = writer.assign("thread", widen.format("thread_id()"))
+    if exceeds_grid:
+        blocks = _write_rounds(writer, schedules, blocks, thread)
+    else:
+        block = writer.assign("block", widen.format("block_id()")) if sum(s.blocks for s in schedules) != 1 else ""
+        _write_sections(writer, schedules, block, thread)
 
     ops = {op.target.overloadpacket.__name__.strip("_"): bool(op.operands) for op in group.ops}
     telling = [name for name in ops if ops[name] and name not in ("to_copy", "clone")] or list(ops)
     name = "_".join([schedules[0].name, *telling[:_NAMED_OPS]])
-    threads, cluster, parameters = schedules[0].threads, schedules[0].cluster, writer.parameters()
-    blocks = ceil_div(sum(s.blocks for s in schedules), cluster) * cluster
+    parameters = writer.parameters()
+    words = sum(p.type.length if isinstance(p.type, TableType) else 1 for p in parameters)
+    limits.check_argument_bytes(limits.ARGUMENT_BYTES * words)
     header = [
         f"def {name}({', '.join(parameter.name for parameter in parameters)}):",
         f"    # {counted(blocks, 'block') if isinstance(blocks, int) else 'blocks'} of {threads} threads",
         *(f"    # {writer.pointer(buffer)}: {buffer.tensor}" for buffer in (*read, *written)),
         *(f"    # {n} = {s}" for s, n in writer.sizes.items() if isinstance(s, Symbolic) and formula(s) != n),
     ]
-    source, limits = "\n".join([*header, *writer.lines, ""]), schedules[0].register_limits
-    kernel = Kernel(name, source, parameters, threads, cluster, writer.dynamic_shared_bytes, limits)
+    source, register_limits = "\n".join([*header, *writer.lines, ""]), schedules[0].register_limits
+    kernel = Kernel(name, source, parameters, threads, cluster, writer.dynamic_shared_bytes, register_limits)
     variant = Variant(kernel, blocks, writer.scratch_buffers(), tuple(writer.sizes))
     return LoweredKernel(variant, (*read, *written), tuple(writer.numbers), tuple(schedules), bounds)
 
 
-def _write_sections(writer: Writer, schedules: Sequence[Schedule]) -> None:
-    widen = "{}" if writer.index_dtype is DType.u32 else "u64({})"
-    thread = writer.assign("thread", widen.format("thread_id()"))
-    block = writer.assign("block", widen.format("block_id()")) if sum(s.blocks for s in schedules) != 1 else ""
+def _write_rounds(writer: Writer, schedules: Sequence[Schedule], blocks: Size, thread: str) -> Size:
+    """For more `blocks` than a launch can have: each real one stands in for several in turn. Gives their number."""
+    cluster = schedules[0].cluster
+    grid, start, stop = limits.MOST_BLOCKS // cluster * cluster, writer.name("start"), writer.size(blocks, "blocks")
+    with writer.indented(f"for {start} in range(0, {stop}, {grid}):"):
+        block = writer.assign("block", f"u64(block_id()) + {start}")
+        with writer.indented(f"if {block} < {stop}:"):
+            _write_sections(writer, schedules, block, thread)
+        writer.line(f"{'cluster_barrier' if cluster > 1 else 'barrier'}()  # The next round reuses shared memory.")
+    return least(blocks, grid)
+
+
+def _write_sections(writer: Writer, schedules: Sequence[Schedule], block: str, thread: str) -> None:
     if len(schedules) == 1:
         writer.line(f"# {schedules[0].name}: {schedules[0].describe()}")
         schedules[0].write(writer, block, thread)

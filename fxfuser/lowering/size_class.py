@@ -21,6 +21,8 @@ class SizeClass:
     """A symbol with no ceiling is planned for as its hint, or as this if that is more."""
     is_wide: bool = False
     """Whether indices have 64 bits."""
+    exceeds_grid: bool = False
+    """Whether the work may come to more blocks than a launch can have."""
 
     @functools.cached_property
     def _ceilings(self) -> dict[Symbol, int]:

@@ -5,6 +5,8 @@
 | tuned | sizes up to the next powers of two, aligned as the first large call's were | a large call first comes |
 | aligned | any length that is so aligned | a large call misses the tuned one |
 | general | everything | a call is small, or misses both |
+
+A call that needs more blocks than a launch can have gets a general one whose blocks work in rounds.
 """
 
 import contextlib
@@ -18,6 +20,7 @@ from torch.fx.node import map_aggregate
 
 from fxfuser.lowering.ir import Unsupported
 from fxfuser.lowering.kernel import INDEX_LIMIT, LoweredKernel, lower_kernel
+from fxfuser.lowering.schedules import limits
 from fxfuser.lowering.schedules.base import SMALL_WORK, Choices
 from fxfuser.lowering.size_class import GENERAL, SizeClass, class_of
 from fxfuser.partition.graph import Group
@@ -83,7 +86,8 @@ class Variants:
             for choices in _alternatives(variant.kernel):
                 with contextlib.suppress(Unsupported):
                     other = lower_kernel(self._group, size_class, choices).variant
-                    found.setdefault(other.kernel, other)
+                    if evaluate(other.blocks, values) <= limits.MOST_BLOCKS:
+                        found.setdefault(other.kernel, other)
         return list(found.values())
 
     def lowered(self, values: Mapping[Symbol, int] | None) -> LoweredKernel | None:
@@ -107,6 +111,13 @@ class Variants:
         )
 
     def _choice(self, values: Mapping[Symbol, int]) -> tuple[SizeClass, Variant]:
+        size_class, variant = self._fastest(values)
+        if evaluate(variant.blocks, values) <= limits.MOST_BLOCKS:
+            return size_class, variant
+        unlimited = replace(GENERAL, is_wide=True, exceeds_grid=True)
+        return unlimited, lower_kernel(self._group, unlimited).variant
+
+    def _fastest(self, values: Mapping[Symbol, int]) -> tuple[SizeClass, Variant]:
         def largest(sizes: tuple[Size, ...]) -> int:
             return max(evaluate(size, values) for size in sizes)
 

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 
 from fxfuser.lowering.ir import Unsupported
 from fxfuser.lowering.ops import OPS
-from fxfuser.lowering.schedules.base import MOST_SHARED_BYTES, SMALL_WORK, Choices, Gpu, Role, Schedule, gpu_of
+from fxfuser.lowering.schedules.base import SMALL_WORK, Choices, Gpu, Role, Schedule, gpu_of
 from fxfuser.lowering.schedules.foreach import schedule_foreach
+from fxfuser.lowering.schedules.limits import check_arguments, check_registers, check_shared_memory
 from fxfuser.lowering.schedules.pointwise import as_rows, schedule_pointwise
 from fxfuser.lowering.schedules.reduction import schedule_reduction
 from fxfuser.lowering.schedules.row_and_column import find_pairing, schedule_row_and_column
@@ -17,9 +18,6 @@ from fxfuser.partition.graph import Group, Node
 from fxfuser.sizes import Size, product, typical
 
 MOST_OPS = 128
-_MOST_SECTIONS = 16
-_MOST_BUFFERS = 256
-_MOST_ARGUMENT_BYTES = 31_000
 _LARGE_SECTION = 1 << 22
 # What a memory-bound kernel can spend on each element for free, in the op table's units of cost.
 _FREE_ARITHMETIC = 32
@@ -37,12 +35,7 @@ def schedule(
     members = _list_length(group)
     sections = build_sections(group, sizes)
     check_updates(sections)
-    buffers = {load.buffer for s in sections for load in s.loads} | {
-        store.buffer for s in sections for store in s.stores
-    }
-    table_bytes = 8 * members * (len(buffers) + 3 * len(sections))
-    if len(sections) > _MOST_SECTIONS or len(buffers) > _MOST_BUFFERS or table_bytes > _MOST_ARGUMENT_BYTES:
-        raise Unsupported("the kernel would have too many loops or arguments")
+    check_arguments(sections, members)
     if not must_accept:
         _check_repeated_work(sections, group)
     gpu, choices = gpu_of(group.ops[0].tensor.device), choices or Choices()
@@ -57,8 +50,9 @@ def schedule(
     apart = [s for s in schedules if not pairing or all(s.sections[0] is not column for column in pairing.columns)]
     if not must_accept and len({s.name for s in apart if typical(s.sections[0].elements) > _LARGE_SECTION}) > 1:
         raise Unsupported("large loops of unlike schedules would have to share one block size and register count")
-    if sum(s.shared_bytes for s in schedules) > MOST_SHARED_BYTES:
-        raise Unsupported("its loops would need too much shared memory")
+    check_shared_memory(schedules)
+    if not must_accept:
+        check_registers(schedules)
     return schedules
 
 

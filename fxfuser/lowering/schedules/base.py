@@ -88,6 +88,10 @@ class Schedule(Protocol):
     def register_limits(self) -> tuple[int, ...]: ...
 
     @property
+    def registers(self) -> int:
+        """About how many a thread needs for its values."""
+
+    @property
     def shared_bytes(self) -> int:
         """Without the dynamic share."""
 

@@ -41,6 +41,10 @@ class Foreach:
     def blocks(self) -> int:
         return self._starts[-1]
 
+    @property
+    def registers(self) -> int:
+        return self.body.registers
+
     def describe(self) -> str:
         return f"{len(self.lengths)} tensors, {self.body.describe()}"
 

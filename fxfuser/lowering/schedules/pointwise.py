@@ -10,6 +10,7 @@ from fxfuser.lowering.ops import OPS
 from fxfuser.lowering.reindex import reindexed
 from fxfuser.lowering.render import Loop, Renderer
 from fxfuser.lowering.schedules.base import DEFAULT_THREADS, SMALL_WORK, Choices, Gpu, counted
+from fxfuser.lowering.schedules.registers import live_registers
 from fxfuser.lowering.sections import Section
 from fxfuser.lowering.vectors import Lanes, accesses, choose_lanes
 from fxfuser.lowering.writer import Writer, linear
@@ -51,6 +52,10 @@ class Pointwise:
     @property
     def blocks(self) -> Size:
         return ceil_div(self.section.elements, self.per_block * self.interleaved) * self.interleaved
+
+    @property
+    def registers(self) -> int:
+        return live_registers(self.section, self.section.roots, self.lanes, self.chunks)
 
     def describe(self) -> str:
         return f"{counted(self.section.elements, 'element')}, {self.chunks * self.lanes.width} to a thread"

@@ -27,7 +27,7 @@ from fxfuser.lowering.schedules.base import (
     divided_up,
     next_power_of_two,
 )
-from fxfuser.lowering.schedules.sweeps import Sweeper, reads_back, row_stores, turns
+from fxfuser.lowering.schedules.sweeps import Sweeper, reads_back, registers_of_sweeps, row_stores, turns
 from fxfuser.lowering.schedules.team import Team
 from fxfuser.lowering.schedules.tiling import Sweep, Tiling
 from fxfuser.lowering.sections import Section
@@ -88,6 +88,10 @@ class Reduction:
         slots = tiling.groups * tiling.rows_per_block * (tiling.groups > 1) * (1 + (tiling.splits != 1))
         paired = [each for turn in turns(self.section) for each in turn.accumulators if len(each.fields) > 2]
         return sum((slots + tiling.cluster) * each.dtype.itemsize + 16 for each in (*reductions, *paired))
+
+    @property
+    def registers(self) -> int:
+        return registers_of_sweeps(self.section, self.tiling)
 
     def describe(self) -> str:
         tiling, longest = self.tiling, self.section.columns[0]

@@ -16,7 +16,8 @@ from fxfuser.lowering.render import Loop, Renderer, Text, typed_literal
 from fxfuser.lowering.schedules.accumulators import Accumulator
 from fxfuser.lowering.schedules.base import Choices, Gpu, counted, divided_up, next_power_of_two
 from fxfuser.lowering.schedules.reduction import has_scan, runs_down_columns
-from fxfuser.lowering.schedules.sweeps import Sweeper, row_stores, write_row_stores
+from fxfuser.lowering.schedules.registers import ADDRESS_REGISTERS, REGISTER_BYTES
+from fxfuser.lowering.schedules.sweeps import Sweeper, registers_of_sweeps, row_stores, write_row_stores
 from fxfuser.lowering.schedules.team import Shares, Team, make_shares
 from fxfuser.lowering.schedules.tiling import Sweep, Tiling
 from fxfuser.lowering.sections import Section
@@ -105,6 +106,14 @@ class RowAndColumn:
     def shared_bytes(self) -> int:
         finishing = sum(self.threads * self.finish.row_lanes.width * r.dtype.itemsize for r in self.pairing.bodies)
         return finishing + self.threads * len(self.pairing.rows.reductions)
+
+    @property
+    def registers(self) -> int:
+        (column,) = self.pairing.along.columns
+        each = self.tiling.step(column) // self.tiling.column_threads
+        totals = sum(each * reduction.dtype.itemsize for reduction in self.pairing.bodies) // REGISTER_BYTES
+        addresses = ADDRESS_REGISTERS * len(self.pairing.along.streams)
+        return totals + addresses + registers_of_sweeps(self.pairing.along, self.tiling)
 
     def describe(self) -> str:
         rows, tiling = self.pairing.rows, self.tiling

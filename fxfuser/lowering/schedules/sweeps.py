@@ -15,7 +15,9 @@ from fxfuser.lowering.ir import Store, Value
 from fxfuser.lowering.render import Loop, Renderer, Text, typed_literal
 from fxfuser.lowering.schedules.accumulators import Accumulator, accumulators, depths
 from fxfuser.lowering.schedules.base import divided_up
+from fxfuser.lowering.schedules.registers import REGISTER_BYTES, live_registers
 from fxfuser.lowering.schedules.team import States, Team
+from fxfuser.lowering.schedules.tiling import Tiling
 from fxfuser.lowering.sections import Section
 from fxfuser.lowering.vectors import Lanes
 from fxfuser.lowering.writer import access, call, linear
@@ -68,6 +70,19 @@ def reads_back(section: Section) -> bool:
     """Whether some sweep needs the result of another, which blocks that finish at different times cannot give."""
     depth = depths(section.values, accumulators(section.reductions, lambda reduction: True))
     return any(depth[root] for turn in turns(section) for root in turn.roots)
+
+
+def registers_of_sweeps(section: Section, tiling: Tiling) -> int:
+    """A row in registers keeps its values from one sweep to the next. A loop keeps only its running results."""
+    longest = section.columns[0]
+    if tiling.is_in_registers(longest, section.sizes) and not tiling.along_rows:
+        return live_registers(section, section.roots, *tiling.sweeps[longest])
+
+    def of_loop(turn: Turn) -> int:
+        running = sum(len(each.fields) * each.dtype.itemsize for each in turn.accumulators) * tiling.row_lanes.width
+        return running // REGISTER_BYTES + live_registers(section, turn.roots, *tiling.sweeps[turn.column], turn.column)
+
+    return max(map(of_loop, turns(section)))
 
 
 class _Part(NamedTuple):

@@ -14,6 +14,7 @@ from fxfuser.lowering.index import Index, Var
 from fxfuser.lowering.reindex import Reindexer, reindexed
 from fxfuser.lowering.render import Loop, Renderer, Text
 from fxfuser.lowering.schedules.base import DEFAULT_THREADS, SMALL_WORK, Choices, counted, next_power_of_two
+from fxfuser.lowering.schedules.registers import live_registers
 from fxfuser.lowering.sections import Section
 from fxfuser.lowering.vectors import SHORTEST_AXIS, Access, Lanes, accesses, choose_lanes, crossing_axis
 from fxfuser.lowering.writer import Writer, access, call, linear
@@ -65,6 +66,11 @@ class Transpose:
     @property
     def shared_bytes(self) -> int:
         return self.rows.length * self.columns.length * sum(load.dtype.itemsize for load in self.staged)
+
+    @property
+    def registers(self) -> int:
+        lanes, elements = self.columns.lanes, self.rows.length * self.columns.length // self.threads
+        return live_registers(self.tiled, self.tiled.roots, lanes, elements // lanes.width)
 
     def describe(self) -> str:
         shape = f"{counted(self.plane.extent, 'plane')} of {self.rows.variable.extent} x {self.columns.variable.extent}"

@@ -1,0 +1,73 @@
+"""What one kernel can hold. Each check raises `Unsupported`, and the partitioner then cuts the group."""
+
+from collections.abc import Iterator, Sequence
+
+from fxfuser.lowering import ir
+from fxfuser.lowering.index import Digit
+from fxfuser.lowering.ir import Unsupported
+from fxfuser.lowering.schedules.base import MOST_SHARED_BYTES, Schedule
+from fxfuser.lowering.sections import Section
+from fxfuser.sizes import Size
+
+MOST_BLOCKS = 2**31 - 1
+# Of the 32,764 that a GPU takes, 64 are kept for the bounds check.
+MOST_ARGUMENT_BYTES = 32_700
+ARGUMENT_BYTES = 8
+_MOST_SECTIONS = 16
+_MOST_BUFFERS = 256
+# A schedule's own arguments: its tickets, and the counts and steps of its loops.
+_SCHEDULE_ARGUMENTS = 24
+_MOST_REGISTERS, _REGISTERS_OF_A_BLOCK = 255, 1 << 16
+
+
+def check_arguments(sections: Sequence[Section], members: int) -> None:
+    """`members` is the length of the lists that the kernel works on, or zero."""
+    buffers = {place.buffer for section in sections for place in (*section.loads, *section.stores)}  # type: ignore[attr-defined]
+    if len(sections) > _MOST_SECTIONS:
+        raise Unsupported(f"the kernel would have more than {_MOST_SECTIONS} loops")
+    if len(buffers) > _MOST_BUFFERS:
+        raise Unsupported(f"the kernel would take more than {_MOST_BUFFERS} tensors")
+    # A loop over a list also takes its members' lengths, and their first blocks padded to a power of two.
+    tables = max(1, members) * len(buffers) + 3 * members * len(sections)
+    numbers = {value for section in sections for value in section.values if isinstance(value, ir.Argument)}
+    # A schedule may step through an index by a multiple of one of its sizes, which is an argument too.
+    sizes = 2 * len({size for section in sections for size in _sizes(section) if not isinstance(size, int)})
+    # Each reduction may file up to three results in scratch space.
+    own = sum(_SCHEDULE_ARGUMENTS + 3 * len(section.reductions) for section in sections)
+    check_argument_bytes(ARGUMENT_BYTES * (tables + len(numbers) + sizes + own))
+
+
+def check_argument_bytes(count: int) -> None:
+    if count > MOST_ARGUMENT_BYTES:
+        raise Unsupported(f"the kernel's arguments would take more than {MOST_ARGUMENT_BYTES:,} bytes")
+
+
+def _sizes(section: Section) -> Iterator[Size]:
+    """Those in the section's indices and bounds."""
+    indices = [store.index for store in section.stores]
+    for value in section.values:
+        if isinstance(value, ir.Indexed):
+            indices.append(value.index)
+        if isinstance(value, ir.InRange):
+            yield from filter(None, (value.start, value.stop))
+        elif isinstance(value, ir.CheckedIndex):
+            yield value.size
+    for index in indices:  # The list grows by what each digit is taken from.
+        yield index.constant
+        for atom, scale in index.terms:
+            yield scale
+            if isinstance(atom, Digit):
+                yield from filter(None, (atom.unit, atom.base))
+                indices.append(atom.of)
+
+
+def check_shared_memory(schedules: Sequence[Schedule]) -> None:
+    if sum(schedule.shared_bytes for schedule in schedules) > MOST_SHARED_BYTES:
+        raise Unsupported("its loops would need too much shared memory")
+
+
+def check_registers(schedules: Sequence[Schedule]) -> None:
+    """A kernel past this limit would still be right, but would keep values in slow local memory."""
+    most = min(_MOST_REGISTERS, _REGISTERS_OF_A_BLOCK // schedules[0].threads)
+    if any(schedule.registers > most for schedule in schedules):
+        raise Unsupported(f"its values would not fit in a thread's {most} registers")
