@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-from thunder import torch as ltorch
 from thunder.core import dtypes, prims
 from thunder.core.codeutils import SigInfo
 from thunder.core.devices import Device, to_torch_device
@@ -17,10 +16,11 @@ from thunder.core.trace import TraceCtx, tracectx
 from thunder.executors.passes import transform_for_execution
 from thunder.executors.torchex import ex as torch_ex
 from thunder.extend import OperatorExecutor
+from thunder.torch import _torch_to_thunder_function_map, dropout
 
 _TORCH_FUNCTIONS = {
     symbol.id: function
-    for function, symbol in reversed(ltorch._torch_to_thunder_function_map.items())
+    for function, symbol in reversed(_torch_to_thunder_function_map.items())
     if isinstance(symbol, Symbol)
 }
 _torch_calls = OperatorExecutor("fxfuser_torch_calls")
@@ -57,7 +57,7 @@ def copies_in_place(bsym: BoundSymbol) -> bool:
 
 def is_one_torch_call(bsym: BoundSymbol) -> bool:
     """A dropout that is switched off does not count. Eager returns its operand, where tracing would copy it."""
-    if bsym.sym == ltorch.dropout and all(inner.sym == prims.shallow_copy for inner in bsym.subsymbols):
+    if bsym.sym == dropout and all(inner.sym == prims.shallow_copy for inner in bsym.subsymbols):
         return False
     return torch_ex.can_execute(bsym) or (bsym.sym.id in _TORCH_FUNCTIONS and not copies_in_place(bsym))
 
