@@ -120,6 +120,7 @@ class _Batcher:
             for position, member in enumerate(members, part.start):
                 if position in picks:
                     picks[position].replace_all_uses_with(member)
+                    node.graph.erase_node(picks[position])  # Even unused, it would cost a walk over the whole list.
 
     def _apply(
         self, at: fx.Node, target: Any, args: Sequence[Any], kwargs: dict[str, Any], values: Sequence[Any]

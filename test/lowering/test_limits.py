@@ -51,7 +51,7 @@ def test_equal_parts_of_a_long_join_share_a_kernel(device, join, count, launches
 
 
 def test_five_thousand_tensors_are_joined_by_kernels():
-    kinds = [p.kind for p in plan_of(lambda *pieces: torch.cat(pieces * 100), *[(3,)] * 50).partitions]
+    kinds = [p.kind for p in plan_of(lambda *pieces: torch.cat(pieces), *[(3,)] * 5000).partitions]
     assert kinds.count("kernel") == 157 and "aten" not in kinds
 
 
