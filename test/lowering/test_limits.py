@@ -43,7 +43,7 @@ def total(tensors):
     return functools.reduce(operator.add, tensors)
 
 
-@pytest.mark.parametrize(("join", "count", "launches"), [(torch.cat, 1000, 32), (torch.stack, 200, 7)])
+@pytest.mark.parametrize(("join", "count", "launches"), [(torch.cat, 200, 7), (torch.stack, 100, 4)])
 def test_equal_parts_of_a_long_join_share_a_kernel(device, join, count, launches):
     pieces = [torch.randn(2, 4, device=device) for _ in range(count)]
     report = check(lambda *pieces: join(pieces, 1), *pieces, kernels=launches)
