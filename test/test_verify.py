@@ -1,13 +1,16 @@
 """`verify` finds a wrong kernel, leaves a script that shows it, and raises for nothing else."""
 
 import os
+import types
 
 import pytest
 import torch
 import torch.nn.functional as F
 
 import fxfuser
+from fxfuser.lowering import program
 from fxfuser.lowering.ops import OPS
+from fxfuser.partition.graph import Kind, Node
 from fxfuser.runtime import diagnosis, notices, reproducer, verifying
 
 from support import logging_backend, plant, run_compiled, run_reproducer
@@ -82,7 +85,16 @@ PLANTED = {
     "two dtypes of one storage": (lambda x: x.view(torch.int32).add_(1), lambda r: [r(7)], False, (r"\+ 1", "+ 2")),
     "a tie": (lambda x: x.round() > 0, lambda r: [r(50)], False, (" > ", " >= ")),
     "tiny values": (lambda x: x * 1e-12, lambda r: [r(50)], False, ("1e-12", "1.001e-12")),
-    "beside a mask": (lambda x: (x * 3).masked_fill(x > 1, -1e30), lambda r: [r(50)], False, (r"3\.0", "3.001")),
+    "beside a mask": (lambda x: (x * 3).masked_fill(x > -1, -1e30), lambda r: [r(50)], False, (r"3\.0", "3.001")),
+    "beside an added mask": (lambda x: x * 3 - (x > -1) * 1e4, lambda r: [r(500)], False, (r"3\.0", "3.001")),
+    "a step of whole numbers": (lambda x: (x.round() + 1.0).floor(), lambda r: [r(50)], False, (r"1\.0", "0.9999")),
+    "a max pool": (lambda x: F.max_pool2d(x, 2) * 3, lambda r: [r(1, 2, 6, 6)], False, (r"3\.0", "3.001")),
+    "beside a divisor that noise can make zero": (
+        lambda x: (9 // (x * 0).exp().long(), x * 3),
+        lambda r: [r(50)],
+        False,
+        (r"3\.0", "3.001"),
+    ),
     "a term of a long sum": (lambda x: x.sum(1), lambda r: [r(4, 1000)], False, ("< 1000", "< 996")),
 }
 
@@ -120,6 +132,9 @@ INNOCENT = {
     "a variance beside a large mean": (lambda x: (x + 3e3).var(0), lambda r: [r(3000, 64)]),
     "the tail of gelu": (lambda x: F.gelu(x / 9 - 5, approximate="tanh"), lambda r: [r(999).bfloat16()]),
     "the maximum of booleans": (lambda x: (x > 1).max(1), lambda r: [r(9, 5)]),
+    "subnormals": (lambda g, x: aten.gelu_backward(g, x), lambda r: [(r(9999) * 1e-5).half(), r(9999).half()]),
+    "a long product": (lambda x: (1 + x / 1000).prod(1), lambda r: [r(8, 20_000)]),
+    "unsigned integers": (lambda x: (x.abs() * 99).int().to(torch.uint32), lambda r: [r(50)]),
     "NaN and infinity": (lambda x: (x.log(), (x * 99).exp().sum(1)), lambda r: [r(8, 8)]),
     "lists": (adam_like, lambda r: [r(1), r(5), r(3, 4)]),
 }
@@ -163,6 +178,20 @@ def test_any_one_of_colliding_assignments_may_win(device, op):
     for winner in (1, 2, 3):
         assert not found(lambda x, *rest, winner=winner: x.copy_(torch.tensor([winner, 0, 4, 0])))
     assert "most at [2]" in found(lambda x, *rest: x.copy_(torch.tensor([1, 0, 3, 0]))).text
+
+
+def test_a_result_that_is_never_written_is_found_although_its_memory_held_the_right_values(device):
+    args = [torch.ones(4, device=device), torch.zeros(4, device=device)]
+    results = [verifying.Result("zeros", 1, is_new=True)]
+    assert "it is nan" in verifying.disagreement(lambda x, out: None, lambda x, out: out.zero_(), args, results).text
+
+
+def test_every_op_of_the_table_can_be_written_in_a_script():
+    script = reproducer._Script(reproducer.Reproducer(types.SimpleNamespace(args=()), None, {}, (), (), False))
+    exec(reproducer._IMPORTS, names := {})
+    for op in OPS:
+        function = program._call(Node("op", 0, Kind.COMPUTE, op)).function
+        assert repr(eval(script._text(function), names)) == repr(function)
 
 
 def test_training_verifies_forward_and_backward(device, verdicts):

@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 import torch
 from torch.fx.node import map_aggregate
 
+from fxfuser.lowering.ops.table import Result
 from fxfuser.lowering.provenance import provenance
 from fxfuser.lowering.variants import Variants, sizes_of
 from fxfuser.partition.donors import find_donors
@@ -56,6 +57,8 @@ def _references(value: Any) -> Any:
 def _call(node: Node) -> Call:
     is_mapped = node.kind is not Kind.META and node.type is not None and node.type.batch is not None
     function = buffers.for_each(node.target) if is_mapped else _BINDINGS.get(node.target, node.target)
+    if isinstance(function, Result):
+        function = functools.partial(buffers.one_result, function.op, function.position)
     return Call(node.name, function, _references(node.args), _references(node.kwargs))
 
 

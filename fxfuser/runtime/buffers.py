@@ -70,6 +70,10 @@ def for_each(op: Callable[..., torch.Tensor]) -> Callable[..., list[torch.Tensor
     return functools.partial(apply_to_each, op)
 
 
+def one_result(op: Callable[..., Sequence[torch.Tensor]], position: int, *args: Any, **kwargs: Any) -> torch.Tensor:
+    return op(*args, **kwargs)[position]
+
+
 def tensor_on(
     memory: torch.Tensor, dtype: torch.dtype, sizes: Sequence[int], strides: Sequence[int], offset: int
 ) -> torch.Tensor:

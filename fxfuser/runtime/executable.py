@@ -1,5 +1,6 @@
 """Turns a program into one flat Python function."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
@@ -67,7 +68,8 @@ class Executable(SourceWriter):
         elif isinstance(step, View):
             value = self._call(reinterpret, "reinterpret", step.base, step.sizes, step.strides, step.offset)
         else:
-            value = self._call(step.function, getattr(step.function, "__name__", "call"), *step.args, **step.kwargs)
+            named = step.function.func if isinstance(step.function, functools.partial) else step.function
+            value = self._call(step.function, getattr(named, "__name__", "call"), *step.args, **step.kwargs)
         return value if isinstance(step, Call) and step.only_fills else f"{self._variable(step.result)} = {value}"
 
     def _fallback(self, launch: Launch) -> Callable[..., Any]:

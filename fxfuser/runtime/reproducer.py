@@ -1,7 +1,6 @@
 """Writes a script that runs one launch alone: its kernel, beside its ops in eager."""
 
 import dataclasses
-import enum
 import functools
 import math
 import operator
@@ -14,7 +13,9 @@ from typing import Any
 import torch
 
 from fxfuser.runtime import buffers
-from fxfuser.runtime.kernel import Variant
+from fxfuser.runtime.dtypes import DType
+from fxfuser.runtime.kernel import Parameter, Variant
+from fxfuser.runtime.primitives import Number, PointerType, TableType
 from fxfuser.runtime.program import Allocate, Call, Launch
 from fxfuser.runtime.program_source import SourceWriter
 from fxfuser.runtime.verifying import Result
@@ -167,9 +168,9 @@ class _Script(SourceWriter):
             return "DEVICE" if value == self._launch.device else f'torch.device("{value}")'
         if isinstance(value, OpOverload):
             return str(value) if value.namespace == "aten" else f"torch.ops.{value}"
-        if isinstance(value, enum.Enum):
+        if isinstance(value, DType):
             return f"{type(value).__name__}.{value.name}"
-        if dataclasses.is_dataclass(value):
+        if isinstance(value, (Parameter, PointerType, Number, TableType)):
             fields = (f"{field.name}={self._text(getattr(value, field.name))}" for field in dataclasses.fields(value))
             return f"{type(value).__name__}({', '.join(fields)})"
         if isinstance(value, functools.partial):

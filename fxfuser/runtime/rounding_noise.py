@@ -23,10 +23,10 @@ _EXACT = """
     nan_to_num floor ceil trunc relu threshold threshold_backward hardtanh hardtanh_backward clamp clamp_min clamp_max
     maximum minimum fmax fmin amax amin max min
 """
-_EXACT_OF_TENSORS = "add sub mul round"
+_EXACT_UNLESS_SCALED = "add sub mul round"
 # Their error follows the size of their terms, however small the result.
 _SUMS = """
-    sum mean cumsum prod scatter_add_ scatter_reduce_ index_add_ index_put_ add sub rsub addcmul addcdiv lerp gelu
+    sum mean cumsum scatter_add_ scatter_reduce_ index_add_ index_put_ add sub rsub addcmul addcdiv lerp gelu
 """
 _SUM_MARGIN = 4
 
@@ -34,6 +34,12 @@ _SUM_MARGIN = 4
 def relative_error(dtype: torch.dtype) -> float:
     """What one op may be off by. A 16-bit result is computed in 32 bits, so it can only round the other way."""
     return torch.finfo(dtype).eps * (1 if dtype.itemsize == 2 else 16)
+
+
+def least_error(dtype: torch.dtype) -> float:
+    """The step between float16's subnormals. Those of the other types may be flushed to zero."""
+    limits = torch.finfo(dtype)
+    return limits.tiny * (limits.eps if dtype is torch.float16 else 1)
 
 
 class RoundingNoise(TorchDispatchMode):
@@ -60,11 +66,15 @@ class RoundingNoise(TorchDispatchMode):
             return op(*args, **kwargs)
         if (hits := _hits(op, args, kwargs)) is not None:
             return op(*args, **kwargs).masked_fill_(hits > 1, _extremes(args[0].dtype)[self._run % 3])
-        terms = self._size_of_terms(op, args, kwargs)
+        terms = self._size_of_terms(op, args, kwargs)  # First, as `op` may overwrite its operand.
         result = op(*args, **kwargs)
         if isinstance(result, torch.Tensor) and _is_inexact(name, result, args, kwargs):
             wide = torch.promote_types(result.dtype, torch.float32)
-            error = result.abs().to(wide) * relative_error(result.dtype)
+            error = result.abs().to(wide) * relative_error(result.dtype) + (result != 0).to(wide) * least_error(
+                result.dtype
+            )
+            if name == "prod":  # Each factor adds its own.
+                error *= math.sqrt(args[0].numel() / result.numel())
             if isinstance(terms, torch.Tensor):
                 error += terms.abs().to(wide) * (_SUM_MARGIN * relative_error(wide))
             result.copy_(result + error.nan_to_num_(0, 0) * self._signs(error) * (-1) ** self._run)
@@ -98,8 +108,9 @@ def _is_inexact(name: str, result: torch.Tensor, args: Sequence[Any], kwargs: Ma
     operands = [leaf for leaf in tree_leaves(args) if isinstance(leaf, torch.Tensor)]
     if not result.is_floating_point() or name in _EXACT.split():
         return False
-    is_plain = not kwargs and [tensor.dtype for tensor in operands] == [result.dtype] * len(args)
-    if is_plain and name in _EXACT_OF_TENSORS.split():
+    # Beside 16 bits, a CPU rounds a Python number sooner than a GPU does.
+    is_uniform = [tensor.dtype for tensor in operands] == [result.dtype] * len(args)
+    if name in _EXACT_UNLESS_SCALED.split() and not kwargs and (is_uniform or result.itemsize > 2):
         return False
     is_view = not name.endswith("_") and storage_identity(result) in map(storage_identity, operands)
     return not is_view

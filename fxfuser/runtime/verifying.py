@@ -1,13 +1,14 @@
 """Runs a kernel beside its ops in eager, and says where their results differ by more than rounding explains."""
 
 import contextlib
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from fxfuser.runtime.buffers import flattened
-from fxfuser.runtime.rounding_noise import RoundingNoise, relative_error
+from fxfuser.runtime.buffers import flattened, poisoned
+from fxfuser.runtime.rounding_noise import RoundingNoise, least_error, relative_error
 from fxfuser.torch_internals import storage_identity
 
 _NOISY_RUNS = 32
@@ -23,6 +24,8 @@ class Result(NamedTuple):
     name: str
     position: int
     """Among the arguments."""
+    is_new: bool = False
+    """Whether nothing was in it before."""
     region: tuple[Sequence[int], Sequence[int], int] | None = None
     """The sizes, strides and offset of the part that is computed, if not all is."""
 
@@ -39,6 +42,7 @@ def disagreement(
     kernel: Callable[..., object], eager: Callable[..., object], args: Sequence[Any], results: Sequence[Result]
 ) -> Disagreement | None:
     """Both functions write their `results` into arguments. Only `kernel` gets the real ones."""
+    _poison_new_results(args, results)
     before = _with_own_results(args, results)
     kernel(*args)
 
@@ -55,13 +59,26 @@ def disagreement(
         doubts = {k: doubt for k, doubt in doubts.items() if doubt.count}
         if not doubts:
             return None
-        possible = eagers(noise.start(run))
+        try:
+            possible = eagers(noise.start(run))
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError:  # Noise has made a divisor zero, say.
+            continue
         for k, doubt in doubts.items():
             doubt.allow(possible[k])
     found = (
         Disagreement(ours[k][0], f"{ours[k][0].name} {doubt}", before) for k, doubt in doubts.items() if doubt.count
     )
     return next(found, None)
+
+
+def _poison_new_results(args: Sequence[Any], results: Sequence[Result]) -> None:
+    """What the allocator left there may be just the right values. A result that takes over an operand is spared."""
+    users = Counter(storage_identity(value) for value in flattened(args) if isinstance(value, torch.Tensor))
+    for tensor in flattened([args[result.position] for result in results if result.is_new]):
+        if users[storage_identity(tensor)] == 1:
+            poisoned(tensor)
 
 
 def _with_own_results(args: Sequence[Any], results: Sequence[Result]) -> list[Any]:
@@ -93,10 +110,12 @@ class _Doubt:
     """The elements of a result that lie outside all the values that eager has been seen to give."""
 
     def __init__(self, actual: torch.Tensor, expected: torch.Tensor) -> None:
-        self._shape, ours, theirs = actual.shape, actual.flatten(), expected.flatten()
-        self._error, self._typical = 0.0, 0.0
+        self._shape, ours, theirs = actual.shape, _comparable(actual), _comparable(expected)
+        self._error = self._floor = 0.0
         if actual.is_floating_point():
-            self._error, self._typical = relative_error(actual.dtype), _typical_magnitude(theirs)
+            self._error = 2 * relative_error(actual.dtype)
+            # A result that cancels to nearly zero is as uncertain as its neighbours.
+            self._floor = self._error * _small_magnitude(theirs) + 2 * least_error(actual.dtype)
         pieces = (slice(start, start + _COMPARED_AT_ONCE) for start in range(0, len(ours) or 1, _COMPARED_AT_ONCE))
         self._places = torch.cat(
             [self._outside(ours[p], theirs[p], theirs[p]).nonzero()[:, 0] + p.start for p in pieces]
@@ -112,12 +131,11 @@ class _Doubt:
         if not ours.is_floating_point():
             return (ours < low) | (ours > high)
         ours = ours.to(torch.promote_types(ours.dtype, torch.float32))
-        # A result that cancels to nearly zero is as uncertain as its typical neighbour.
-        slack = (ours.abs() + self._typical).nan_to_num_(0, 0) * (2 * self._error)
+        slack = ours.abs().nan_to_num_(0, 0) * self._error + self._floor
         return ~(((ours + slack >= low) & (ours - slack <= high)) | (ours.isnan() & low.isnan()))
 
     def allow(self, possible: torch.Tensor) -> None:
-        values = possible.flatten()[self._places]
+        values = _comparable(possible)[self._places]
         low, high = torch.fmin(self._low, values), torch.fmax(self._high, values)
         remain = self._outside(self._ours, low, high) & ~(self._ours.isnan() & values.isnan())
         kept = (tensor[remain] for tensor in (self._places, self._ours, self._theirs, low, high))
@@ -132,7 +150,13 @@ class _Doubt:
         )
 
 
-def _typical_magnitude(values: torch.Tensor) -> float:
-    """A median, which the huge numbers of a mask do not move unless they are most of it."""
+def _comparable(tensor: torch.Tensor) -> torch.Tensor:
+    """Flat, and in a dtype that torch can order."""
+    return tensor.flatten().long() if tensor.dtype in (torch.uint16, torch.uint32, torch.uint64) else tensor.flatten()
+
+
+def _small_magnitude(values: torch.Tensor) -> float:
+    """The lowest decile of the distinct magnitudes. A mask's huge number does not move it, however much it covers."""
     sample = values[:: len(values) // _SAMPLES | 1].abs().double()
-    return sample[sample.isfinite() & (sample > 0)].median().nan_to_num(0).item()
+    distinct = sample[sample.isfinite() & (sample > 0)].unique()
+    return distinct[len(distinct) // 10].item() if len(distinct) else 0.0

@@ -60,10 +60,11 @@ def test_the_script_of_a_fault_in_lowering_lowers_those_ops_again(lenient, monke
     assert ending.value.code is None
 
 
-@pytest.mark.parametrize("mode", ["default", "reduce-overhead", "max-autotune"])
+@pytest.mark.parametrize("good_calls", [0, 1], ids=["while it is tuned", "while it is recorded"])
+@pytest.mark.parametrize("mode", ["default", "max-autotune"])
 @pytest.mark.filterwarnings("ignore::fxfuser.ModeWarning")
-def test_a_failure_after_an_update_is_raised_and_the_update_is_not_made_again(device, mode, lenient, monkeypatch):
-    real, should_fail = launcher.launch_function, True
+def test_a_failure_after_an_update_is_raised_and_not_run_again(device, mode, good_calls, lenient, monkeypatch):
+    real, should_fail = launcher.launch_function, False
 
     def launch_function(launch, *rest):
         run = real(launch, *rest)
@@ -82,11 +83,14 @@ def test_a_failure_after_an_update_is_raised_and_the_update_is_not_made_again(de
     monkeypatch.setattr(launcher, "launch_function", launch_function)
     compiled = torch.compile(step, backend="fxfuser", mode=mode)
     counts, w = torch.zeros(4, device=device), torch.ones(4, 3, device=device)
+    for _ in range(good_calls):
+        compiled(counts, w)
+    should_fail = True
     with pytest.raises(RuntimeError, match="the launch failed"):
         compiled(counts, w)
-    assert counts.tolist() == [1] * 4 and not lenient
+    assert counts.tolist() == [good_calls + 1] * 4 and not lenient
     should_fail = False
-    assert compiled(counts, w).tolist() == [8] * 3
+    assert compiled(counts, w).tolist() == [4 * (good_calls + 2)] * 3
 
 
 def split_reductions(x):

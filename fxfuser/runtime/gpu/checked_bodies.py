@@ -8,7 +8,7 @@ from llvmlite import ir
 
 from fxfuser.runtime.dtypes import DType
 from fxfuser.runtime.gpu.bodies import Access, Address, Bodies, Scalar
-from fxfuser.runtime.gpu.fault_record import FIRST_EXTENT, KERNEL_NUMBER, RECORD_ADDRESS, Problem, Record, first_slots
+from fxfuser.runtime.gpu.fault_record import ALARM_ADDRESS, FIRST_EXTENT, Problem, Record, first_slots
 from fxfuser.runtime.gpu.registers import BIT, I32, I64, Registers
 from fxfuser.runtime.kernel import Kernel
 from fxfuser.runtime.primitives import PointerType, TableType, TileType
@@ -28,13 +28,13 @@ class CheckedBodies(Bodies):
     def _report(self, is_faulty: ir.Value, problem: ir.Value, slot: ir.Value, index: ir.Value, limit: ir.Value) -> None:
         builder, word = self.builder, TileType(DType.u32)
         with builder.if_then(is_faulty, likely=False):
-            record, number = self._word(I64(RECORD_ADDRESS)), self._word(I64(KERNEL_NUMBER))
-            (before,) = self.ptx("atom.global.cas.b64 $0, [$1], 0, $2;", [I64], record, number, touches_memory=True)
+            (before,) = self.ptx("atom.global.exch.b64 $0, [$1], 1;", [I64], self._checks, touches_memory=True)
             block, thread = (builder.zext(tile.values[0], I64) for tile in (self.block_id(word), self.thread_id(word)))
-            fields = Record(number, I64(self._line), I64(self._column), problem, slot, index, limit, block, thread)[1:]
+            fields = Record(I64(1), I64(self._line), I64(self._column), problem, slot, index, limit, block, thread)[1:]
             stores = " ".join(f"st.global.b64 [$0 + {8 * k}], ${k};" for k in range(1, len(fields) + 1))
             with builder.if_then(builder.icmp_unsigned("==", before, I64(0))):
-                self.ptx(stores, [], record, *fields, touches_memory=True)
+                self.ptx(stores, [], self._checks, *fields, touches_memory=True)
+                self.ptx("st.global.b64 [$0], 1;", [], self._word(I64(ALARM_ADDRESS)), touches_memory=True)
 
     def _may_write(self) -> ir.Value:
         """A thread's variable. A bad index goes on as zero, and nothing must be written through that."""
@@ -125,7 +125,6 @@ class CheckedBodies(Bodies):
 
     def _tickets_out(self, pointer: Address, index: Registers, mask: Registers) -> ir.Value:
         """After a fault a ticket may never be taken, so nobody waits for one."""
-        record = self._word(I64(RECORD_ADDRESS))
-        (faulty_kernel,) = self.ptx("ld.relaxed.gpu.global.u64 $0, [$1];", [I64], record, touches_memory=True)
-        is_sound = self.builder.icmp_unsigned("==", faulty_kernel, I64(0))
+        (is_set,) = self.ptx("ld.relaxed.gpu.global.u64 $0, [$1];", [I64], self._checks, touches_memory=True)
+        is_sound = self.builder.icmp_unsigned("==", is_set, I64(0))
         return self.builder.select(is_sound, super()._tickets_out(pointer, index, mask), I32(0))

@@ -3,8 +3,8 @@
 import ast
 import contextlib
 import functools
-import itertools
 import threading
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -20,11 +20,10 @@ from fxfuser.runtime.primitives import TableType
 from fxfuser.torch_internals import current_stream_handle
 
 _EMPTY = [0] * len(Record._fields)
-_numbers = itertools.count(1)
-_captured: dict[int, tuple[Kernel, faults.Explainer]] = {}
-"""The launches that a CUDA graph may replay, by their numbers."""
-_records_of_graphs: dict[int, int] = {}
-"""By device. Nothing waits for a replay, so its fault stays there until somebody looks."""
+_alarms: dict[int, int] = {}
+"""By device, once a launch has been captured there."""
+_captured: dict[int, list[tuple[int, Kernel, faults.Explainer]]] = defaultdict(list)
+"""By device, the launches that a CUDA graph may replay, with the addresses of their records."""
 
 
 class _Memory:
@@ -56,26 +55,25 @@ class _Memory:
             result_of(*driver.cuMemcpyHtoDAsync(address, array.ctypes.data, array.nbytes, self._stream))
             result_of(*driver.cuStreamSynchronize(self._stream))
 
-    def take_record(self, address: int, stream: int) -> Record | None:
-        """Waits for `stream`, and leaves the record empty."""
-        array = np.array(_EMPTY, np.int64)
+    def take(self, address: int, count: int, stream: int) -> list[int] | None:
+        """Waits for `stream`. Gives that many words and clears them, unless the first is clear."""
+        array = np.zeros(count, np.int64)
         with self._unnoticed():
             result_of(*driver.cuMemcpyDtoHAsync(array.ctypes.data, address, array.nbytes, stream))
             result_of(*driver.cuStreamSynchronize(stream))
         if not array[0]:
             return None
-        self.write(address, _EMPTY)
-        return Record(*array.tolist())
+        self.write(address, [0] * count)
+        return array.tolist()
 
 
 _memory_of = functools.cache(_Memory)
 
 
 @functools.cache
-def _workspace(device_index: int, thread: int) -> tuple[int, int]:
-    """A record, and room for any launch's extents. A thread waits for each launch, so the next can reuse them."""
-    memory = _memory_of(device_index)
-    return memory.holding(_EMPTY), memory.holding([0] * (FIRST_EXTENT + MOST_PARAMETER_BYTES // 8))
+def _workspace(device_index: int, thread: int) -> int:
+    """Room for the words of any launch. A thread waits for each, so the next can reuse it."""
+    return _memory_of(device_index).holding([0] * (FIRST_EXTENT + MOST_PARAMETER_BYTES // 8))
 
 
 class CheckedKernel:
@@ -89,30 +87,38 @@ class CheckedKernel:
         numbers: Sequence[Any] = (),
         explained: faults.Explainer = faults.unexplained,
     ) -> None:
-        device, memory, number = self._device_index, _memory_of(self._device_index), next(_numbers)
+        device, memory = self._device_index, _memory_of(self._device_index)
         extents = [buffers.extent(tensor.shape, tensor.stride()) for tensor in buffers.flattened(tensors)]
         with torch.cuda.device(device):
             is_captured = torch.cuda.is_current_stream_capturing()
         if is_captured:
-            record = _records_of_graphs.get(device) or _records_of_graphs.setdefault(device, memory.holding(_EMPTY))
-            _captured[number] = self._kernel, explained
-            self._loaded(blocks, tensors, [*numbers, memory.holding([record, number, *extents])])
+            alarm = _alarms.get(device) or _alarms.setdefault(device, memory.holding([0]))
+            checks = memory.holding([*_EMPTY, alarm, *extents])
+            _captured[device].append((checks, self._kernel, explained))
+            self._loaded(blocks, tensors, [*numbers, checks])
             return
         raise_fault_of_graphs(device)
-        record, checks = _workspace(device, threading.get_ident())
-        memory.write(checks, [record, number, *extents])
+        checks = _workspace(device, threading.get_ident())
+        memory.write(checks, [*_EMPTY, checks, *extents])  # Its record is its own alarm.
         self._loaded(blocks, tensors, [*numbers, checks])
-        if (fault := memory.take_record(record, current_stream_handle(device))) and fault.kernel == number:
+        if words := memory.take(checks, len(_EMPTY), current_stream_handle(device)):
             buffers.forget_tickets()
-            raise explained(_error(self._kernel, fault))
+            raise explained(_error(self._kernel, Record(*words)))
 
 
 def raise_fault_of_graphs(device_index: int) -> None:
-    """Waits for the current stream, if any CUDA graph has checked kernels."""
-    address = _records_of_graphs.get(device_index)
-    if address and (fault := _memory_of(device_index).take_record(address, current_stream_handle(device_index))):
-        kernel, explained = _captured[fault.kernel]
-        raise faults.add_lines(explained(_error(kernel, fault)), "This happened in the replay of a CUDA graph.")
+    """Waits for the current stream, if any CUDA graph has checked kernels. Raises the first of their faults."""
+    memory, stream = _memory_of(device_index), current_stream_handle(device_index)
+    if device_index not in _alarms or not memory.take(_alarms[device_index], 1, stream):
+        return
+    torch.cuda.synchronize(device_index)  # A replay on another stream may still be writing its record.
+    errors = [
+        explained(_error(kernel, Record(*words)))
+        for checks, kernel, explained in _captured[device_index][:]
+        if (words := memory.take(checks, len(_EMPTY), stream))
+    ]
+    if errors:
+        raise faults.add_lines(errors[0], "This happened in the replay of a CUDA graph.")
 
 
 def _error(kernel: Kernel, fault: Record) -> Exception:

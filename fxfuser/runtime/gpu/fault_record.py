@@ -1,7 +1,8 @@
 """What a kernel that checks its bounds shares with the host.
 
-Its last argument points to 64-bit words: the address of a `Record`, the kernel's number, and the extent of each
-tensor in the order of the parameters. A tensor's place among those extents is its *slot*.
+Its last argument points to 64-bit words: the launch's `Record`, the address of an alarm, and the extent of each
+tensor in the order of the parameters. A tensor's place among those extents is its *slot*. A fault sets the alarm, which
+all launches in CUDA graphs share, so that the host need not read each of their records.
 """
 
 import enum
@@ -9,8 +10,6 @@ import itertools
 from typing import NamedTuple
 
 from fxfuser.runtime.kernel import Kernel
-
-RECORD_ADDRESS, KERNEL_NUMBER, FIRST_EXTENT = range(3)
 
 
 class Problem(enum.IntEnum):
@@ -21,9 +20,9 @@ class Problem(enum.IntEnum):
 
 
 class Record(NamedTuple):
-    """The first fault, as 64-bit words. It is empty while `kernel` is zero."""
+    """The first fault, as 64-bit words."""
 
-    kernel: int
+    is_set: int
     line: int
     column: int
     problem: int
@@ -33,6 +32,10 @@ class Record(NamedTuple):
     """The extent; or for a misaligned access, its bytes."""
     block: int
     thread: int
+
+
+ALARM_ADDRESS = len(Record._fields)
+FIRST_EXTENT = ALARM_ADDRESS + 1
 
 
 def first_slots(kernel: Kernel) -> list[int]:
