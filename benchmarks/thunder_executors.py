@@ -7,10 +7,13 @@ median of several rounds, in which the columns take turns.
 """
 
 import argparse
+import contextlib
 import copy
 import functools
 import json
+import multiprocessing
 import statistics
+from concurrent.futures import ProcessPoolExecutor
 
 import torch
 
@@ -30,10 +33,12 @@ CASES = {
 }
 EXECUTORS = {"torch": "torch", "torch.compile": "torchcompile", "fxfuser": "fxfuser"}
 _SECONDS_IN_A_ROUND = 0.1
+# Each case has a process of its own. For eager and for each executor, this holds a function that makes one step.
+steps = {}
 
 
-def checked_steps(name, options):
-    """For eager and for each executor, a function that makes one step."""
+def prepare(name, options):
+    """Compiles a case, and checks our results."""
     block, width, heads, batch, length = CASES[name]
     if options.tiny:
         width, heads, batch, length = 32, 4, 2, 8
@@ -44,7 +49,7 @@ def checked_steps(name, options):
     runs = {"eager": model}
     for label in (label for label in EXECUTORS if label not in options.without):
         runs[label] = thunder.jit(model, executors=["sdpa", EXECUTORS[label]], fxfuser_options={"strict": True})
-    steps = {label: functools.partial(training_step, model, run, x, seed) for label, run in runs.items()}
+    steps.update({label: functools.partial(training_step, model, run, x, seed) for label, run in runs.items()})
 
     def wider():
         wide = copy.deepcopy(model).float()
@@ -54,16 +59,15 @@ def checked_steps(name, options):
     report = explain(runs["fxfuser"])
     if problems or report.fallbacks or not report.kernels:
         raise SystemExit(f"{name}: {'; '.join(problems) or report.summary()}")
-    return steps
+    for step in steps.values():
+        step()
 
 
-def wall_milliseconds(steps, options):
+def wall_milliseconds(options):
     def once(step):
         repeats = int(_SECONDS_IN_A_ROUND / wall_seconds(step, options.device, 2)) + 1
         return wall_seconds(step, options.device, repeats) * 1e3
 
-    for step in steps.values():
-        step()
     samples = [{label: once(step) for label, step in steps.items()} for _ in range(options.rounds)]
     return {label: statistics.median(sample[label] for sample in samples) for label in steps}
 
@@ -74,6 +78,29 @@ def peak_gib(step):
     held = torch.cuda.memory_allocated()
     step()
     return (torch.cuda.max_memory_allocated() - held) / 2**30
+
+
+def measure(options):
+    """A profiler slows every later launch in its process, so wall times come first."""
+    figures = {"wall ms": wall_milliseconds(options)}
+    if options.device == "cuda":
+        figures["peak GiB"] = {label: peak_gib(step) for label, step in steps.items()}
+        figures["kernel µs"] = dict(zip(steps, kernel_microseconds([*steps.values()], "cuda", 3), strict=True))
+        figures["device ms"] = {label: times.total() / 1e3 for label, times in figures["kernel µs"].items()}
+    return figures
+
+
+def measure_all(names, options):
+    """Cases compile side by side, and are then timed one at a time."""
+    if len(names) == 1:
+        prepare(names[0], options)
+        return {names[0]: measure(options)}
+    with contextlib.ExitStack() as stack:
+        context = multiprocessing.get_context("spawn")
+        processes = {name: stack.enter_context(ProcessPoolExecutor(1, context)) for name in names}
+        for prepared in [process.submit(prepare, name, options) for name, process in processes.items()]:
+            prepared.result()
+        return {name: process.submit(measure, options).result() for name, process in processes.items()}
 
 
 def main():
@@ -91,22 +118,14 @@ def main():
     if options.device == "cuda" and not torch.cuda.is_available():
         parser.error("this benchmark needs a CUDA GPU, or --device cpu --tiny")
 
-    cases = {name: checked_steps(name, options) for name in options.cases or CASES}
-    # A profiler slows every later launch, so wall times come first.
-    figures = {"wall ms": {name: wall_milliseconds(steps, options) for name, steps in cases.items()}}
-    kernels = {}
-    if options.device == "cuda":
-        figures["peak GiB"] = {name: {k: peak_gib(step) for k, step in steps.items()} for name, steps in cases.items()}
-        for name, steps in cases.items():
-            kernels[name] = dict(zip(steps, kernel_microseconds([*steps.values()], "cuda", 3), strict=True))
-        figures["device ms"] = {name: {k: t.total() / 1e3 for k, t in times.items()} for name, times in kernels.items()}
+    results = measure_all(options.cases or [*CASES], options)
     print(machine(options.device))
-    for title, results in figures.items():
-        rows = [[name, *(f"{value:.3f}" for value in values.values())] for name, values in results.items()]
-        print(f"\n{table([title, *next(iter(results.values()))], rows)}")
+    for title in ("wall ms", "device ms", "peak GiB") if options.device == "cuda" else ("wall ms",):
+        rows = [[name, *(f"{value:.3f}" for value in figures[title].values())] for name, figures in results.items()]
+        print(f"\n{table([title, *next(iter(results.values()))[title]], rows)}")
     if options.json:
         with open(options.json, "w") as file:
-            json.dump({**figures, "kernel µs": kernels}, file, indent=2)
+            json.dump(results, file, indent=2)
 
 
 if __name__ == "__main__":

@@ -13,8 +13,9 @@ from fxfuser.thunder.claiming import Claim, claim_of
 from fxfuser.thunder.fragment import Fragment, copies_in_place, distinct, is_one_torch_call
 from fxfuser.thunder.gradients import has_eager_gradient, with_eager_gradient
 from fxfuser.thunder.grouping import Step, group
+from fxfuser.thunder.joint_trace import keep_updates_in_forward
 from fxfuser.thunder.region import Region
-from fxfuser.thunder.updates import keep_updates_in_forward, save_what_is_overwritten
+from fxfuser.thunder.thunder_faults import draw_only_once, lay_out_for_cudnn, save_what_is_overwritten
 
 from thunder.core.compile_data import get_compile_option
 from thunder.core.proxies import FloatProxy, IntegerProxy, Proxy, TensorProxy
@@ -74,6 +75,8 @@ class FxFuserExecutor(FusionExecutor):
             claims = map(claim_here, bsym.subsymbols if bsym.sym.executor is self else ())
             return any(claim and claim.updated for claim in claims)
 
+        lay_out_for_cudnn(fused)
+        draw_only_once(fused)
         copies = save_what_is_overwritten(fused, claim_here)
         steps = group(fused.bound_symbols, claim_here, pinned=copies)
         fused.bound_symbols = keep_updates_in_forward(list(self._bound(steps, options)), updates)

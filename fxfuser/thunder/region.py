@@ -45,6 +45,8 @@ class Region:
 
     def _look_up(self, args: Sequence[Any]) -> Compiled:
         tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
+        if any(tensor.is_cuda and tensor.device.index == torch.cuda.current_device() for tensor in tensors):
+            torch.cuda.set_device(torch.cuda.current_device())  # Autograd's thread may have no context yet.
         if all(map(_is_readable, tensors)):
             compiled = self._compiled(args)
             fits = tensors_like(tensors) if len(set(map(id, tensors))) == len(args) else None
@@ -68,7 +70,7 @@ class Region:
 
             try:
                 self._cache[key] = _compile_call(function, args, self._factors, self._options)
-            except GuardOnDataDependentSymNode:  # Tracing asked for a number's value, so each value gets its own code.
+            except (GuardOnDataDependentSymNode, TypeError):  # An op needs a number's value: compile for each.
                 if not self._factors:
                     raise
                 self._factors = ()

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import fxfuser
+from fxfuser.lowering.ops import OPS
 from fxfuser.runtime import launcher
 from fxfuser.thunder import explain, fxfuser_ex
 
@@ -75,6 +76,15 @@ def test_bad_options_are_named(options, error, message):
 def test_dump(tmp_path):
     jit(part, fxfuser_options={"dump": tmp_path})(torch.ones(2, 16))
     assert "kernel launches: 1" in (tmp_path / "graph_0.txt").read_text()
+
+
+def test_the_debugging_options_reach_regions(device, monkeypatch):
+    checks = {"verify": True, "check_bounds": True}
+    x = torch.randn(33, device=device)
+    torch.testing.assert_close(jit(torch.sinh, fxfuser_options=checks)(x), x.sinh())
+    monkeypatch.setitem(OPS, torch.ops.aten.cosh.default, OPS[torch.ops.aten.sinh.default])
+    with pytest.raises(fxfuser.VerificationError, match="cosh"):
+        jit(torch.cosh, fxfuser_options=checks)(x)
 
 
 def test_cuda_graphs_are_left_to_thunder():

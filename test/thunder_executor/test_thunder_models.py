@@ -15,12 +15,15 @@ from benchmarks.measuring import mismatches
 from fxfuser.runtime.emulator import record_traffic
 from fxfuser.thunder import explain, fxfuser_ex
 
+import thunder
+from thunder.core.transforms import get_grad, put_grad
 from thunder.dynamo import thunderfx
 from thunder.executors.sdpaex import sdpa_ex
+from thunder.extend import OperatorExecutor
 from thunder.transforms.cudagraph import CUDAGraphTransform
 
 from support import assert_traffic
-from thunder_support import inside, jit, last_traces, outside
+from thunder_support import check_call, inside, jit, last_traces, outside
 
 TOLERANCE = {"rtol": 1e-4, "atol": 1e-4}
 SOFTMAX = {"aten__softmax", "aten__softmax_backward_data"}
@@ -84,6 +87,32 @@ def test_beside_thunders_attention_executor(block, is_first):
     attention = outside(*last_traces(compiled)) - {"linear", "matmul"}
     assert len(attention) == 2 and all(name.startswith("sdpafx") for name in attention)
     assert set(inside(*last_traces(compiled))) >= HELD[block]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("block", HELD)
+def test_beside_thunders_cudnn_executor(block):
+    pytest.importorskip("cudnn", reason="needs nvidia-cudnn-frontend")
+    model = build(block, 256, 8, "cuda", torch.bfloat16)
+    compiled = jit(model, "cudnn")
+    check_step(model, compiled, width=256)
+    assert outside(*last_traces(compiled)) == {"linear", "matmul", "cudnn_sdpa_fwd", "cudnn_sdpa_bwd"}
+
+
+def test_cudnn_gets_a_contiguous_gradient():
+    """Its symbols exist only beside a GPU, so one with the same name and the same blindness stands in."""
+    stand_in = OperatorExecutor("stand-in for cudnn")
+    backward = stand_in.register_operator(
+        "cudnn_sdpa_bwd", like=lambda g, *rest: g + 0, fn=lambda g, *rest: g.as_strided(g.shape, (g.shape[1], 1))
+    )
+
+    def with_gradient(x, memory_format):
+        result = x + 0
+        put_grad(x, backward(get_grad(result), None, None, None, None))
+        return result
+
+    stand_in.register_implementation(thunder.torch.clone, backward, grad_transform=with_gradient)
+    check_call(jit(lambda x: x.clone().t(), stand_in), lambda x: x.clone().t(), torch.randn(3, 5, requires_grad=True))
 
 
 @pytest.mark.gpu

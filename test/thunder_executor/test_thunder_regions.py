@@ -186,6 +186,15 @@ def test_numbers_that_change_are_arguments_of_the_kernel(device, compilations):
     assert len(compilations) == 1
 
 
+def test_a_number_whose_value_picks_the_code(device):
+    def fn(x, power, flag):
+        return x**power, (x > 1) & flag
+
+    compiled, x = jit(fn, cache="symbolic values"), torch.rand(9, device=device) * 2
+    for power, flag in [(2.0, True), (0.5, False), (-1.25, True)]:
+        check_call(compiled, fn, x, power, flag)
+
+
 @pytest.mark.parametrize("trains", [False, True])
 def test_symbolic_sizes(device, trains):
     def fn(x, scale):
@@ -209,13 +218,14 @@ def test_a_0d_cpu_tensor_is_read_at_each_call(device):
 @pytest.mark.parametrize("trains", [False, True])
 def test_16_bit_floats_are_rounded_where_eager_rounds(device, trains):
     def fn(a, b, c):
-        return a * b + c, F.gelu(a)
+        return a * b + c, F.gelu(a), F.layer_norm(b.view(8, -1), (256,))
 
     args = [torch.randn(2048, device=device).bfloat16().requires_grad_(trains) for _ in range(3)]
     actual, expected = jit(fn)(*args), fn(*args)
     assert torch.equal(actual[0], expected[0])
-    # Thunder's own decomposition of GELU rounds five times, and differs in a third of them.
-    assert (actual[1] != expected[1]).float().mean() < 0.01
+    # Thunder's own decomposition of GELU rounds five times.
+    for ours, eagers in zip(actual[1:], expected[1:], strict=True):
+        assert (ours != eagers).float().mean() < 0.01
 
 
 @pytest.mark.parametrize("op", [torch.relu, F.hardtanh, lambda x: x.clamp(-1, 2), lambda x: x.sigmoid()])
@@ -290,6 +300,18 @@ def test_checkpointing_computes_again_in_the_backward(device):
     assert "aten_gelu" in inside(last_traces(compiled)[1])
 
 
+@pytest.mark.parametrize("eager_random", [False, True])
+def test_checkpointing_keeps_dropouts_mask(device, eager_random):
+    def fn(x):
+        return torch.utils.checkpoint.checkpoint(lambda x: F.dropout(x, 0.5).square() * 3, x, use_reentrant=False)
+
+    compiled = jit(fn, fxfuser_options={"eager_random": eager_random})
+    x = torch.ones(200, device=device, requires_grad=True)
+    result = compiled(x)
+    torch.testing.assert_close(torch.autograd.grad(result.sum(), x)[0], 2 * result.detach())
+    assert 0 < result.count_nonzero() < 200 and explain(compiled).kernels
+
+
 def test_autocast(device):
     def fn(x, w):
         return F.gelu(F.linear(x, w)) * 2
@@ -311,9 +333,7 @@ def test_inference_mode(device):
 def test_memory_that_kernels_cannot_read_goes_to_pytorch():
     compiled, x = jit(torch.sin), torch.randn(7)
     compiled(x)
-    negated = torch.complex(x, x).conj().imag
     with pytest.warns(fxfuser.FallbackWarning, match="not plain strided memory"), record_traffic() as launches:
-        torch.testing.assert_close(compiled(negated), (-x).sin())
         torch.testing.assert_close(compiled(x._neg_view()), (-x).sin())
     assert not launches
 

@@ -1,19 +1,47 @@
-"""Keeps updates in place right in a trace that holds both the forward and the backward."""
+"""Guards against the places where Thunder's own traces give other gradients than eager."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from fxfuser.thunder.claiming import Claim
 from fxfuser.thunder.fragment import distinct
+from fxfuser.thunder.joint_trace import start_of_backward
 
 from thunder.core import prims
-from thunder.core.proxies import Proxy, variableify
-from thunder.core.pytree import tree_iter
-from thunder.core.symbol import BoundSymbol
+from thunder.core.proxies import Proxy, TensorProxy, variableify
+from thunder.core.symbol import BoundSymbol, has_tags
 from thunder.core.trace import TraceCtx, tracectx
+from thunder.torch import contiguous
+
+# The positions of the gradient and the mask.
+_TAKEN_FOR_CONTIGUOUS = {"cudnn_sdpa_fwd": (3,), "cudnn_sdpa_bwd": (0, 4)}
 
 
-def start_of_backward(bsyms: Sequence[BoundSymbol]) -> int:
-    return next((k for k, bsym in enumerate(bsyms) if bsym.sym.id is prims.PrimIDs.GET_GRAD), len(bsyms) - 1)
+def lay_out_for_cudnn(trace: TraceCtx) -> None:
+    """Thunder's cuDNN attention never looks at the strides of some of its operands."""
+    rewritten: list[BoundSymbol] = []
+    for bsym in trace.bound_symbols:
+        positions = _TAKEN_FOR_CONTIGUOUS.get(bsym.sym.name, ())
+        for k in (k for k in positions if isinstance(bsym.args[k], TensorProxy)):
+            with tracectx(trace):
+                trace.push_scope(rewritten)
+                bsym = bsym.from_bsym(args=(*bsym.args[:k], contiguous(bsym.args[k]), *bsym.args[k + 1 :]))
+                trace.pop_scope()
+        rewritten.append(bsym)
+    trace.bound_symbols = rewritten
+
+
+def draw_only_once(trace: TraceCtx) -> None:
+    """Under checkpointing Thunder would run dropout again in the backward, with another mask."""
+    drawn: dict[str, Proxy] = {}
+    rewritten, replacements = [], {}
+    for bsym in trace.bound_symbols:
+        results = bsym.flat_proxy_outs if has_tags(bsym, {prims.OpTags.RANDOM_OP}) else ()
+        if results and all(result.name in drawn for result in results):
+            replacements.update({variableify(result): drawn[result.name] for result in results})
+        else:
+            drawn.update({f"bw_{result.name}": result for result in results})  # Its name when computed again.
+            rewritten.append(bsym.from_bsym_swap_proxies(replacements))
+    trace.bound_symbols = rewritten
 
 
 def save_what_is_overwritten(trace: TraceCtx, claim_of: Callable[[BoundSymbol], Claim | None]) -> list[BoundSymbol]:
@@ -44,22 +72,3 @@ def save_what_is_overwritten(trace: TraceCtx, claim_of: Callable[[BoundSymbol], 
     rewritten += [bsym.from_bsym_swap_proxies(replacements) if id(bsym) in reader_ids else bsym for bsym in backward]
     trace.bound_symbols = [*rewritten, end]
     return copies
-
-
-def keep_updates_in_forward(bsyms: Sequence[BoundSymbol], updates: Callable[[BoundSymbol], bool]) -> list[BoundSymbol]:
-    """Thunder moves a region that the results do not need to the backward. If it `updates`, it is taken apart."""
-    returned = bsyms[-1].args[0] if bsyms[-1].args else None
-    if not (isinstance(returned, dict) and "fw_flat_out" in returned):
-        return list(bsyms)
-    leaves = tree_iter((returned["fw_flat_out"], returned["flat_args"]))
-    needed = {leaf.name for leaf in leaves if isinstance(leaf, Proxy)}
-    start = start_of_backward(bsyms)
-    kept = list(reversed(bsyms[start:]))
-    for bsym in reversed(bsyms[:start]):
-        if any(proxy.name in needed for proxy in bsym.flat_proxy_outs):
-            needed.update(proxy.name for proxy in bsym.flat_proxy_args)
-        elif updates(bsym):
-            kept += reversed(bsym.subsymbols)
-            continue
-        kept.append(bsym)
-    return kept[::-1]
