@@ -1,7 +1,6 @@
 """The `FusionExecutor`: claims symbols, and replaces them with regions."""
 
 import dataclasses
-import functools
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -54,7 +53,7 @@ class FxFuserExecutor(FusionExecutor):
         return is_compute and has_eager_gradient(bsym)
 
     def get_grad_transform(self, sym: Symbol) -> Callable[..., Any]:
-        return functools.partial(with_eager_gradient, sym)
+        return lambda *args, **kwargs: with_eager_gradient(sym, *args, **kwargs)  # Thunder refuses a `partial`.
 
     def fusion_pass(self, trace: TraceCtx) -> TraceCtx:
         options = _options()

@@ -43,11 +43,12 @@ def traced_shape(tensor: TensorProxy) -> tuple[int, ...]:
 
 def empty_like(tensor: TensorProxy) -> torch.Tensor:
     """Thunder knows no strides, so this is contiguous."""
-    return torch.empty(traced_shape(tensor), dtype=_in_torch(tensor.dtype), device=_in_torch(tensor.device))
+    dtype, device = _dtype_and_device(tensor)
+    return torch.empty(traced_shape(tensor), dtype=dtype, device=device)
 
 
 def fits(tensor: torch.Tensor, proxy: TensorProxy) -> bool:
-    return (tensor.shape, tensor.dtype) == (traced_shape(proxy), _in_torch(proxy.dtype))
+    return tensor.shape == traced_shape(proxy) and (tensor.dtype, tensor.device) == _dtype_and_device(proxy)
 
 
 def copies_in_place(bsym: BoundSymbol) -> bool:
@@ -66,6 +67,17 @@ def _in_torch(value: Any) -> Any:
     if isinstance(value, Device):
         return to_torch_device(value)
     return dtypes.to_torch_dtype(value) if isinstance(value, dtypes.dtype) else value
+
+
+def _dtype_and_device(tensor: TensorProxy) -> tuple[torch.dtype, torch.device]:
+    return _in_torch(tensor.dtype), _in_torch(tensor.device)
+
+
+def _without_defaults(bsym: BoundSymbol) -> BoundSymbol:
+    """Torch's default dtype and device may be others by the time that a factory, such as `ones`, is traced."""
+    is_factory = not any(isinstance(proxy, TensorProxy) for proxy in bsym.flat_proxy_args)
+    unset = [name for name in ("dtype", "device") if is_factory and bsym.kwargs.get(name, ...) is None]
+    return bsym.from_bsym(kwargs=bsym.kwargs | {name: getattr(bsym.output, name) for name in unset}) if unset else bsym
 
 
 @functools.cache
@@ -117,7 +129,7 @@ class Fragment:
 
     @functools.cached_property
     def in_pytorch(self) -> Callable[..., tuple[torch.Tensor, ...]]:
-        """Thunder itself says what each symbol means in PyTorch, so that we need no table of them."""
+        """Thunder says what each symbol means in PyTorch, so we need no table. It must be compiling just then."""
         trace = TraceCtx()
         trace.args, trace.kwargs = tuple(self.inputs), {}
         trace.names = {p.name for bsym in nested(self.bsyms) for p in (*bsym.flat_proxy_args, *bsym.flat_proxy_outs)}
@@ -126,5 +138,6 @@ class Fragment:
         with tracectx(trace):
             for proxy in self.inputs:
                 prims.unpack_trivial(proxy, name=proxy.name)
-        trace.bound_symbols += [*map(_whole, self.bsyms), prims.python_return.bind(tuple(self.outputs), output=None)]
+        trace.bound_symbols += [_whole(_without_defaults(bsym)) for bsym in self.bsyms]
+        trace.bound_symbols.append(prims.python_return.bind(tuple(self.outputs), output=None))
         return transform_for_execution(trace, (torch_ex,)).python_callable(include_decorators=False)

@@ -18,8 +18,8 @@ from fxfuser.torch_internals import OpOverload, new_fake_mode
 
 from thunder.core import prims
 from thunder.core.dtypes import is_float_dtype
-from thunder.core.proxies import Proxy, TensorProxy
-from thunder.core.pytree import tree_unflatten
+from thunder.core.proxies import NumberProxy, Proxy, TensorProxy
+from thunder.core.pytree import tree_map, tree_unflatten
 from thunder.core.symbol import BoundSymbol, Symbol
 from thunder.core.trace import get_tracectx
 
@@ -36,6 +36,8 @@ def has_eager_gradient(bsym: BoundSymbol) -> bool:
 
 def with_eager_gradient(symbol: Symbol, /, *args: Any, **kwargs: Any) -> Any:
     """Adds the forward and the backward of a call to the current trace, and gives its results."""
+    # `thunder.grad` makes proxies even of constants.
+    args, kwargs = tree_map(lambda leaf: leaf.value if isinstance(leaf, NumberProxy) else leaf, (args, kwargs))
     trace = get_tracectx()
     trace.push_scope([])
     symbol(*args, **kwargs)
@@ -87,7 +89,9 @@ def _joint_graph(fragment: Fragment) -> fx.Graph | None:
     if key not in _joint_graphs:
         try:
             graph = _trace_joint(fragment)
-            _joint_graphs[key] = graph if all(map(_can_be_a_symbol, graph.nodes)) else None
+            _joint_graphs[key] = (
+                graph if all(map(_can_be_a_symbol, graph.nodes)) and _is_driven(graph, fragment) else None
+            )
         except Exception:  # PyTorch has no gradient for one of its inputs or results.
             _joint_graphs[key] = None
     return _joint_graphs[key]
@@ -116,3 +120,13 @@ def _can_be_a_symbol(node: fx.Node) -> bool:
         is_number = torch.Tag.data_dependent_output in node.target.tags
         return not (is_number or is_update(node) or node.target in _NEEDS_STRIDES)
     return node.op in ("placeholder", "output") or node.target is operator.getitem
+
+
+def _is_driven(graph: fx.Graph, fragment: Fragment) -> bool:
+    """Whether each gradient reads an incoming one. Thunder fails on a backward that reads none."""
+    driven = set(graph.find_nodes(op="placeholder")[len(fragment.inputs) :])
+    for node in graph.nodes:
+        if not driven.isdisjoint(node.all_input_nodes):
+            driven.add(node)
+    returned: Any = graph.output_node().args[0]
+    return all(gradient is None or gradient in driven for gradient in returned[len(fragment.outputs) :])

@@ -2,23 +2,26 @@
 
 import weakref
 from collections.abc import Callable, Collection, Hashable, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from fxfuser.options import Options
-from fxfuser.thunder.compiling import Compiled, compile_call, left_to_pytorch
+from fxfuser.thunder.compiling import Compiled, Function, compile_call, left_to_pytorch
 from fxfuser.thunder.fragment import Fragment
 from fxfuser.torch_internals import hidden_from_dynamo, is_deterministic, is_plain_memory, tensors_like
 
 
-class _Cache(dict[Hashable, Compiled]):
-    """A plain dict cannot be referred to weakly."""
+@dataclass
+class _Code:
+    in_pytorch: Function
+    compiled: dict[Hashable, Compiled] = field(default_factory=dict)
 
 
 # Equal regions, as in the layers of a model, compile once.
-_caches: weakref.WeakValueDictionary[Hashable, _Cache] = weakref.WeakValueDictionary()
+_shared: weakref.WeakValueDictionary[Hashable, _Code] = weakref.WeakValueDictionary()
 
 
 class LatestCall(NamedTuple):
@@ -32,8 +35,9 @@ class Region:
     """`factors` are the positions of numbers that only pointwise ops read, and so that decide no size."""
 
     def __init__(self, fragment: Fragment, factors: Collection[int], options: Options) -> None:
-        self._fragment, self._factors, self._options = fragment, factors, options
-        self._cache: _Cache | None = None
+        self._factors, self._options = factors, options
+        key = fragment.signature, options
+        self._code = _shared.get(key) or _shared.setdefault(key, _Code(fragment.in_pytorch))
         self.latest: LatestCall | None = None
 
     def __call__(self, *args: Any) -> Sequence[torch.Tensor]:
@@ -52,30 +56,28 @@ class Region:
             fits = tensors_like(tensors) if len(set(map(id, tensors))) == len(args) else None
         else:
             reason = "an argument is a tensor subclass, or is not plain strided memory"
-            compiled, fits = Compiled(left_to_pytorch(self._fragment.in_pytorch, reason), None), None
+            compiled, fits = Compiled(left_to_pytorch(self._code.in_pytorch, reason), None), None
         self.latest = LatestCall(compiled, fits, is_deterministic())
         return compiled
 
     def _compiled(self, args: Sequence[Any]) -> Compiled:
-        if self._cache is None:
-            self._cache = _caches.setdefault((self._fragment.signature, self._options), _Cache())
+        whole, cache = self._code.in_pytorch, self._code.compiled
         described = (type(arg).__name__ if k in self._factors else _described(arg) for k, arg in enumerate(args))
         firsts = _first_positions(args)
         key = is_deterministic(), firsts, *described
-        if key not in self._cache:
-            whole = self._fragment.in_pytorch
+        if key not in cache:
 
             def function(*args: Any) -> Sequence[torch.Tensor]:
                 return whole(*(args[first] for first in firsts))
 
             try:
-                self._cache[key] = _compile_call(function, args, self._factors, self._options)
+                cache[key] = _compile_call(function, args, self._factors, self._options)
             except (GuardOnDataDependentSymNode, TypeError):  # An op needs a number's value: compile for each.
                 if not self._factors:
                     raise
                 self._factors = ()
                 return self._compiled(args)
-        return self._cache[key]
+        return cache[key]
 
 
 _compile_call = hidden_from_dynamo(compile_call)

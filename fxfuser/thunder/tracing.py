@@ -8,6 +8,7 @@ import torch
 from torch import fx
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from fxfuser.thunder.copies import drop_needless_copies
 from fxfuser.torch_internals import (
     OpOverload,
     enable_python_dispatcher,
@@ -38,6 +39,8 @@ def functional_graph(function: Callable[..., Any], fakes: Sequence[Any], table: 
         # Given the function itself, `functionalize` would take dropout apart, and choose anew which reshapes copy.
         as_eager_runs_it = make_fx(function, tracing_mode="fake")(*fakes)
         module = make_fx(torch.func.functionalize(as_eager_runs_it), table, tracing_mode="fake")(*fakes)
+        module.graph.eliminate_dead_code()
+        drop_needless_copies(module.graph)
     module.graph.eliminate_dead_code()
     module.recompile()
     return module

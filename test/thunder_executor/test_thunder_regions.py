@@ -12,6 +12,7 @@ from fxfuser.runtime.emulator import record_traffic
 from fxfuser.thunder import compiling, explain
 
 import thunder
+from thunder.core.transforms import grad
 
 from support import edge_values
 from thunder_support import check, check_call, inside, jit, last_traces, outside, regions
@@ -310,6 +311,32 @@ def test_checkpointing_keeps_dropouts_mask(device, eager_random):
     result = compiled(x)
     torch.testing.assert_close(torch.autograd.grad(result.sum(), x)[0], 2 * result.detach())
     assert 0 < result.count_nonzero() < 200 and explain(compiled).kernels
+
+
+def test_a_gradient_that_is_constant(device):
+    def fn(x):
+        return x.sgn() + 1
+
+    check_call(jit(fn), fn, torch.randn(5, device=device, requires_grad=True))
+
+
+def test_factories_keep_the_defaults_that_they_were_traced_with(device):
+    def fn(x):
+        return x * (torch.ones(3) + torch.arange(3))
+
+    compiled, x = jit(fn), torch.randn(3, device=device, requires_grad=True)
+    with torch.device(device):
+        result = compiled(x)
+    assert torch.autograd.grad(result.sum(), x)[0].tolist() == [1, 2, 3] and not outside(*last_traces(compiled))
+
+
+def test_thunders_grad_transform(device):
+    def fn(x):
+        return F.gelu(F.layer_norm(x, (5,))).sum()
+
+    compiled, x = grad(jit(fn)), torch.randn(4, 5, device=device, requires_grad=True)
+    torch.testing.assert_close(compiled(x)[0], torch.autograd.grad(fn(x), x)[0])
+    assert "aten_gelu_backward" in inside(*last_traces(compiled))
 
 
 def test_autocast(device):

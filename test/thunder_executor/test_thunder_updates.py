@@ -44,6 +44,30 @@ def test_an_update_is_written_by_the_kernel_that_computes_it(device):
     assert (report.bytes_read, report.bytes_written) == (256, 512)
 
 
+def assigns_a_row(cache, row, place):
+    cache[3] = row.sin()
+
+
+def copies_by_index(cache, row, place):
+    cache.index_copy_(0, place, row.sin()[None])
+
+
+@pytest.mark.parametrize("fn", [assigns_a_row, copies_by_index])
+def test_an_update_of_a_cache_writes_only_what_changed(device, fn):
+    args = torch.randn(50, 8, device=device), torch.randn(8, device=device), torch.tensor([3], device=device)
+    assert explain(check(fn, *args, kernels=1)).bytes_written == 32
+
+
+def test_two_inputs_trade_values(device):
+    def swap(x, y):
+        held = x.clone()
+        x.copy_(y)
+        y.copy_(held)
+        return held
+
+    check(swap, torch.randn(9, device=device), torch.randn(9, device=device))
+
+
 def test_updates_keep_their_order_around_other_executors(device):
     def fn(x, w):
         before = x.sin()

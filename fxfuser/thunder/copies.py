@@ -1,0 +1,32 @@
+"""Thunder writes each update as a copy of a whole new tensor, which would hide that only a part of it changed."""
+
+from typing import Any
+
+import torch
+from torch import fx
+
+from fxfuser.rewrites.editing import same_shape_and_strides
+from fxfuser.rewrites.views import is_view
+
+aten = torch.ops.aten
+
+_SEE_MEMORY = (aten.copy_.default, aten.as_strided.default, aten.as_strided_scatter.default, aten.view.dtype)
+
+
+def drop_needless_copies(graph: fx.Graph) -> None:
+    """In a functional graph, whose updates all come last."""
+    for node in [node for node in graph.nodes if node.target in (aten.clone.default, aten.copy.default)]:
+        source: Any = node.args[node.target is aten.copy.default]
+        old, new = source.meta["val"], node.meta["val"]
+        is_alike = same_shape_and_strides(old, new) and (old.dtype, old.device) == (new.dtype, new.device)
+        is_spare = source.op == "call_function" and not is_view(source) and len(source.users) == 1
+        if is_alike and (is_spare or _is_only_read(node)):
+            node.replace_all_uses_with(source)
+            graph.erase_node(node)
+
+
+def _is_only_read(node: fx.Node) -> bool:
+    return all(
+        user.op != "output" and user.target not in _SEE_MEMORY and (not is_view(user) or _is_only_read(user))
+        for user in node.users
+    )
