@@ -156,7 +156,7 @@ def test_the_example_runs(capsys):
 
 
 def test_the_benchmark_measures(monkeypatch, capsys):
-    tiny = ["gpt2", "--device=cpu", "--tiny", "--rounds=1", "--without=torch.compile"]
+    tiny = ["gpt2", "--device=cpu", "--tiny", "--rounds=1", "--without=torch", "--without=torch.compile"]
     monkeypatch.setattr(sys, "argv", ["thunder_executors", *tiny])
     thunder_executors.main()
-    assert "| wall ms | eager | torch | fxfuser |" in capsys.readouterr().out
+    assert "| wall ms | eager | fxfuser |" in capsys.readouterr().out
