@@ -3,7 +3,7 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 
-.PHONY: demo test lint bench bench-models bench-thunder opinfo
+.PHONY: demo test lint bench bench-models bench-thunder opinfo sanitize
 
 demo: .venv/.demo
 	$(BIN)/python examples/gpt2.py
@@ -18,6 +18,9 @@ lint: .venv/.lint
 
 opinfo: .venv/.test
 	cd test && ../$(BIN)/python -m opinfo.sweep --table ../docs/coverage.md $(ARGS)
+
+sanitize: .venv/.test
+	$(BIN)/python test/sanitize.py $(ARGS)
 
 bench: .venv/.bench
 	$(BIN)/python -m benchmarks.kernels $(ARGS)

@@ -1,0 +1,66 @@
+"""Runs the GPU tests of every schedule under compute-sanitizer.
+
+python test/sanitize.py [--tools memcheck racecheck] [--jobs 8]
+
+Each tool must first find a planted fault, which shows that it sees our kernels.
+"""
+
+import argparse
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+KERNELS = "^(pointwise|transpose|row|column|full|foreach)_"
+TESTS = [
+    *(f"test/lowering/test_{name}.py" for name in ("schedules", "long_rows", "tiles", "launch_shapes", "scatters")),
+    "test/test_training.py::test_an_optimizer_step_takes_a_launch_or_two",
+    "test/test_training.py::test_foreach_results_that_are_returned_or_used",
+]
+# For each tool, an edit that spoils a kernel, and what the tool must then say.
+PLANTED = {
+    "memcheck": (r"(load\(in0, )", r"\g<1>4096 + ", "Invalid __global__ read"),
+    "racecheck": (r"barrier\(\)", "thread_id()", "Race reported"),
+}
+SPOILT_RUN = """
+import sys, pytest, torch, fxfuser, support
+support.plant(pytest.MonkeyPatch(), *sys.argv[1:])
+torch.compile(lambda x: x.t().contiguous(), backend="fxfuser")(torch.ones(1024, 1024, device="cuda")).cpu()
+"""
+
+
+def sanitized(tool, *arguments):
+    # cuda.bindings probes for newer entry points, and the sanitizer would count each miss.
+    options = ["--tool", tool, "--kernel-name", f"regex={KERNELS}", "--report-api-errors", "no", "--print-limit", "20"]
+    paths = os.pathsep.join([str(ROOT), str(ROOT / "test"), *filter(None, [os.environ.get("PYTHONPATH")])])
+    # Without torch's cache each tensor is an allocation of its own, which is all that memcheck knows.
+    variables = {"PYTHONPATH": paths, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "FXFUSER_CHECK_BOUNDS": "0"}
+    command = ["compute-sanitizer", *options, "--error-exitcode", "1", sys.executable, *arguments]
+    merged = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    return subprocess.Popen(command, cwd=ROOT, env={**os.environ, **variables}, **merged)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--tools", nargs="+", choices=PLANTED, default=list(PLANTED))
+    parser.add_argument("--jobs", default="8")
+    options = parser.parse_args()
+    if not shutil.which("compute-sanitizer"):
+        sys.exit("compute-sanitizer is not on the PATH. It comes with the CUDA toolkit.")
+    for tool in options.tools:
+        old, new, complaint = PLANTED[tool]
+        spoilt = sanitized(tool, "-c", SPOILT_RUN, old, new)
+        tests = sanitized(tool, "-m", "pytest", "-m", "gpu", "-n", options.jobs, "--dist", "worksteal", *TESTS)
+        for line in tests.stdout:
+            print(line, end="", flush=True)
+        if complaint not in (said := spoilt.communicate()[0]):
+            sys.exit(f"{said}\n{tool} missed the planted fault")
+        if tests.wait():
+            sys.exit(f"{tool} or a test has failed")
+        print(f"{tool} found the planted fault, and none in the tests")
+
+
+if __name__ == "__main__":
+    main()
