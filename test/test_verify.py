@@ -135,6 +135,7 @@ INNOCENT = {
     "subnormals": (lambda g, x: aten.gelu_backward(g, x), lambda r: [(r(9999) * 1e-5).half(), r(9999).half()]),
     "a long product": (lambda x: (1 + x / 1000).prod(1), lambda r: [r(8, 20_000)]),
     "unsigned integers": (lambda x: (x.abs() * 99).int().to(torch.uint32), lambda r: [r(50)]),
+    "a long join": (lambda x: torch.stack([row.sin() for row in x]), lambda r: [r(40, 3)]),
     "NaN and infinity": (lambda x: (x.log(), (x * 99).exp().sum(1)), lambda r: [r(8, 8)]),
     "lists": (adam_like, lambda r: [r(1), r(5), r(3, 4)]),
 }
@@ -177,6 +178,7 @@ def test_any_one_of_colliding_assignments_may_win(device, op):
 
     for winner in (1, 2, 3):
         assert not found(lambda x, *rest, winner=winner: x.copy_(torch.tensor([winner, 0, 4, 0])))
+    assert "most at [0]" in found(lambda x, *rest: x.copy_(torch.tensor([4, 0, 4, 0]))).text
     assert "most at [2]" in found(lambda x, *rest: x.copy_(torch.tensor([1, 0, 3, 0]))).text
 
 

@@ -16,7 +16,6 @@ from fxfuser.lowering.writer import Writer
 from fxfuser.partition.graph import Group, HostNumber, Node
 from fxfuser.runtime.dtypes import DType
 from fxfuser.runtime.kernel import Kernel, Variant
-from fxfuser.runtime.primitives import TableType
 from fxfuser.sizes import Size, Symbol, Symbolic, ceil_div, formula, least
 
 INDEX_LIMIT = 2**31
@@ -87,8 +86,7 @@ def lower_kernel(group: Group, sizes: SizeClass | None = None, choices: Choices 
     telling = [name for name in ops if ops[name] and name not in ("to_copy", "clone")] or list(ops)
     name = "_".join([schedules[0].name, *telling[:_NAMED_OPS]])
     parameters = writer.parameters()
-    words = sum(p.type.length if isinstance(p.type, TableType) else 1 for p in parameters)
-    limits.check_argument_bytes(limits.ARGUMENT_BYTES * words)
+    limits.check_argument_bytes(limits.ARGUMENT_BYTES * sum(parameter.words for parameter in parameters))
     header = [
         f"def {name}({', '.join(parameter.name for parameter in parameters)}):",
         f"    # {counted(blocks, 'block') if isinstance(blocks, int) else 'blocks'} of {threads} threads",

@@ -64,8 +64,8 @@ class RoundingNoise(TorchDispatchMode):
         kwargs, name = kwargs or {}, op.overloadpacket.__name__
         if not self._run:
             return op(*args, **kwargs)
-        if (hits := _hits(op, args, kwargs)) is not None:
-            return op(*args, **kwargs).masked_fill_(hits > 1, _extremes(args[0].dtype)[self._run % 3])
+        if assigned := _assignments(op, args, kwargs):
+            return _with_extreme_winners(op(*args, **kwargs), *assigned, self._run)
         terms = self._size_of_terms(op, args, kwargs)  # First, as `op` may overwrite its operand.
         result = op(*args, **kwargs)
         if isinstance(result, torch.Tensor) and _is_inexact(name, result, args, kwargs):
@@ -128,20 +128,25 @@ def _sum_of_magnitudes(op: Callable[..., Any], args: Sequence[Any], kwargs: Mapp
     return op(-first if is_difference and is_float else first, *rest, **{k: magnitude(v) for k, v in kwargs.items()})
 
 
-def _hits(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> torch.Tensor | None:
-    """If `op` assigns through indices, how often it hits each element. Any one of those values may win."""
+def _assignments(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[torch.Tensor, torch.Tensor] | None:
+    """If `op` assigns through indices: the places, counted in its result's logical order, and their values."""
     is_put = op is aten.index_put_.default and not (args[3] if len(args) > 3 else kwargs.get("accumulate"))
     if not (is_put or op in (aten.scatter_.src, aten.index_copy_.default)):
         return None
-    hits = torch.zeros_like(args[0], dtype=torch.int32)
+    numbered = torch.arange(args[0].numel(), device=args[0].device).view(args[0].shape)
     if is_put:
-        return aten.index_put_(hits, args[1], hits.new_ones(()), True)
-    add = aten.scatter_add_ if op is aten.scatter_.src else aten.index_add_
-    return add(hits, args[1], args[2], torch.ones_like(args[3], dtype=torch.int32))
+        return torch.broadcast_tensors(aten.index.Tensor(numbered, args[1]), args[2].to(numbered.device))
+    dim, index, values = args[1:4]
+    if op is aten.index_copy_.default:
+        return numbered.index_select(dim, index), values
+    return numbered.gather(dim, index), values[tuple(map(slice, index.shape[: values.dim()]))]
 
 
-def _extremes(dtype: torch.dtype) -> Sequence[float]:
-    if dtype.is_floating_point:
-        return -math.inf, math.inf, math.nan
-    low, high = (0, 1) if dtype is torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
-    return low, high, high
+def _with_extreme_winners(result: torch.Tensor, places: torch.Tensor, values: torch.Tensor, run: int) -> torch.Tensor:
+    """Of the values for one place, any may win. The runs take the least, the greatest, and a NaN."""
+    wide = torch.float64 if result.is_floating_point() else torch.int64
+    kind, values = "amax" if run % 2 else "amin", values.flatten().to(wide)
+    if run > 2 and result.is_floating_point():
+        values = values.masked_fill(values.isnan(), -math.inf if run % 2 else math.inf)
+    winners = result.flatten().to(wide).scatter_reduce(0, places.flatten(), values, kind, include_self=False)
+    return result.copy_(winners.view(result.shape))

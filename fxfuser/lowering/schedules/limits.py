@@ -7,11 +7,11 @@ from fxfuser.lowering.index import Digit
 from fxfuser.lowering.ir import Unsupported
 from fxfuser.lowering.schedules.base import MOST_SHARED_BYTES, Schedule
 from fxfuser.lowering.sections import Section
+from fxfuser.runtime.kernel import MOST_PARAMETER_BYTES
 from fxfuser.sizes import Size
 
 MOST_BLOCKS = 2**31 - 1
-# Of the 32,764 that a GPU takes, 64 are kept for the bounds check.
-MOST_ARGUMENT_BYTES = 32_700
+MOST_ARGUMENT_BYTES = MOST_PARAMETER_BYTES - 64  # The bounds check adds an argument.
 ARGUMENT_BYTES = 8
 _MOST_SECTIONS = 16
 _MOST_BUFFERS = 256
