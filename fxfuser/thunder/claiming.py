@@ -84,10 +84,9 @@ def _examine(fragment: Fragment, options: Options) -> Claim | None:
         return None
     plan, _ = plan_graph(module, options)
     tags = [getattr(node.target, "tags", ()) for node in module.graph.nodes if node.op == "call_function"]
+    draws = any(torch.Tag.nondeterministic_seeded in of_op for of_op in tags)
     # Rematerialization would draw again, unless Thunder knows that the symbol is random.
-    hides_draws = any(torch.Tag.nondeterministic_seeded in of_op for of_op in tags) and not has_tags(
-        fragment.bsyms[0], {OpTags.RANDOM_OP}
-    )
+    hides_draws = draws and not has_tags(fragment.bsyms[0], {OpTags.RANDOM_OP})
     if hides_draws or any(partition.kind == "aten" for partition in plan.partitions):
         return None
     is_pointwise = bool(tags) and all(torch.Tag.pointwise in of_op for of_op in tags)

@@ -38,11 +38,8 @@ def group(
     for place, bsym in enumerate(bsyms):
         claim = claim_of(bsym)
         # Thunder marks each use of an updated tensor. Held in place, the ops of `x += 1` stay together.
-        if (
-            id(bsym) in pinned_ids
-            or bsym.sym.id is PrimIDs.UPDATE_ALIASES
-            or (claim.updated if claim else _has_effect(bsym))
-        ):
+        is_pinned = id(bsym) in pinned_ids or bsym.sym.id is PrimIDs.UPDATE_ALIASES
+        if is_pinned or (claim.updated if claim else _has_effect(bsym)):
             grouping.add_barrier(place, bsym, is_claimed=claim is not None)
         elif claim is None:
             grouping.add_unclaimed(place, bsym)

@@ -26,13 +26,17 @@ def returns_a_view(x):
     return x[1:, ::2], x * x
 
 
+def returns_its_bits(x):
+    return x.neg_()[1:].view(torch.int32)
+
+
 def assigns(x):
     before = x.sum()
     x[1] = 5.0
     return x.sum() - before
 
 
-@pytest.mark.parametrize("fn", [whole, through_a_view, returns_a_view, assigns])
+@pytest.mark.parametrize("fn", [whole, through_a_view, returns_a_view, returns_its_bits, assigns])
 def test_an_input_is_updated_at_any_strides(device, fn):
     compiled, storage = jit(fn), torch.randn(200, device=device)
     for strides, offset in [((6, 1), 0), ((6, 1), 7), ((1, 4), 0), ((20, 2), 3)]:
@@ -126,6 +130,19 @@ def test_gradients_through_updates(device, fn):
 
 
 def test_an_update_that_no_result_needs_happens_in_the_forward(device):
+    def fn(x, mean, variance):
+        product = x @ x
+        F.batch_norm(product, mean, variance, training=True)
+        return product
+
+    x, ours, eagers = torch.randn(4, 4, device=device, requires_grad=True), [], []
+    for run, statistics in ((jit(fn), ours), (fn, eagers)):
+        statistics += [torch.ones(4, device=device) for _ in range(2)]
+        run(x, *statistics)
+    torch.testing.assert_close(ours, eagers)
+
+
+def test_batch_norm_trains(device):
     model = torch.nn.Sequential(torch.nn.BatchNorm1d(6), torch.nn.Linear(6, 6)).to(device)
     twin, x = copy.deepcopy(model), torch.randn(8, 6, device=device)
     compiled = jit(model)
