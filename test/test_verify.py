@@ -135,7 +135,6 @@ INNOCENT = {
     "subnormals": (lambda g, x: aten.gelu_backward(g, x), lambda r: [(r(9999) * 1e-5).half(), r(9999).half()]),
     "a long product": (lambda x: (1 + x / 1000).prod(1), lambda r: [r(8, 20_000)]),
     "unsigned integers": (lambda x: (x.abs() * 99).int().to(torch.uint32), lambda r: [r(50)]),
-    "a long join": (lambda x: torch.stack([row.sin() for row in x]), lambda r: [r(40, 3)]),
     "NaN and infinity": (lambda x: (x.log(), (x * 99).exp().sum(1)), lambda r: [r(8, 8)]),
     "lists": (adam_like, lambda r: [r(1), r(5), r(3, 4)]),
 }

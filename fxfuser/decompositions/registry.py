@@ -20,7 +20,7 @@ DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {}
 Decomposition = TypeVar("Decomposition", bound=Callable[..., Any])
 
 
-def kernels_can_hold(argument: Any) -> bool:
+def _kernels_can_hold(argument: Any) -> bool:
     if isinstance(argument, Tensor):
         return argument.dtype in FROM_TORCH and argument.layout is torch.strided and not argument.is_nested
     return argument in FROM_TORCH if isinstance(argument, torch.dtype) else not isinstance(argument, complex)
@@ -32,7 +32,7 @@ def decomposes(*overloads: Any, floats_only: bool = False) -> Callable[[Decompos
     def register(decompose: Decomposition) -> Decomposition:
         def if_lowerable(*args: Any, **kwargs: Any) -> Any:
             verdicts: list[bool] = []
-            map_aggregate((args, kwargs), lambda argument: verdicts.append(kernels_can_hold(argument)))
+            map_aggregate((args, kwargs), lambda argument: verdicts.append(_kernels_can_hold(argument)))
             if not all(verdicts) or (floats_only and not args[0].is_floating_point()):
                 return NotImplemented
             try:

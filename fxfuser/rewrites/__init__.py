@@ -4,7 +4,6 @@ from torch import fx
 
 from fxfuser.rewrites.duplicates import merge_duplicates
 from fxfuser.rewrites.foreach import batch_foreach_ops
-from fxfuser.rewrites.joins import split_long_joins
 from fxfuser.rewrites.matmuls import pad_matmuls, store_into_padding
 from fxfuser.rewrites.overflows import check_varying_numbers
 from fxfuser.rewrites.results import split_results
@@ -26,7 +25,6 @@ def rewritten(module: fx.GraphModule) -> fx.Graph:
     narrow_updates(graph)
     scatter_in_place(graph)
     store_into_padding(graph)
-    split_long_joins(graph)
     batch_foreach_ops(graph)
     split_results(graph)
     retrace_views(graph)

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
-from torch.utils.checkpoint import CheckpointPolicy
 
 from fxfuser.torch_internals import fake_mode_of, storage_identity
 
@@ -35,23 +34,6 @@ def fake_call(target: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> 
     )
     with fake_mode_of(tensor):
         return target(*fake_args, **fake_kwargs)
-
-
-def sizes_as_arguments(before: fx.Node, tensor: fx.Node, shape: torch.Size) -> list[Any]:
-    """`shape` as arguments. What is symbolic in it is read from `tensor`."""
-    return [
-        n if isinstance(n, int) else call_before(before, torch.ops.aten.sym_size.int, tensor, dim)
-        for dim, n in enumerate(shape)
-    ]
-
-
-def call_before(before: fx.Node, target: Any, *args: Any, **kwargs: Any) -> fx.Node:
-    """A call in the pass, and the checkpointed region, of `before`."""
-    node = insert(before, target, args, fake_call(target, args, kwargs), kwargs)
-    node.meta = {key: item for key, item in before.meta.items() if key != "tensor_meta"} | node.meta
-    if "recompute" in node.meta and target is not before.target:
-        node.meta["recompute"] = CheckpointPolicy.PREFER_RECOMPUTE
-    return node
 
 
 def storage_of(node: Any) -> int | None:

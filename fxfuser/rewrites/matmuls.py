@@ -9,16 +9,10 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch.utils.checkpoint import CheckpointPolicy
 
 from fxfuser.lowering.ops import OPS
-from fxfuser.rewrites.editing import (
-    call_before,
-    insert,
-    same_shape_and_strides,
-    same_storage,
-    sizes_as_arguments,
-    storage_of,
-)
+from fxfuser.rewrites.editing import fake_call, insert, same_shape_and_strides, same_storage, storage_of
 from fxfuser.rewrites.views import is_view, retrace_views
 from fxfuser.torch_internals import typical_value
 
@@ -43,14 +37,14 @@ def pad_matmuls(graph: fx.Graph) -> None:
             continue
         paddings = [*[(m, n)] * len(bias), (m, k), (k, n)]
         operands = tuple(_pad(matmul, *pair, padded) for pair in zip(operands, paddings, strict=True))
-        result = call_before(matmul, matmul.target, *operands, **matmul.kwargs)
+        result = _call(matmul, matmul.target, *operands, **matmul.kwargs)
         for dim, extra in ((-2, m), (-1, n)):
-            result = call_before(matmul, aten.slice.Tensor, result, dim, 0, -extra) if extra else result
+            result = _call(matmul, aten.slice.Tensor, result, dim, 0, -extra) if extra else result
         if not same_shape_and_strides(result.meta["val"], matmul.meta["val"]):
-            result = call_before(matmul, aten.clone.default, result, memory_format=torch.contiguous_format)
+            result = _call(matmul, aten.clone.default, result, memory_format=torch.contiguous_format)
         elif m:  # Autograd would refuse an update of a result that it takes for a view.
             shape = result.meta["val"].shape
-            result = call_before(matmul, aten._unsafe_view.default, result, sizes_as_arguments(matmul, result, shape))
+            result = _call(matmul, aten._unsafe_view.default, result, _sizes(matmul, result, shape))
         matmul.replace_all_uses_with(result)
         graph.erase_node(matmul)
         retrace_views(graph)
@@ -82,8 +76,8 @@ def _pad(matmul: fx.Node, matrix: Any, padding: Padding, padded: dict[str, fx.No
     """Keeps the order in memory, so that a gradient and its transpose share one padded tensor."""
     value = matrix.meta["val"]
     if _is_transposed(value) and any(padding):
-        rows = _pad(matmul, call_before(matmul, aten.transpose.int, matrix, -2, -1), (padding[1], padding[0]), padded)
-        return call_before(matmul, aten.transpose.int, rows, -2, -1)
+        rows = _pad(matmul, _call(matmul, aten.transpose.int, matrix, -2, -1), (padding[1], padding[0]), padded)
+        return _call(matmul, aten.transpose.int, rows, -2, -1)
     # A bias may lack a dimension, or broadcast along it.
     sizes = zip(reversed(value.shape), reversed(padding), strict=False)
     ends = [end for size, extra in sizes for end in (0, extra * (typical_value(size) != 1))]
@@ -91,7 +85,7 @@ def _pad(matmul: fx.Node, matrix: Any, padding: Padding, padded: dict[str, fx.No
         return matrix
     key = f"{_elements(matrix)} {ends}"
     if key not in padded:
-        padded[key] = call_before(matmul, aten.constant_pad_nd.default, matrix, ends)
+        padded[key] = _call(matmul, aten.constant_pad_nd.default, matrix, ends)
         padded[key].meta["pads_for_matmul"] = True
     return padded[key]
 
@@ -110,19 +104,33 @@ def store_into_padding(graph: fx.Graph) -> None:
             continue
         value = pad.meta["val"]
         kind = {"dtype": value.dtype, "device": value.device}
-        sizes = sizes_as_arguments(pad, matrix, value.shape)
+        sizes = _sizes(pad, matrix, value.shape)
         inside = buffer = insert(pad, aten.empty.memory_format, (sizes,), value, kind)
         margins = []
         for dim, extra in zip((-1, -2), ends[1::2], strict=False):
             if extra:
-                margins.append(call_before(pad, aten.slice.Tensor, inside, dim, -extra, value.shape[dim]))
-                inside = call_before(pad, aten.slice.Tensor, inside, dim, 0, -extra)
-        call_before(pad, aten.copy_.default, inside, matrix)
+                margins.append(_call(pad, aten.slice.Tensor, inside, dim, -extra, value.shape[dim]))
+                inside = _call(pad, aten.slice.Tensor, inside, dim, 0, -extra)
+        _call(pad, aten.copy_.default, inside, matrix)
         for margin in margins:
-            call_before(pad, aten.copy_.default, margin, call_before(pad, aten.new_zeros.default, margin, []))
+            _call(pad, aten.copy_.default, margin, _call(pad, aten.new_zeros.default, margin, []))
         # The gradient of a bias is such a sum. It would be the only reader of a second copy.
         for total in graph.find_nodes(op="call_function", target=aten.sum.dim_IntList):
             if total > pad and same_storage(total.args[0], matrix) and _elements(total.args[0]) == _elements(matrix):
                 total.update_arg(0, inside)
         pad.replace_all_uses_with(buffer)
         graph.erase_node(pad)
+
+
+def _sizes(before: fx.Node, tensor: fx.Node, shape: torch.Size) -> list[Any]:
+    """`shape` as arguments. What is symbolic in it is read from `tensor`."""
+    return [n if isinstance(n, int) else _call(before, aten.sym_size.int, tensor, dim) for dim, n in enumerate(shape)]
+
+
+def _call(before: fx.Node, target: Any, *args: Any, **kwargs: Any) -> fx.Node:
+    """A call in the pass, and the checkpointed region, of `before`."""
+    node = insert(before, target, args, fake_call(target, args, kwargs), kwargs)
+    node.meta = {key: item for key, item in before.meta.items() if key != "tensor_meta"} | node.meta
+    if "recompute" in node.meta and target is not before.target:
+        node.meta["recompute"] = CheckpointPolicy.PREFER_RECOMPUTE
+    return node

@@ -8,16 +8,14 @@ import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from fxfuser import FallbackWarning
 from fxfuser.compiler import plan_graph
 from fxfuser.lowering.schedules import limits
 from fxfuser.lowering.variants import Variants, sizes_of
 from fxfuser.options import Options
-from fxfuser.runtime import notices
 from fxfuser.runtime.primitives import TableType
 from fxfuser.sizes import evaluate, free_symbols
 
-from support import assert_schedule, check, check_calls, kernels_of, plan_of, run_compiled, whole_numbers
+from support import assert_schedule, check, check_calls, kernels_of, run_compiled, whole_numbers
 
 CAPABILITY = (9, 0)
 
@@ -43,53 +41,13 @@ def total(tensors):
     return functools.reduce(operator.add, tensors)
 
 
-@pytest.mark.parametrize(("join", "count", "launches"), [(torch.cat, 200, 7), (torch.stack, 100, 4)])
-def test_equal_parts_of_a_long_join_share_a_kernel(device, join, count, launches):
-    pieces = [torch.randn(2, 4, device=device) for _ in range(count)]
-    report = check(lambda *pieces: join(pieces, 1), *pieces, kernels=launches)
-    assert len({kernel.source for kernel in report.kernels}) == 2
+@pytest.mark.parametrize("join", [torch.cat, torch.stack])
+def test_a_long_join_is_one_call_between_our_kernels(device, join):
+    def fn(x):
+        return join([x * k for k in range(40)], 1).cumsum(1)
 
-
-def test_five_thousand_tensors_are_joined_by_kernels():
-    kinds = [p.kind for p in plan_of(lambda *pieces: torch.cat(pieces), *[(3,)] * 5000).partitions]
-    assert kinds.count("kernel") == 157 and "aten" not in kinds
-
-
-JOINS = {
-    "unlike lengths, some empty": lambda x: torch.cat([x[:, : k % 4] for k in range(60)], -1),
-    "computed, and read again": lambda x: torch.stack([x * k for k in range(40)], 2).cumsum(2)[1:],
-    "scalars": lambda x: torch.stack([x.flatten()[k] for k in range(70)]).abs().amax(),
-    "channels last": lambda x: torch.cat([x.view(2, 3, 2, 6).permute(0, 3, 1, 2) + k for k in range(34)], 1),
-    # In float16, to which the first part alone would promote, the integers would overflow.
-    "promoted": lambda x: torch.cat([*[x.half(), x.long() * 100_000] * 17, x]),
-    "updated": lambda x: x.copy_(torch.cat([x[k % 6, k // 6 % 6 * 2 :][:2] for k in range(36)]).view(6, 12)),
-}
-
-
-@pytest.mark.parametrize("name", JOINS)
-def test_long_joins(device, name):
-    assert len(check(JOINS[name], whole_numbers(6, 12, device=device)).kernels) > 1
-
-
-def test_long_joins_of_symbolic_sizes_and_their_gradients(device):
-    def fn(x, y):
-        return torch.cat([x, y] * 17), torch.stack([x] * 33, 1)
-
-    shapes = [[(n, m), (n + 1, m)] for n, m in [(5, 3), (8, 7)]]
-    check_calls(fn, [[torch.randn(s, device=device, requires_grad=True) for s in pair] for pair in shapes])
-
-
-def test_a_long_join_whose_kernels_cannot_be_built_is_still_right(device, monkeypatch):
-    monkeypatch.delenv("FXFUSER_STRICT")
-    monkeypatch.setattr("fxfuser.lowering.variants.lower_kernel", lambda *arguments: 1 / 0)
-    notices.warn_once.cache_clear()
-    with pytest.warns(FallbackWarning, match="ZeroDivisionError"):
-        check(JOINS["promoted"], whole_numbers(6, 12, device=device), kernels=0, fallbacks=None)
-
-
-def test_large_pieces_are_joined_a_few_at_a_time():
-    kernels = kernels_of(lambda *pieces: torch.cat(pieces), *[(1 << 22,)] * 40)
-    assert [len(kernel.buffers) for kernel in kernels] == [3] * 20
+    report = check(fn, whole_numbers(6, 12, device=device), fallbacks=[f"aten.{join.__name__}.default"])
+    assert "it joins more than 32 tensors" in reasons(report) and len(report.kernels) > 1
 
 
 def test_foreach_over_thousands_fills_the_room_for_arguments_and_no_more():

@@ -4,7 +4,6 @@ import functools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from fxfuser.join_into import JOIN_INTO
 from fxfuser.lowering import ir
 from fxfuser.lowering.element import Element
 from fxfuser.lowering.index import ZERO, Index, address, coordinates, dense
@@ -19,8 +18,8 @@ SCATTERED_VIEWS = {
     aten.select_scatter.default: aten.select.int,
     aten.diagonal_scatter.default: aten.diagonal.default,
 }
-# Every element tests every piece, so a join of more is split into several before it gets here.
-MOST_PIECES = 32
+# Every element tests every piece, so a join of many is better left to one copy for each.
+_MOST_PIECES = 32
 
 
 def _replaced(items: Sequence[Index], position: int, item: Index) -> list[Index]:
@@ -28,8 +27,8 @@ def _replaced(items: Sequence[Index], position: int, item: Index) -> list[Index]
 
 
 def _join(element: Element, dim: int, pieces: Sequence[tuple[Node, Size]], stacked: bool) -> Value:
-    if len(pieces) > MOST_PIECES:
-        raise Unsupported(f"it joins more than {MOST_PIECES} tensors")
+    if len(pieces) > _MOST_PIECES:
+        raise Unsupported(f"it joins more than {_MOST_PIECES} tensors")
     at, dim = element.coordinates, dim % len(element.coordinates)
     choices: list[tuple[Value, Value]] = []
     start: Size = 0
@@ -56,11 +55,6 @@ def cat(element: Element, tensors: Sequence[Node], dim: int = 0) -> Value:
 @op(aten.stack.default)
 def stack(element: Element, tensors: Sequence[Node], dim: int = 0) -> Value:
     return _join(element, dim, [(tensor, 1) for tensor in tensors], stacked=True)
-
-
-@op(JOIN_INTO)
-def join_into(element: Element, place: Node, tensors: Sequence[Node], dim: int, stacked: bool) -> Value:
-    return (stack if stacked else cat)(element, tensors, dim)
 
 
 @op(aten.constant_pad_nd.default)
