@@ -135,6 +135,10 @@ INNOCENT = {
     "subnormals": (lambda g, x: aten.gelu_backward(g, x), lambda r: [(r(9999) * 1e-5).half(), r(9999).half()]),
     "a long product": (lambda x: (1 + x / 1000).prod(1), lambda r: [r(8, 20_000)]),
     "unsigned integers": (lambda x: (x.abs() * 99).int().to(torch.uint32), lambda r: [r(50)]),
+    "what a CPU adds up in 16 bits": (
+        lambda x: (F.adaptive_avg_pool3d(x, 2), x.sub(x.flip(1), alpha=1.01)),
+        lambda r: [r(9, 7, 7, 7).bfloat16()],
+    ),
     "NaN and infinity": (lambda x: (x.log(), (x * 99).exp().sum(1)), lambda r: [r(8, 8)]),
     "lists": (adam_like, lambda r: [r(1), r(5), r(3, 4)]),
 }

@@ -76,7 +76,9 @@ class RoundingNoise(TorchDispatchMode):
             if name == "prod":  # Each factor adds its own.
                 error *= math.sqrt(args[0].numel() / result.numel())
             if isinstance(terms, torch.Tensor):
-                error += terms.abs().to(wide) * (_SUM_MARGIN * relative_error(wide))
+                # A GPU does all this in 32 bits or more.
+                is_narrow = result.is_cpu and ("pool" in name or "alpha" in kwargs)
+                error += terms.abs().to(wide) * (_SUM_MARGIN * relative_error(result.dtype if is_narrow else wide))
             result.copy_(result + error.nan_to_num_(0, 0) * self._signs(error) * (-1) ** self._run)
         return result
 
