@@ -14,6 +14,7 @@ from torch import fx
 from torch._C._dynamo import guards
 from torch._decomp import decomposition_table
 from torch._dispatch.python import enable_python_dispatcher
+from torch._dynamo import convert_frame
 from torch._functorch import partitioners
 from torch._functorch._aot_autograd import graph_compile, runtime_wrappers
 from torch._functorch._aot_autograd.descriptors import PlainAOTInput, PlainAOTOutput
@@ -35,6 +36,8 @@ current_stream_handle: Callable[[int], int] = getattr(torch._C, "_cuda_getCurren
 empty_on_current_gpu: Callable[..., torch.Tensor] = guards._empty_strided_cuda  # type: ignore[attr-defined]
 # Takes a tensor, sizes, strides, and an offset from that tensor's.
 reinterpret: Callable[..., torch.Tensor] = guards._reinterpret_tensor  # type: ignore[attr-defined]
+# FX patches globals while it traces, so one thread at a time may, be it for us or for Dynamo.
+compile_lock = convert_frame.compile_lock
 set_grad_enabled: Callable[[bool], None] = torch._C._set_grad_enabled
 is_deterministic: Callable[[], bool] = torch._C._get_deterministic_algorithms
 mark_dynamic_dims: Callable[[torch.Tensor, set[int]], None] = (

@@ -5,8 +5,11 @@ from typing import Any
 import torch
 from torch import fx
 
+from fxfuser.lowering.ops.movement import SCATTERED_VIEWS
+from fxfuser.lowering.ops.scatters import IN_PLACE
 from fxfuser.rewrites.editing import same_shape_and_strides
 from fxfuser.rewrites.views import is_view
+from fxfuser.torch_internals import tree_leaves
 
 aten = torch.ops.aten
 
@@ -15,14 +18,32 @@ _SEE_MEMORY = (aten.copy_.default, aten.as_strided.default, aten.as_strided_scat
 
 def drop_needless_copies(graph: fx.Graph) -> None:
     """In a functional graph, whose updates all come last."""
+    updated = {_base(update.args[0]) for update in graph.find_nodes(op="call_function", target=aten.copy_.default)}
     for node in [node for node in graph.nodes if node.target in (aten.clone.default, aten.copy.default)]:
         source: Any = node.args[node.target is aten.copy.default]
+        # A scatter may become an update in place, and read its values after those have been overwritten.
+        if _base(source) in updated and _is_scattered(node):
+            continue
         old, new = source.meta["val"], node.meta["val"]
         is_alike = same_shape_and_strides(old, new) and (old.dtype, old.device) == (new.dtype, new.device)
         is_spare = source.op == "call_function" and not is_view(source) and len(source.users) == 1
         if is_alike and (is_spare or _is_only_read(node)):
             node.replace_all_uses_with(source)
             graph.erase_node(node)
+
+
+def _base(node: Any) -> fx.Node:
+    """By the graph's edges: a view of a copy that has been dropped still shows that copy's storage."""
+    return _base(node.args[0]) if is_view(node) else node
+
+
+def _is_scattered(node: fx.Node) -> bool:
+    """Whether it gives a scatter its values or its indices."""
+    return any(
+        (user.target in (*SCATTERED_VIEWS, *IN_PLACE) and node in tree_leaves(user.args[1:]))
+        or (is_view(user) and _is_scattered(user))
+        for user in node.users
+    )
 
 
 def _is_only_read(node: fx.Node) -> bool:

@@ -14,7 +14,7 @@ from fxfuser.thunder.gradients import has_eager_gradient, with_eager_gradient
 from fxfuser.thunder.grouping import Step, group
 from fxfuser.thunder.joint_trace import keep_updates_in_forward
 from fxfuser.thunder.region import Region
-from fxfuser.thunder.thunder_faults import draw_only_once, lay_out_for_cudnn, save_what_is_overwritten
+from fxfuser.thunder.thunder_faults import draw_only_once, lay_out_for_cudnn, save_what_is_overwritten, spell_out_zeros
 
 from thunder.core.compile_data import get_compile_option
 from thunder.core.proxies import FloatProxy, IntegerProxy, Proxy, TensorProxy
@@ -75,6 +75,7 @@ class FxFuserExecutor(FusionExecutor):
             return any(claim and claim.updated for claim in claims)
 
         lay_out_for_cudnn(fused)
+        spell_out_zeros(fused)
         draw_only_once(fused)
         copies = save_what_is_overwritten(fused, claim_here)
         steps = group(fused.bound_symbols, claim_here, pinned=copies)

@@ -89,6 +89,11 @@ def _torch_call(symbol: Symbol) -> Symbol:
     return _torch_calls.register_operator(f"call_{len(_torch_calls.opmap)}", like=symbol, fn=call)
 
 
+def _unprinted(bsym: BoundSymbol) -> BoundSymbol:
+    """A symbol keeps the names that another trace gave to its objects, and they would replace this trace's."""
+    return bsym.from_bsym(_object_ctx={}, subsymbols=[*map(_unprinted, bsym.subsymbols)])
+
+
 def _whole(bsym: BoundSymbol) -> BoundSymbol:
     """The torch executor would take `sigmoid` and its kind apart, and round each part."""
     is_missing = bsym.sym.executor is None and not torch_ex.can_execute(bsym) and is_one_torch_call(bsym)
@@ -138,6 +143,6 @@ class Fragment:
         with tracectx(trace):
             for proxy in self.inputs:
                 prims.unpack_trivial(proxy, name=proxy.name)
-        trace.bound_symbols += [_whole(_without_defaults(bsym)) for bsym in self.bsyms]
+        trace.bound_symbols += [_whole(_without_defaults(_unprinted(bsym))) for bsym in self.bsyms]
         trace.bound_symbols.append(prims.python_return.bind(tuple(self.outputs), output=None))
         return transform_for_execution(trace, (torch_ex,)).python_callable(include_decorators=False)

@@ -10,7 +10,7 @@ from thunder.core import prims
 from thunder.core.proxies import Proxy, TensorProxy, variableify
 from thunder.core.symbol import BoundSymbol, has_tags
 from thunder.core.trace import TraceCtx, tracectx
-from thunder.torch import contiguous
+from thunder.torch import contiguous, zeros
 
 # The positions of the gradient and the mask.
 _TAKEN_FOR_CONTIGUOUS = {"cudnn_sdpa_fwd": (3,), "cudnn_sdpa_bwd": (0, 4)}
@@ -28,6 +28,18 @@ def lay_out_for_cudnn(trace: TraceCtx) -> None:
                 trace.pop_scope()
         rewritten.append(bsym)
     trace.bound_symbols = rewritten
+
+
+def spell_out_zeros(trace: TraceCtx) -> None:
+    """Thunder makes the gradient of an unused result with no subsymbols, and in a region takes that for a no-op."""
+
+    def spelt_out(bsym: BoundSymbol) -> BoundSymbol:
+        if bsym.sym != zeros or bsym.subsymbols:
+            return bsym
+        full = prims.full.bind(bsym.args, 0, device=bsym.output.device, dtype=bsym.output.dtype, output=bsym.output)
+        return bsym.from_bsym(subsymbols=[full])
+
+    trace.bound_symbols = [*map(spelt_out, trace.bound_symbols)]
 
 
 def draw_only_once(trace: TraceCtx) -> None:

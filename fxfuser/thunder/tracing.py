@@ -11,6 +11,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from fxfuser.thunder.copies import drop_needless_copies
 from fxfuser.torch_internals import (
     OpOverload,
+    compile_lock,
     enable_python_dispatcher,
     mutated_arguments,
     no_autocast,
@@ -24,7 +25,7 @@ from fxfuser.torch_internals import (
 def as_aot_autograd_traces() -> Iterator[None]:
     """With Python's dispatcher, dropout is one op on any device, and batch norm declares its updates."""
     with torch.inference_mode(False), torch.no_grad(), no_autocast(), no_function_overrides():  # noqa: SIM117
-        with enable_python_dispatcher():
+        with compile_lock, enable_python_dispatcher():
             yield
 
 

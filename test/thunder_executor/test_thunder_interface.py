@@ -15,6 +15,7 @@ from fxfuser.thunder import explain, fxfuser_ex
 import thunder
 from thunder.dynamo import thunderfx
 
+from support import plant
 from thunder_support import jit, last_traces
 
 
@@ -85,6 +86,9 @@ def test_the_debugging_options_reach_regions(device, monkeypatch):
     monkeypatch.setitem(OPS, torch.ops.aten.cosh.default, OPS[torch.ops.aten.sinh.default])
     with pytest.raises(fxfuser.VerificationError, match="cosh"):
         jit(torch.cosh, fxfuser_options=checks)(x)
+    plant(monkeypatch, r"(load\(in0, \w+)", r"\1 + 1")
+    with pytest.raises(fxfuser.KernelFault, match=r"load of in0\[33\]"):
+        jit(torch.tanh, fxfuser_options={"check_bounds": True})(x)
 
 
 def test_cuda_graphs_are_left_to_thunder():

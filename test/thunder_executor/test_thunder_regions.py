@@ -1,6 +1,8 @@
 """What regions hold, how many kernels they launch, and that they are right for any strides."""
 
 import re
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -371,3 +373,47 @@ def test_as_strided_can_read_beyond_a_slice_from_another_region(device):
         return (part @ x).sum() + part.as_strided((4, 4), (4, 1)), part.as_strided((3,), (5,)) * (part @ x @ x)[0, 0]
 
     check(fn, torch.rand(4, 4, device=device), left=["matmul"], rtol=1e-4, atol=1e-4)
+
+
+def without_values(x):
+    queries, keys, _ = F.linear(x, x.t() @ x).split(2, -1)
+    return (queries @ keys.t()).softmax(-1)
+
+
+UNUSED_RESULTS = {
+    "split": lambda x: x.split(3, 1)[0].sin(),
+    "var_mean": lambda x: torch.var_mean(x, 1)[0],
+    "after a matmul": without_values,
+}
+
+
+@pytest.mark.parametrize("name", UNUSED_RESULTS)
+def test_an_unused_result_has_a_gradient_of_zero(device, name):
+    fn = UNUSED_RESULTS[name]
+    check_call(jit(fn), fn, (torch.randn(2, 6, device=device) / 3).requires_grad_())
+
+
+@pytest.mark.parametrize("trains", [False, True])
+def test_each_op_of_a_region_keeps_its_own_memory_format(device, trains):
+    def fn(x, y):
+        return y.t().contiguous().sin(), x.to(memory_format=torch.channels_last), x.clone()
+
+    check_call(jit(fn), fn, *(torch.randn(s, device=device, requires_grad=trains) for s in [(2, 4, 2, 5), (3, 4)]))
+
+
+def test_threads_may_all_meet_new_strides_at_once(device):
+    def fn(x):
+        return (x.sin() * 3).softmax(1)
+
+    compiled, together = jit(fn), threading.Barrier(3, timeout=60)
+    compiled(torch.randn(4, 6, device=device))
+
+    def work(k):
+        together.wait()
+        for step in range(2 + 3 * k, 5 + 3 * k):
+            x = torch.randn(4, 6 * step, device=device)[:, ::step]
+            torch.testing.assert_close(compiled(x), fn(x))
+
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(work, range(3)))
+    assert explain(compiled).kernels

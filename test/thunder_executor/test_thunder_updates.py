@@ -1,6 +1,7 @@
 """Updates in place, of inputs and of intermediates, with their aliases and gradients."""
 
 import copy
+import random
 
 import pytest
 import torch
@@ -169,3 +170,55 @@ def test_an_updated_argument_that_overlaps_another_goes_to_pytorch(device):
     with pytest.warns(fxfuser.FallbackWarning, match="overlaps another"):
         actual = compiled(ours[:8], ours[4:])
     torch.testing.assert_close((actual, ours), (fn(eagers[:8], eagers[4:]), eagers))
+
+
+def swap(x, y):
+    old = x[1:].clone()
+    x[1:] = y[1:]
+    y[1:] = old
+
+
+def keep_history(x, history):
+    old = x[0].clone()
+    x.add_(1)
+    history[0] = old
+
+
+def shift(x, y):
+    x[1:] = x[:-1].clone()
+
+
+def add_to_itself(x, y):
+    x.index_add_(0, (y[:, 0] > 0).long(), x.clone())
+
+
+def swap_through_two_copies(x, y):
+    old_x, old_y = x.clone(), y.clone()
+    y[1:] = old_x[:-1].clone()
+    x[1:] = old_y[:-1].clone()
+
+
+@pytest.mark.parametrize("fn", [swap, keep_history, shift, add_to_itself, swap_through_two_copies])
+def test_a_copy_keeps_the_values_from_before_an_update(device, fn):
+    check_call(jit(fn), fn, *(torch.randn(4, 3, device=device) for _ in range(2)))
+
+
+STATEMENTS = [
+    "{a}[1:] = {b}[:-1].clone()",
+    "{a}[0] = {b}[1].clone()",
+    "{a}[rows] = {b}.clone()",
+    "{a}.index_add_(0, rows, {b}.clone())",
+    "{a}.copy_({b}.clone())",
+    "{a}.add_(1)",
+    "t = {b}.clone()",
+]
+
+
+def test_random_copies_and_updates():
+    for seed in range(30):
+        pick = random.Random(seed).choice
+        lines = [pick(STATEMENTS).format(a=pick("xytu"), b=pick("xytu")) for _ in range(4)]
+        source = "\n    ".join(["def fn(x, y, rows):", "t, u = x.clone(), y.clone()", *lines, "return t + u"])
+        exec(source, names := {})
+        print(source)
+        check_call(jit(names["fn"]), names["fn"], torch.randn(4, 3), torch.randn(4, 3), torch.tensor([2, 0, 3, 1]))
