@@ -296,7 +296,8 @@ def test_cpu_tensors_beside_a_gpu_are_left_to_pytorch():
 
 
 @pytest.mark.gpu
-def test_an_index_out_of_range_is_a_device_assert():
+def test_an_index_out_of_range_is_a_device_assert(monkeypatch):
+    monkeypatch.delenv("FXFUSER_CHECK_BOUNDS", raising=False)
     result = python(
         "import torch, fxfuser\n"
         "lookup = torch.compile(lambda i, t: torch.nn.functional.embedding(i, t) * 2, backend='fxfuser')\n"

@@ -8,7 +8,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import fxfuser
 from fxfuser.compiler import compile_graph, kernel_rules
 from fxfuser.lowering.rules import KernelRules
-from fxfuser.options import Options
+from fxfuser.options import Options, read_options
 from fxfuser.partition import partition
 from fxfuser.partition.cuts import find_cuts
 from fxfuser.partition.graph import Refusal
@@ -92,6 +92,8 @@ def test_the_profiler_counts_the_launches_that_explain_reports(name):
         compiled(*args)
         torch.cuda.synchronize()
     launched = [event.name for event in profiler.events() if event.device_type == torch.autograd.DeviceType.CUDA]
+    if read_options().check_bounds:  # It copies extents in, and a record out.
+        launched = [name for name in launched if "Pageable" not in name]
     assert launched == [kernel.name for kernel in report.kernels]
 
 

@@ -1,5 +1,6 @@
 """`check_bounds` on a GPU, and the emulator: an access one past its tensor is reported and not made."""
 
+import multiprocessing
 import re
 from dataclasses import replace
 
@@ -173,6 +174,13 @@ def test_each_member_of_a_table_has_its_own_extent(device, position, length, acc
 def test_the_checked_bodies_assemble(kind):
     kernel = by_hand(CASES[kind][0].replace("OFF", "1"), "cpu")[0]
     assert compile_cubin(kernel, (9, 0)).startswith(b"\x7fELF")
+
+
+def test_many_accesses_at_constant_places_compile_in_time():
+    body = 'table = shared("f32", 64)\nstore(out, i, fold_chunks("sum", load(table, chunks(64))))'
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        cubin = pool.apply_async(compile_cubin, (by_hand(body, "cpu")[0], (9, 0)))
+        assert cubin.get(timeout=100).startswith(b"\x7fELF")
 
 
 def test_the_check_keeps_every_access_and_leaves_nothing_when_off():

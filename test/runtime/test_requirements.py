@@ -230,7 +230,7 @@ def test_a_failure_with_no_known_cause_gives_one_message_until_it_passes(monkeyp
 
 def test_a_model_gets_one_warning_and_eagers_results(monkeypatch):
     monkeypatch.setenv("FXFUSER_STRICT", "0")
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda index: (7, 0))
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda index=None: (7, 0))
     monkeypatch.setattr(launcher, "build", spy := Mock(side_effect=lambda kernel, device: building.build(kernel, GPU)))
     notices.warn_once.cache_clear()
 

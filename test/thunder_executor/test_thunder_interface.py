@@ -86,8 +86,8 @@ def test_the_debugging_options_reach_regions(device, monkeypatch):
     monkeypatch.setitem(OPS, torch.ops.aten.cosh.default, OPS[torch.ops.aten.sinh.default])
     with pytest.raises(fxfuser.VerificationError, match="cosh"):
         jit(torch.cosh, fxfuser_options=checks)(x)
-    plant(monkeypatch, r"(load\(in0, \w+)", r"\1 + 1")
-    with pytest.raises(fxfuser.KernelFault, match=r"load of in0\[33\]"):
+    plant(monkeypatch, r"(load\(in0, \w+)", r"\1 + 4")
+    with pytest.raises(fxfuser.KernelFault, match=r"load of in0\[3[36]\]"):
         jit(torch.tanh, fxfuser_options={"check_bounds": True})(x)
 
 

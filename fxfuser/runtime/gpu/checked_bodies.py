@@ -99,7 +99,9 @@ class CheckedBodies(Bodies):
         if first_byte is not None:
             room = max(0, self._kernel.dynamic_shared_bytes - first_byte.literal)
             extent = min(extent, room // result.dtype.itemsize)
-        return replace(super().shared(result, dtype, count, first_byte), tag=I64(extent))
+        # Were the address a constant, so would its checks be, in one expression that NVVM takes exponential time over.
+        (address,) = self.ptx("mov.b64 $0, $1;", [I64], super().shared(result, dtype, count, first_byte).value)
+        return Address(result, address, I64(extent))
 
     def entry(self, result: TileType | PointerType, table: TableType, position: Registers) -> Registers | Address:
         wide = self.convert(position, DType.i64).values[0]
