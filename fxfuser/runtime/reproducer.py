@@ -75,7 +75,7 @@ class Reproducer:
 
 
 def _comment(text: str, indent: str = "") -> list[str]:
-    """The user's own text gets into the script only here."""
+    """It may hold the user's file names and lines, which must not get out of it."""
     return [f"{indent}# {''.join(c if c.isprintable() else '?' for c in line)}".rstrip() for line in text.splitlines()]
 
 

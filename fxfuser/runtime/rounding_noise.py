@@ -69,17 +69,8 @@ class RoundingNoise(TorchDispatchMode):
         terms = self._size_of_terms(op, args, kwargs)  # First, as `op` may overwrite its operand.
         result = op(*args, **kwargs)
         if isinstance(result, torch.Tensor) and _is_inexact(name, result, args, kwargs):
-            wide = torch.promote_types(result.dtype, torch.float32)
-            error = result.abs().to(wide) * relative_error(result.dtype) + (result != 0).to(wide) * least_error(
-                result.dtype
-            )
-            if name == "prod":  # Each factor adds its own.
-                error *= math.sqrt(args[0].numel() / result.numel())
-            if isinstance(terms, torch.Tensor):
-                # A GPU does all this in 32 bits or more.
-                is_narrow = result.is_cpu and ("pool" in name or "alpha" in kwargs)
-                error += terms.abs().to(wide) * (_SUM_MARGIN * relative_error(result.dtype if is_narrow else wide))
-            result.copy_(result + error.nan_to_num_(0, 0) * self._signs(error) * (-1) ** self._run)
+            error = _error_of(name, result, terms, args, kwargs)
+            result.copy_(result + error * self._signs(error) * (-1) ** self._run)
         return result
 
     def _signs(self, like: torch.Tensor) -> torch.Tensor:
@@ -116,6 +107,20 @@ def _is_inexact(name: str, result: torch.Tensor, args: Sequence[Any], kwargs: Ma
         return False
     is_view = not name.endswith("_") and storage_identity(result) in map(storage_identity, operands)
     return not is_view
+
+
+def _error_of(
+    name: str, result: torch.Tensor, terms: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> torch.Tensor:
+    dtype, wide = result.dtype, torch.promote_types(result.dtype, torch.float32)
+    error = result.abs().to(wide) * relative_error(dtype) + (result != 0).to(wide) * least_error(dtype)
+    if name == "prod":  # Each factor adds its own.
+        error *= math.sqrt(args[0].numel() / result.numel())
+    if isinstance(terms, torch.Tensor):
+        # A CPU does these in the result's dtype, and a GPU in 32 bits or more.
+        is_narrow = result.is_cpu and ("pool" in name or "alpha" in kwargs)
+        error += terms.abs().to(wide) * (_SUM_MARGIN * relative_error(dtype if is_narrow else wide))
+    return error.nan_to_num_(0, 0)
 
 
 def _sum_of_magnitudes(op: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
