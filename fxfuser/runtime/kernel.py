@@ -8,6 +8,7 @@ from fxfuser.runtime.primitives import Number, PointerType, TableType
 from fxfuser.sizes import Size
 
 MOST_PARAMETER_BYTES = 32_764
+REGISTERS_OF_A_MULTIPROCESSOR = 1 << 16
 
 
 @dataclass(frozen=True)

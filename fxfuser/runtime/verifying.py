@@ -31,7 +31,6 @@ class Result(NamedTuple):
 
 
 class Disagreement(NamedTuple):
-    result: Result
     text: str
     arguments: list[Any]
     """As they were before the kernel ran."""
@@ -67,9 +66,7 @@ def disagreement(
             continue
         for k, doubt in doubts.items():
             doubt.allow(possible[k])
-    found = (
-        Disagreement(ours[k][0], f"{ours[k][0].name} {doubt}", before) for k, doubt in doubts.items() if doubt.count
-    )
+    found = (Disagreement(f"{ours[k][0].name} {doubt}", before) for k, doubt in doubts.items() if doubt.count)
     return next(found, None)
 
 

@@ -7,7 +7,7 @@ from fxfuser.lowering.index import Digit
 from fxfuser.lowering.ir import Unsupported
 from fxfuser.lowering.schedules.base import MOST_SHARED_BYTES, Schedule
 from fxfuser.lowering.sections import Section
-from fxfuser.runtime.kernel import MOST_PARAMETER_BYTES
+from fxfuser.runtime.kernel import MOST_PARAMETER_BYTES, REGISTERS_OF_A_MULTIPROCESSOR
 from fxfuser.sizes import Size
 
 MOST_BLOCKS = 2**31 - 1
@@ -17,7 +17,7 @@ _MOST_SECTIONS = 16
 _MOST_BUFFERS = 256
 # A schedule's own arguments: its tickets, and the counts and steps of its loops.
 _SCHEDULE_ARGUMENTS = 24
-_MOST_REGISTERS, _REGISTERS_OF_A_BLOCK = 255, 1 << 16
+_MOST_REGISTERS = 255
 
 
 def check_arguments(sections: Sequence[Section], members: int) -> None:
@@ -68,6 +68,6 @@ def check_shared_memory(schedules: Sequence[Schedule]) -> None:
 
 def check_registers(schedules: Sequence[Schedule]) -> None:
     """A kernel past this limit would still be right, but would keep values in slow local memory."""
-    most = min(_MOST_REGISTERS, _REGISTERS_OF_A_BLOCK // schedules[0].threads)
+    most = min(_MOST_REGISTERS, REGISTERS_OF_A_MULTIPROCESSOR // schedules[0].threads)
     if any(schedule.registers > most for schedule in schedules):
         raise Unsupported(f"its values would not fit in a thread's {most} registers")

@@ -9,11 +9,11 @@ from tqdm import tqdm
 
 from fxfuser.runtime.gpu import cache, requirements, workers
 from fxfuser.runtime.gpu.requirements import OLDEST_CAPABILITY, TRIVIAL_KERNEL, Capability
-from fxfuser.runtime.kernel import Kernel, KernelBuildError, MissingRequirement
+from fxfuser.runtime.kernel import REGISTERS_OF_A_MULTIPROCESSOR, Kernel, KernelBuildError, MissingRequirement
 
 _SECONDS_WITHOUT_A_BAR = 3
 # Of one multiprocessor. Some GPUs hold more threads, but none that is supported holds fewer.
-_REGISTERS, _RESIDENT_THREADS = 1 << 16, 1536
+_RESIDENT_THREADS = 1536
 _HARMLESS_SPILL = 8
 """In bytes, where the other choice is no limit at all."""
 
@@ -29,7 +29,7 @@ def compile_cubin(kernel: Kernel, capability: Capability) -> bytes:
 
     ptx = compile_ptx(kernel, capability)
     for limit in kernel.register_limits:
-        blocks = min(_REGISTERS // (limit * kernel.threads), _RESIDENT_THREADS // kernel.threads)
+        blocks = min(REGISTERS_OF_A_MULTIPROCESSOR // (limit * kernel.threads), _RESIDENT_THREADS // kernel.threads)
         cubin, log = _assemble(ptx.replace(".maxntid", f".minnctapersm {blocks}\n.maxntid", 1), kernel, capability)
         spilled = sum(map(int, re.findall(r"(\d+) bytes spill stores", log)))
         if spilled <= _HARMLESS_SPILL * (limit == kernel.register_limits[-1]):
