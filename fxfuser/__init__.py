@@ -1,6 +1,7 @@
 """A `torch.compile` backend that fuses FX graphs into readable numba-cuda kernels."""
 
 from fxfuser import backend as _backend
+from fxfuser import sparse
 from fxfuser.explaining import explain
 from fxfuser.runtime.faults import KernelFault
 from fxfuser.runtime.kernel import KernelBuildError
@@ -15,6 +16,7 @@ __all__ = [
     "ModeWarning",
     "VerificationError",
     "explain",
+    "sparse",
 ]
 
 _backend.register()

@@ -19,6 +19,7 @@ from fxfuser.rewrites.duplicates import merge_duplicates
 from fxfuser.rewrites.masks import mask_relus_by_their_operands
 from fxfuser.rewrites.matmuls import pad_matmuls
 from fxfuser.rewrites.seeds import share_seeds
+from fxfuser.rewrites.sparse import recompute_dense_weights
 from fxfuser.rewrites.views import see_through_detaches
 from fxfuser.runtime.gpu import workers
 from fxfuser.runtime.notices import FallbackWarning, warn_once
@@ -133,6 +134,7 @@ def _split_joint_graph(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
     merge_duplicates(joint.graph)
     pad_matmuls(joint.graph)
     mask_relus_by_their_operands(joint.graph)
+    recompute_dense_weights(joint.graph)
     save_what_reads_updated_arguments(joint)
     with fusible_for_min_cut(FAST_EXP):
         return min_cut_rematerialization_partition(joint, *args, **kwargs)

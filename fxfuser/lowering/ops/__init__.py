@@ -1,6 +1,27 @@
 """The op table: how to compute one element of each ATen op that kernels can hold."""
 
-from fxfuser.lowering.ops import activations, constants, lookups, movement, pointwise, pooling, reductions, scatters
+from fxfuser.lowering.ops import (
+    activations,
+    constants,
+    lookups,
+    movement,
+    pointwise,
+    pooling,
+    reductions,
+    scatters,
+    sparse,
+)
 from fxfuser.lowering.ops.table import OPS
 
-__all__ = ["OPS", "activations", "constants", "lookups", "movement", "pointwise", "pooling", "reductions", "scatters"]
+__all__ = [
+    "OPS",
+    "activations",
+    "constants",
+    "lookups",
+    "movement",
+    "pointwise",
+    "pooling",
+    "reductions",
+    "scatters",
+    "sparse",
+]

@@ -1,0 +1,27 @@
+"""The dense form of a packed 2:4 weight."""
+
+from fxfuser.lowering import ir
+from fxfuser.lowering.element import Element
+from fxfuser.lowering.ir import Value, in_range, where
+from fxfuser.lowering.ops.table import op
+from fxfuser.partition.graph import Node
+from fxfuser.runtime.dtypes import DType
+from fxfuser.sizes import Size
+from fxfuser.sparse_format import EXPAND_SPARSE
+
+
+@op(EXPAND_SPARSE)
+def expand_sparse(element: Element, values: Node, positions: Node, columns: Size) -> Value:
+    """Eight adjacent columns load the same byte and four values, so the lanes of a thread share all their loads.
+
+    The tests of a lane's column fold away as it compiles.
+    """
+    row, col = element.coordinates
+    word = element.read_at(positions, [row, col // 16]).to(DType.u32)
+    byte = word >> ir.position(col // 8 % 2 * 8).to(DType.u32)
+    nibble = byte >> ir.position(col // 4 % 2 * 4).to(DType.u32)
+    within, is_low_group = ir.position(col % 4).to(DType.u32), in_range(col // 4 % 2, 0, 1)
+    kept = [element.read_at(values, [row, col // 8 * 4 + slot]) for slot in range(4)]
+    first, second = (where(is_low_group, kept[slot], kept[2 + slot]) for slot in range(2))
+    is_first, is_second = (within < 3) & (nibble & 3).eq(within), (within > 0) & (nibble >> 2 & 3).eq(within)
+    return where(is_first, first, where(is_second, second, 0))
