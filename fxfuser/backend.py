@@ -25,6 +25,7 @@ from fxfuser.runtime.gpu import workers
 from fxfuser.runtime.notices import FallbackWarning, warn_once
 from fxfuser.runtime.overlap import UnplannedArguments, refuse_gaps
 from fxfuser.runtime.replay import Runner
+from fxfuser.semi_structured import eager_without_a_backward
 from fxfuser.torch_internals import (
     CallDuties,
     boxed,
@@ -67,6 +68,7 @@ def fxfuser(
     return compile_module(module, example_inputs, read_options(mode, options), lambda graph: graph.executable.run)
 
 
+@eager_without_a_backward
 def compile_module(
     module: fx.GraphModule, example_inputs: Sequence[Any], options: Options, runner: Callable[[CompiledGraph], Runner]
 ) -> Callable[..., Any]:

@@ -145,6 +145,12 @@ def whole_numbers(*shape, device, dtype=torch.float32):
     return torch.randint(-3, 4, shape, device=device).to(dtype)
 
 
+def pruned(rows, columns, dtype=torch.bfloat16, device="cpu"):
+    """A 2:4 sparse weight of whole numbers. Its groups have two, one or no nonzeros."""
+    is_kept = torch.rand(rows, (columns + 3) // 4, 4, device=device).argsort(-1) < 2
+    return whole_numbers(rows, columns, device=device, dtype=dtype).where(is_kept.flatten(1)[:, :columns], 0)
+
+
 def assert_schedule(report, name, *fragments):
     (kernel,) = report.kernels
     assert kernel.name.startswith(name), kernel.source

@@ -16,16 +16,10 @@ from fxfuser.runtime.gpu.numba_binding import compile_ptx
 from fxfuser.sparse import SparseLinear, pack
 from fxfuser.sparse_format import EXPAND_SPARSE
 
-from support import check, check_calls, kernels_of, logging_backend, whole_numbers
+from support import check, check_calls, kernels_of, logging_backend, pruned, whole_numbers
 
 HALVES = [torch.float16, torch.bfloat16]
 SHAPES = [(5, 256), (3, 200), (7, 131), (1, 1), (2, 6)]
-
-
-def pruned(rows, columns, dtype=torch.bfloat16, device="cpu"):
-    """Whole numbers, so that groups have two, one or no nonzeros, and sums are exact."""
-    is_kept = torch.rand(rows, (columns + 3) // 4, 4, device=device).argsort(-1) < 2
-    return whole_numbers(rows, columns, device=device, dtype=dtype).where(is_kept.flatten(1)[:, :columns], 0)
 
 
 def layer_of(rows, columns, dtype=torch.bfloat16, device="cpu"):
