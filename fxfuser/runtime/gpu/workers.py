@@ -70,7 +70,14 @@ os.register_at_fork(after_in_child=_after_fork)
 
 
 def _cores() -> int:
-    return min(_MOST_WORKERS, len(os.sched_getaffinity(0)))
+    """The ranks of a host compile at the same time. Each gets its share of the cores that their launcher has."""
+    ours, ranks = os.sched_getaffinity(0), os.environ.get("LOCAL_WORLD_SIZE", "")
+    share = len(ours)
+    if ranks.isdecimal() and int(ranks) > 1:
+        with contextlib.suppress(OSError):  # A rank that is bound to some cores would underrate the host.
+            share = len(ours | os.sched_getaffinity(os.getppid()))
+        share //= int(ranks)
+    return max(1, min(_MOST_WORKERS, len(ours), share))
 
 
 def start() -> None:
