@@ -37,9 +37,11 @@ def plan_graph(module: fx.GraphModule, options: Options, frees_arguments: bool =
     return partition(rewritten(module), module, rules, options.skip_unused, frees_arguments), rules
 
 
-def compile_graph(module: fx.GraphModule, options: Options, role: str = "inference") -> CompiledGraph:
+def compile_graph(
+    module: fx.GraphModule, options: Options, role: str = "inference", is_guarded: bool = True
+) -> CompiledGraph:
     plan, rules = plan_graph(module, options, frees_arguments=role == "backward")
     for node in (node for node in plan.graph.nodes if node.reason.startswith(FAULT)):
         warn_once(FallbackWarning, f"fxfuser leaves {node.target} to PyTorch: {node.reason}")
-    lowered = lower_plan(plan)
+    lowered = lower_plan(plan, is_guarded)
     return CompiledGraph(role, plan, rules, lowered, Executable(lowered.program, options), options)

@@ -3,7 +3,7 @@
 import contextlib
 import math
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -16,7 +16,7 @@ from torch._decomp import decomposition_table
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo import convert_frame
 from torch._functorch import partitioners
-from torch._functorch._aot_autograd import graph_compile, runtime_wrappers
+from torch._functorch._aot_autograd import descriptors, graph_compile, runtime_wrappers
 from torch._functorch._aot_autograd.descriptors import PlainAOTInput, PlainAOTOutput
 from torch._guards import TracingContext
 from torch._ops import HigherOrderOperator, OpOverload
@@ -27,6 +27,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.fx.passes import split_module
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+from torch.utils.checkpoint import CheckpointPolicy
 
 __all__ = ["HigherOrderOperator", "OpOverload", "TorchDispatchMode", "enable_python_dispatcher", "tree_leaves"]
 
@@ -76,7 +77,81 @@ no_function_overrides = torch._C.DisableTorchFunction
 
 def is_builtin(op: Any) -> bool:
     """Whether `op` is torch's or ours, and so does only what its schema says."""
-    return getattr(op, "namespace", None) in ("aten", "prims", "fxfuser")
+    return getattr(op, "namespace", None) in ("aten", "prims", "fxfuser") and not is_collective_op(op)
+
+
+FUNCTIONAL_COLLECTIVES = ("_c10d_functional", "c10d_functional", "_c10d_functional_autograd")
+_COLLECTIVES = (*FUNCTIONAL_COLLECTIVES, "c10d", "_dtensor", "symm_mem", "fxfuser")
+GROUP_ARGUMENTS = ("group_name", "group", "process_group", "ranks")
+
+
+def is_collective_op(op: Any) -> bool:
+    """Whether `op` is torch's or ours, and takes a process group. A wait takes none."""
+    is_known = isinstance(op, OpOverload) and op.namespace in _COLLECTIVES
+    return is_known and any(name in GROUP_ARGUMENTS for name in argument_names(op))
+
+
+def wait_op() -> OpOverload:
+    return torch.ops._c10d_functional.wait_tensor.default
+
+
+def out_of_place_collective(name: str) -> OpOverload:
+    return getattr(torch.ops._c10d_functional, name).default
+
+
+@contextlib.contextmanager
+def collectives_have_effects() -> Iterator[None]:
+    """FX drops a collective whose result nothing reads or waits for, though other ranks wait for this one."""
+    is_in_use = torch.distributed.is_available() and torch.distributed.is_initialized()
+    names = (name.partition("::") for name in (torch._C._dispatch_get_all_op_names() if is_in_use else ()))
+    overloads = ((space, *name.partition(".")) for space, _, name in names if space in _COLLECTIVES)
+    ops = (getattr(getattr(getattr(torch.ops, space), name), form or "default") for space, name, _, form in overloads)
+    added = set(filter(is_collective_op, ops)) - fx.node._side_effectful_functions
+    fx.node._side_effectful_functions |= added
+    try:
+        yield
+    finally:
+        fx.node._side_effectful_functions -= added
+
+
+def is_of_backward(node: fx.Node) -> bool:
+    """Of a node of a joint graph, as it was traced. Only those of the forward pass are all tagged."""
+    return node.meta.get("partitioner_tag") not in ("is_forward", "must_be_in_forward")
+
+
+def keep_in_forward(node: fx.Node) -> None:
+    """The min cut copies an op with effects into the backward graph too, if its operands happen to be saved."""
+    node.meta.update(partitioner_tag="must_be_in_forward", recompute=CheckpointPolicy.MUST_SAVE)
+
+
+def local_part(value: Any) -> torch.Tensor | None:
+    """None unless `value` is a DTensor."""
+    return getattr(value, "_local_tensor", None) if hasattr(value, "placements") else None
+
+
+def traced_from(node: fx.Node) -> tuple[int, str] | None:
+    """The `id` of Dynamo's graph and the name of its node that an ATen node came from."""
+    sources = node.meta.get("from_node")
+    return (sources[-1].graph_id, sources[-1].name) if sources else None
+
+
+def unwrapped_place(description: Any) -> tuple[str, int, bool] | None:
+    """Of an end of an ATen graph that is inside a subclass: which argument or result, and whether its gradient."""
+    if not isinstance(description, (descriptors.SubclassGetAttrAOTInput, descriptors.SubclassGetAttrAOTOutput)):
+        return None
+    whole: Any = description
+    while isinstance(whole, type(description)):
+        whole = whole.base
+    plain = getattr(whole, "grad_of", None) or getattr(whole, "output", None) or whole
+    if not isinstance(plain, (PlainAOTInput, PlainAOTOutput)):
+        return None
+    return "argument" if isinstance(plain, PlainAOTInput) else "result", plain.idx, plain is not whole
+
+
+def is_piece_of_a_graph() -> bool:
+    """While a backend runs. Under DDP, Dynamo cuts its graph at the buckets, and guards nothing between the pieces."""
+    context = TracingContext.try_get()
+    return context is not None and context.ddp_optimizer_ctx is not None
 
 
 class CallDuties(NamedTuple):
@@ -182,6 +257,12 @@ def fusible_for_min_cut(op: OpOverload) -> contextlib.AbstractContextManager[Any
     kinds.fusible_ops.add(op.overloadpacket)
     kinds.recomputable_ops.add(op.overloadpacket)
     return mock.patch.object(partitioners, "get_default_op_list", lambda: kinds)
+
+
+def saving_symbols_from(bind: Callable[[fx.Graph], dict[Any, fx.Node]]) -> contextlib.AbstractContextManager[Any]:
+    """The min cut gives the backward graph the symbols in its tensors' sizes, but finds them only in arguments."""
+    find = partitioners.find_symbol_binding_fx_nodes
+    return mock.patch.object(partitioners, "find_symbol_binding_fx_nodes", lambda graph: bind(graph) | find(graph))
 
 
 def without_torchs_cse() -> contextlib.AbstractContextManager[Any]:

@@ -16,7 +16,7 @@ from fxfuser.partition.graph import Group, HostNumber, Kind, Node, in_program_or
 from fxfuser.partition.layout import Layout, TensorType
 from fxfuser.partition.plan import Partition, Plan
 from fxfuser.runtime import buffers
-from fxfuser.runtime.overlap import overlap_check, refuse_offsets
+from fxfuser.runtime.overlap import overlap_check, refuse_offsets, refuse_strides
 from fxfuser.runtime.program import Allocate, Call, Launch, Program, Ref, Step, Stored, View, without_unused
 from fxfuser.runtime.recycling import with_recycled_buffers
 from fxfuser.sizes import Symbol, free_symbols, static
@@ -42,8 +42,9 @@ class LoweredPlan:
     """The program's check for overlap, as a function of all its arguments."""
 
 
-def lower_plan(plan: Plan) -> LoweredPlan:
-    return _Lowering(plan).run()
+def lower_plan(plan: Plan, is_guarded: bool = True) -> LoweredPlan:
+    """`is_guarded`: whether Dynamo checks the arguments' strides before each call."""
+    return _Lowering(plan).run(is_guarded)
 
 
 def _references(value: Any) -> Any:
@@ -91,7 +92,8 @@ class _Lowering:
         """Other code sees these, so they must share their base's version counter."""
         self.known_layouts = {node for node in graph.nodes if node.kind is Kind.COMPUTE}
         users = (node for node in graph.nodes if node.kind in (Kind.COMPUTE, Kind.VIEW) or node.target is list)
-        self.laid_out = {need for node in users for need in node.needs}
+        self.laid_out = {need for node in users for need in node.needs} - graph.in_flight
+        """A copy of a result in flight would miss its values. It is checked after its wait."""
         updates = (node for node in graph.nodes if node.parent and node.kind in (Kind.COMPUTE, Kind.ATEN))
         self.updated = {storage for node in updates for storage in node.storages}
         self.check_arguments: Callable[[Sequence[Any]], None] | None = None
@@ -101,7 +103,7 @@ class _Lowering:
         for symbol, source in graph.sources.items():
             self.symbols_of.setdefault(source.node, []).append(symbol)
 
-    def run(self) -> LoweredPlan:
+    def run(self, is_guarded: bool) -> LoweredPlan:
         graph = self.plan.graph
         inputs = [node for node in graph.nodes if node.kind is Kind.INPUT]
         for node in inputs:
@@ -110,6 +112,8 @@ class _Lowering:
             # Dynamo has checked the types of a forward graph's arguments, but nobody those of saved tensors.
             self._check_types(graph.arguments)
         else:
+            if not is_guarded:
+                self._check_strides(graph.arguments)
             self.known_layouts.update(inputs)
             if not self.updated.isdisjoint(graph.arguments) and len(graph.traced_storage) > 1:
                 self._check_overlap(graph.traced_storage)
@@ -177,6 +181,12 @@ class _Lowering:
         if arguments := [base for base in dict.fromkeys(bases) if base.kind is Kind.INPUT]:
             offsets = tuple(base.tensor.storage_offset for base in arguments)
             self.steps.append(Call("same offsets", refuse_offsets, (_references(arguments), offsets)))
+
+    def _check_strides(self, arguments: Sequence[Node]) -> None:
+        """A copy will not do for an argument that is updated."""
+        self._check_types(arguments)
+        for node in (node for node in arguments if node in self.updated and self._has_known_sizes(node)):
+            self.steps.append(Call("same strides", refuse_strides, (Ref(node.name), node.layout.strides)))
 
     def _check_types(self, nodes: Iterable[Node]) -> None:
         for node in nodes:

@@ -7,6 +7,7 @@ from fxfuser.partition.demand import Demand
 from fxfuser.partition.graph import Rules
 from fxfuser.partition.judge import Judge
 from fxfuser.partition.levels import earliest_slots
+from fxfuser.partition.overlapping import overlap_collectives
 from fxfuser.partition.placement import Placement
 from fxfuser.partition.plan import Plan, assemble
 from fxfuser.partition.refine import refine
@@ -22,4 +23,4 @@ def partition(
     slots = earliest_slots(graph, demand, judge)
     if not refine(placement := Placement(graph, demand, slots), judge, is_hasty=True):
         refine(placement := Placement(graph, demand, slots), judge, is_hasty=False)
-    return assemble(placement)
+    return assemble(graph, *overlap_collectives(placement, judge))

@@ -1,7 +1,6 @@
 """Reads an ATen FX graph into a `Graph`, telling views from compute by storage and strides."""
 
 import functools
-import itertools
 import operator
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -10,11 +9,12 @@ from typing import Any
 import torch
 from torch import fx
 
+from fxfuser.collectives import is_asynchronous, is_collective, is_wait, written_operands
 from fxfuser.partition.graph import Graph, HostNumber, Kind, Node, Rules
 from fxfuser.partition.layout import Batch, Layout, TensorType
 from fxfuser.partition.symbols import Symbols
 from fxfuser.sizes import Symbolic, free_symbols, product, quotient, typical
-from fxfuser.torch_internals import OpOverload, argument_names, is_builtin, mutated_arguments, storage_identity
+from fxfuser.torch_internals import is_builtin, storage_identity
 
 aten = torch.ops.aten
 
@@ -52,23 +52,62 @@ def read_graph(fx_graph: fx.Graph, module: fx.GraphModule, rules: Rules, frees_a
         if node in live:
             live.update(node.inputs, node.numbers)
     nodes = tuple(node for node in reader.order if node in live)
-    follows = _ordering(nodes, reader.effects, reader.writes)
+    waits = _waits(nodes, reader.collectives, reader.writes)
+    follows = _ordering(nodes, reader.effects, reader.writes, waits)
     first: dict[int, int] = {}
     tensors = (node for node in arguments if node.type)
     traced = {node: first.setdefault(storage_identity(reader.values[node]), node.position) for node in tensors}
     sources = {symbol: source for symbol, source in reader.symbols.sources.items() if source.node in live}
     return Graph(
-        nodes, arguments, outputs, follows, frozenset(reader.read_as_storage), traced, sources, frees_arguments
+        nodes,
+        arguments,
+        outputs,
+        follows,
+        frozenset(reader.read_as_storage),
+        traced,
+        sources,
+        frees_arguments,
+        {collective: tuple(w for w in waits if waits[w] is collective) for collective in reader.collectives},
+        waits,
+        frozenset(node for fx_node, node in reader.nodes.items() if fx_node.meta.get("in_flight")),
     )
 
 
-def _ordering(
-    nodes: tuple[Node, ...], effects: list[Node], writes: dict[Node, list[Node]]
-) -> dict[Node, tuple[Node, ...]]:
+def _waits(nodes: tuple[Node, ...], collectives: list[Node], writes: dict[Node, list[Node]]) -> dict[Node, Node | None]:
+    fillers: dict[Node, Node] = {}
+    waits: dict[Node, Node | None] = {}
+    issued = set(collectives)
+    for node in nodes:
+        if node in issued:
+            fillers.update(dict.fromkeys([node, *writes.get(node, ())], node))
+        elif node.target is operator.getitem and node.args[0] in fillers:
+            fillers[node] = fillers[node.args[0]]
+        elif is_wait(node.target):
+            waits[node] = fillers.get(node.inputs[0].storage)
+    return waits
+
+
+def _effects_in_turn(effects: list[Node]) -> dict[Node, list[Node]]:
+    """A wait holds up no later collective or ATen op. It does hold up other code, which may take it for a barrier."""
     follows: dict[Node, list[Node]] = defaultdict(list)
-    calls = [effect for effect in effects if effect.kind is not Kind.COMPUTE]
-    for earlier, later in itertools.pairwise(calls):
-        follows[later].append(earlier)
+    last: list[Node] = []
+    open_waits: list[Node] = []
+    for call in (effect for effect in effects if effect.kind is not Kind.COMPUTE):
+        follows[call] += last
+        if is_wait(call.target):
+            open_waits.append(call)
+            continue
+        if not (is_asynchronous(call.target) or is_builtin(call.target)):
+            follows[call] += open_waits
+            open_waits = []
+        last = [call]
+    return follows
+
+
+def _ordering(
+    nodes: tuple[Node, ...], effects: list[Node], writes: dict[Node, list[Node]], waits: dict[Node, Node | None]
+) -> dict[Node, tuple[Node, ...]]:
+    follows = _effects_in_turn(effects)
     readers: dict[Node, list[Node]] = {storage: [] for written in writes.values() for storage in written}
     writer: dict[Node, Node] = {}
     last_check: list[Node] = []
@@ -81,7 +120,9 @@ def _ordering(
             if node.updates_in_place or node.numbers or any(view.numbers for view in views):
                 follows[node] += last_check
         if node.kind in (Kind.COMPUTE, Kind.ATEN) or node.target is _ITEM:
-            touched = [s for s in dict.fromkeys(s for need in node.needs for s in need.storages) if s in readers]
+            collective = waits.get(node)  # It reads its operands until this wait.
+            needs = node.needs + (collective.needs if collective else ())
+            touched = [s for s in dict.fromkeys(s for need in needs for s in need.storages) if s in readers]
             follows[node] += [writer[storage] for storage in touched if storage in writer]
             for storage in touched:
                 if storage in writes.get(node, ()):
@@ -127,26 +168,19 @@ def _packet(fx_node: fx.Node) -> Any:
     return getattr(fx_node.target, "overloadpacket", None)
 
 
-def _written(fx_node: fx.Node) -> list[fx.Node]:
-    written: list[fx.Node] = []
-    if isinstance(fx_node.target, OpOverload) and (names := mutated_arguments(fx_node.target)):
-        given = {**dict(zip(argument_names(fx_node.target), fx_node.args, strict=False)), **fx_node.kwargs}
-        fx.node.map_arg([given.get(name) for name in names], written.append)
-    return written
-
-
 class _Reader:
     def __init__(self, fx_graph: fx.Graph, module: fx.GraphModule, rules: Rules) -> None:
         self.module, self.rules = module, rules
         self.nodes: dict[fx.Node, Node] = {}
         self.order: list[Node] = []
         self.effects: list[Node] = []
+        self.collectives: list[Node] = []
         self.writes: dict[Node, list[Node]] = {}
         self.read_as_storage: set[Node] = set()
         self.values: dict[Node, Any] = {}
         traced = (t for fx_node in fx_graph.nodes for t in _tensors(fx_node.meta.get("val")))
         self.symbols = Symbols(filter(_is_strided, traced))
-        self._written = {fx_node: written for fx_node in fx_graph.nodes if (written := _written(fx_node))}
+        self._written = {fx_node: written for fx_node in fx_graph.nodes if (written := written_operands(fx_node))}
         self._overwritten = _storages(*(target for written in self._written.values() for target in written))
         self._restrided = _storages(*(n.args[0] for n in fx_graph.nodes if _packet(n) in _STORAGE_READERS))
 
@@ -160,7 +194,8 @@ class _Reader:
         elif fx_node.op in ("placeholder", "get_attr"):
             constant = operator.attrgetter(str(fx_node.target))(self.module) if fx_node.op == "get_attr" else None
             value = constant if value is None else value
-            node = Node(fx_node.name, len(self.order), Kind.INPUT, constant, **self._buffer(value))
+            logical = fx_node.meta.get("logical")
+            node = Node(fx_node.name, len(self.order), Kind.INPUT, constant, logical=logical, **self._buffer(value))
         else:
             raise ValueError(f"expected an ATen graph, but {fx_node.name} is a {fx_node.op}")
         self.order.append(node)
@@ -192,6 +227,7 @@ class _Reader:
             "kwargs": self.translate(fx_node.kwargs),
             "inputs": tuple(dict.fromkeys(self.nodes[n] for n in fx_node.all_input_nodes)),
             "origin": fx_node.meta.get("stack_trace") or "",
+            "logical": fx_node.meta.get("logical"),
             **self._buffer(value, fx_node.meta.get("batch")),
         }
         if target is list or (target is operator.getitem and (aliased is None or aliased.storage is aliased)):
@@ -225,6 +261,8 @@ class _Reader:
             has_effect = not is_pure or value is None
         if has_effect:
             self.effects.append(node)
+        if is_collective(fx_node):
+            self.collectives.append(node)
         if written:
             self.writes[node] = [storage for destination in written for storage in self.nodes[destination].storages]
         return node
@@ -318,7 +356,7 @@ class _Reader:
     def _why_not_fusible(self, node: Node, storages: set[int]) -> str | None:
         layout = node.layout
         layouts = [tensor.layout for operand in node.inputs for tensor in (operand, operand.base)]
-        if not self.symbols.are_known(*_found(Symbolic, (node.type, layouts))):
+        if not self.symbols.are_known(*_found(Symbolic, (node.type, layouts, node.args))):
             return "one of its sizes is not known before it runs"
         # Where that depends on the sizes, each call checks it again.
         if not layout.is_nested_at(typical):

@@ -32,6 +32,8 @@ def find_cuts(plan: Plan, rules: Rules) -> list[Cut]:
     def reason(earlier: int, later: int) -> str:
         if blocker := next(_between(plan, earlier, later), None):
             return f"{blocker.name} must run between them"
+        if collective := plan.set_apart.get(kernels[later]) or plan.set_apart.get(kernels[earlier]):
+            return f"apart, one of them overlaps {collective.name}"
         ops = {*kernels[earlier].ops, *kernels[later].ops}
         if update := next(
             (p for op in ops for p in plan.graph.predecessors[op] if p in ops and p.updates_in_place), None

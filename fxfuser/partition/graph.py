@@ -21,6 +21,14 @@ class Kind(enum.Enum):
     ATEN = "an op left to PyTorch"
 
 
+class Logical(NamedTuple):
+    """The DTensor of which a tensor is this rank's part."""
+
+    shape: tuple[int | str, ...]
+    placements: tuple[str, ...]
+    """One for each dimension of its mesh, or none if they are not known."""
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Node:
     name: str
@@ -43,6 +51,7 @@ class Node:
     """Why an ATen node is not lowered."""
     origin: str = ""
     """The user's source lines."""
+    logical: Logical | None = None
 
     base: "Node" = field(init=False)
     """The node whose pointer `type.layout` counts from."""
@@ -139,6 +148,12 @@ class Graph:
     sources: Mapping[Symbol, Source]
     frees_arguments: bool = False
     """A backward graph holds the last reference to its saved tensors."""
+    collectives: Mapping[Node, tuple[Node, ...]] = field(default_factory=dict)
+    """In program order, each with its waits."""
+    waits: Mapping[Node, Node | None] = field(default_factory=dict)
+    """Each with its collective, if that is in this graph."""
+    in_flight: frozenset[Node] = frozenset()
+    """Results that are still being written when their call returns. Only views and waits take them."""
 
     def can_evaluate(self, layout: Layout) -> bool:
         """Whether `layout` is known from the arguments alone, before any step has run."""

@@ -2,12 +2,13 @@
 
 import operator
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
 from fxfuser.partition.graph import Graph, Group, Kind, Node, in_program_order
-from fxfuser.partition.placement import Cost, Placement
+from fxfuser.partition.placement import Cost
+from fxfuser.partition.timeline import Step
 
 
 @dataclass(frozen=True)
@@ -27,9 +28,11 @@ class Plan:
     graph: Graph
     partitions: tuple[Partition, ...]
     cost: Cost
+    set_apart: Mapping[Group, Node]
+    """The kernels that have a launch of their own only so as to overlap a collective."""
 
 
-def assemble(placement: Placement) -> Plan:
+def assemble(graph: Graph, steps: Iterable[Step], cost: Cost, set_apart: Mapping[Group, Node]) -> Plan:
     partitions: list[Partition] = []
     meta: list[Node] = []
     in_meta: set[Node] = set()
@@ -43,31 +46,27 @@ def assemble(placement: Placement) -> Plan:
         partitions.extend(filter(None, [Partition("meta", tuple(meta)) if meta else None, partition]))
         meta.clear()
 
-    for slot in sorted(slot for slot, members in placement.members.items() if members):
-        if slot % 2 == 0:
-            group = placement.group(slot)
-            leading, inner = _split_views(group)
-            numbers = _views(number for op in group.ops for number in op.numbers)
-            add_meta(leading | numbers | _allocations(tensor for op in group.ops for tensor in op.inputs))
-            add(Partition("kernel", tuple(in_program_order([*group.ops, *inner])), group))
-            continue
-        for call in in_program_order(placement.members[slot]):
-            if call.is_allocation:
-                continue
-            add_meta(_views(call.inputs) | _allocations(call.inputs))
-            if call.kind is Kind.ATEN:
-                add(Partition("aten", (call,)))
+    for step in steps:
+        if isinstance(step, Group):
+            leading, inner = _split_views(step)
+            numbers = _views(number for op in step.ops for number in op.numbers)
+            add_meta(leading | numbers | _allocations(tensor for op in step.ops for tensor in op.inputs))
+            add(Partition("kernel", tuple(in_program_order([*step.ops, *inner])), step))
+        elif not step.is_allocation:
+            add_meta(_views(step.inputs) | _allocations(step.inputs))
+            if step.kind is Kind.ATEN:
+                add(Partition("aten", (step,)))
             elif (
-                call.target is operator.getitem
-                and call.args[0].kind is Kind.ATEN
-                and partitions[-1].nodes[0] is call.args[0]
+                step.target is operator.getitem
+                and step.args[0].kind is Kind.ATEN
+                and partitions[-1].nodes[0] is step.args[0]
             ):
-                partitions[-1] = Partition("aten", (*partitions[-1].nodes, call))
+                partitions[-1] = Partition("aten", (*partitions[-1].nodes, step))
             else:
-                add_meta([call])
-    add_meta(_views(placement.graph.returned) | _allocations(placement.graph.returned))
+                add_meta([step])
+    add_meta(_views(graph.returned) | _allocations(graph.returned))
     add(None)
-    return Plan(placement.graph, tuple(partitions), placement.cost)
+    return Plan(graph, tuple(partitions), cost, set_apart)
 
 
 def _views(tensors: Iterable[Node]) -> set[Node]:

@@ -11,6 +11,7 @@ from fxfuser.rewrites.scatters import scatter_in_place
 from fxfuser.rewrites.seeds import share_seeds
 from fxfuser.rewrites.updates import inline_fill_values, narrow_updates
 from fxfuser.rewrites.views import retrace_views
+from fxfuser.rewrites.waits import read_through_waits, wait_before_updates
 
 
 def rewritten(module: fx.GraphModule) -> fx.Graph:
@@ -18,6 +19,7 @@ def rewritten(module: fx.GraphModule) -> fx.Graph:
     graph = fx.Graph()
     graph.output(graph.graph_copy(module.graph, {}))
     retrace_views(graph)
+    read_through_waits(graph)
     inline_fill_values(graph, module)
     merge_duplicates(graph)
     check_varying_numbers(graph)
@@ -28,5 +30,6 @@ def rewritten(module: fx.GraphModule) -> fx.Graph:
     batch_foreach_ops(graph)
     split_results(graph)
     retrace_views(graph)
+    wait_before_updates(graph)
     share_seeds(graph)
     return graph

@@ -5,16 +5,17 @@ from collections.abc import Hashable, Iterable
 import torch
 from torch import fx
 
+from fxfuser.collectives import written_operands
 from fxfuser.lowering.ops import OPS
 from fxfuser.rewrites.views import retrace_views
-from fxfuser.torch_internals import OpOverload, mutated_arguments, storage_identity
+from fxfuser.torch_internals import OpOverload, storage_identity
 
 _UNREPEATABLE = {torch.Tag.nondeterministic_seeded, torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
 def merge_duplicates(graph: fx.Graph) -> None:
     """Each tensor that is returned or updated keeps its own memory, and its own readers: the caller may update it."""
-    updates = (node for node in graph.nodes if isinstance(node.target, OpOverload) and mutated_arguments(node.target))
+    updates = filter(written_operands, graph.nodes)
     updated = _storages(operand for update in updates for operand in update.all_input_nodes)
     returned = _storages(graph.output_node().all_input_nodes)
     first: dict[Hashable, fx.Node] = {}

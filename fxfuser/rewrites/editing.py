@@ -46,6 +46,10 @@ def same_storage(a: Any, b: Any) -> bool:
     return storage_of(a) is not None and storage_of(a) == storage_of(b)
 
 
+def same_shape(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return a.dim() == b.dim() and statically_known_true(sym_eq(a.shape, b.shape))
+
+
 def same_shape_and_strides(a: torch.Tensor, b: torch.Tensor) -> bool:
     """For certain: this adds no guard."""
     return a.dim() == b.dim() and statically_known_true(sym_eq((*a.shape, *a.stride()), (*b.shape, *b.stride())))

@@ -24,6 +24,11 @@ def refuse_offsets(tensors: Sequence[torch.Tensor], offsets: Sequence[int]) -> N
         raise UnplannedArguments("it addresses an argument's storage, in which that argument has moved")
 
 
+def refuse_strides(tensor: torch.Tensor, strides: Sequence[int]) -> None:
+    if any(size > 1 and a != b for size, a, b in zip(tensor.shape, tensor.stride(), strides, strict=True)):
+        raise UnplannedArguments("it updates an argument that has other strides than were traced")
+
+
 def overlap_check(facts: Facts) -> Callable[[Sequence[torch.Tensor]], None]:
     """A function that refuses tensors of which an updated one overlaps another."""
     has_fixed_sizes, accepted = all(size is not None for size, _, _ in facts), None

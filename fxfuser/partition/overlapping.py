@@ -1,0 +1,126 @@
+"""Orders a plan's steps so that independent work runs between each collective and its wait.
+
+This comes after fusion and undoes none of it, but for one case: large work that shares a launch only as a sibling
+gets its own, if it then overlaps a collective.
+"""
+
+import functools
+import operator
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+import networkx as nx
+
+from fxfuser.partition.demand import Demand
+from fxfuser.partition.graph import Graph, Group, Node
+from fxfuser.partition.judge import Judge
+from fxfuser.partition.levels import MEMORY_SLACK
+from fxfuser.partition.placement import Cost, Placement
+from fxfuser.partition.timeline import Step, Timeline, steps_of
+
+# Moving these bytes takes about as long as one more launch: 2 microseconds at 4 TB/s.
+_WORTH_A_LAUNCH = 8 << 20
+
+
+class Ordered(NamedTuple):
+    steps: list[Step]
+    cost: Cost
+    set_apart: Mapping[Group, Node]
+    """The kernels that were split from another, and a collective that each overlaps."""
+
+
+class _Split(NamedTuple):
+    bound: Group
+    free: Group
+    added_bytes: int
+
+
+def overlap_collectives(placement: Placement, judge: Judge) -> Ordered:
+    graph, fused = placement.graph, steps_of(placement)
+    waits = {collective: waits for collective, waits in graph.collectives.items() if waits}
+    if not waits:
+        return Ordered(fused, placement.cost, {})
+    ties = _ties(graph, waits)
+    kernels = {k: step for k, step in enumerate(fused) if isinstance(step, Group)}
+    splits = {k: split for k, group in kernels.items() if (split := _split(group, ties, placement, judge))}
+    while True:
+        steps = [part for k, step in enumerate(fused) for part in (splits[k][:2] if k in splits else [step])]
+        steps = _reordered(graph, steps, waits)
+        gains = {k: collective for k, split in splits.items() if (collective := _overlapped(split, steps, waits))}
+        if len(gains) == len(splits):
+            break
+        splits = {k: splits[k] for k in gains}
+    kernel_count, io_bytes, ops = placement.cost
+    cost = Cost(kernel_count + len(splits), io_bytes + sum(split.added_bytes for split in splits.values()), ops)
+    return Ordered(steps, cost, {splits[k].free: collective for k, collective in gains.items()})
+
+
+def _reordered(graph: Graph, steps: list[Step], waits: Mapping[Node, tuple[Node, ...]]) -> list[Step]:
+    # However large a collective is, there is room for one to be in flight.
+    largest = max(sum(node.storage.new_bytes for node in (collective, *collective.needs)) for collective in waits)
+    timeline = Timeline(graph, steps, max(MEMORY_SLACK, largest))
+    for collective in waits:
+        timeline.advance(collective, fences=[*graph.collectives, *graph.waits])
+        for wait in waits[collective]:
+            timeline.delay(wait, with_readers=True)
+    for wait in graph.waits:
+        timeline.delay(wait, with_readers=False)
+    return [steps[number] for number in timeline.order]
+
+
+def _overlapped(split: _Split, steps: list[Step], waits: Mapping[Node, tuple[Node, ...]]) -> Node | None:
+    """A collective that is in flight during the free part, and not during the other."""
+    positions = {id(step): position for position, step in enumerate(steps)}
+    for collective, its_waits in waits.items():
+        flight = range(positions[id(collective)], min(positions[id(wait)] for wait in its_waits))
+        if positions[id(split.free)] in flight and positions[id(split.bound)] not in flight:
+            return collective
+    return None
+
+
+def _union(masks: Iterable[int]) -> int:
+    return functools.reduce(operator.or_, masks, 0)
+
+
+def _ties(graph: Graph, waits: Mapping[Node, tuple[Node, ...]]) -> dict[Node, int]:
+    """For each node, a bit for each collective that it cannot overlap: it leads to that, or follows its wait."""
+    issues = {collective: 1 << k for k, collective in enumerate(waits)}
+    ends = {wait: bit for collective, bit in issues.items() for wait in waits[collective]}
+    ahead: dict[Node, int] = {}
+    behind: dict[Node, int] = {}
+    for node, predecessors in graph.predecessors.items():
+        behind[node] = ends.get(node, 0) | _union(behind[earlier] for earlier in predecessors)
+    for node, successors in reversed(graph.successors.items()):
+        ahead[node] = issues.get(node, 0) | _union(ahead[later] for later in successors)
+    return {node: ahead[node] | behind[node] for node in ahead}
+
+
+def _split(group: Group, ties: Mapping[Node, int], placement: Placement, judge: Judge) -> _Split | None:
+    """The split that frees most bytes from some collective. No value passes between its parts."""
+    demand, predecessors = placement.demand, placement.graph.predecessors
+    whole = _traffic(group, demand)
+    if whole < _WORTH_A_LAUNCH:
+        return None
+    links = nx.Graph()
+    links.add_nodes_from(group.ops)
+    links.add_edges_from([(op, earlier) for op in group.ops for earlier in predecessors[op] if earlier in links])
+    tied = {op: _union(map(ties.__getitem__, chain)) for chain in nx.connected_components(links) for op in chain}
+    bits = (1 << k for k in range(_union(tied.values()).bit_length()))
+    choices = dict.fromkeys(tuple(op for op in group.ops if tied[op] & bit) for bit in bits)
+    parts = [_part(group, ops) for ops in choices if 0 < len(ops) < len(group.ops)]
+    bound = min(parts, key=lambda part: _traffic(part, demand), default=group)
+    free = _part(group, tuple(op for op in group.ops if op not in bound.ops))
+    if whole - _traffic(bound, demand) < _WORTH_A_LAUNCH or not (judge.accepts(bound) and judge.accepts(free)):
+        return None
+    return _Split(bound, free, _traffic(bound, demand) + _traffic(free, demand) - whole)
+
+
+def _part(group: Group, ops: tuple[Node, ...]) -> Group:
+    return Group(ops, tuple(store for store in group.stores if store[0] in ops))
+
+
+def _traffic(group: Group, demand: Demand) -> int:
+    loaded = {base for op in group.ops for base in demand.reads[op]} - set(group.ops)
+    used = {base: demand.used_by(base, (op for op in group.ops if base in demand.reads[op])) for base in loaded}
+    written = sum(demand.bytes_written(op, frozenset(regions)) for op, regions in group.stores)
+    return written + sum(demand.bytes_read(base, footprints) for base, footprints in used.items())
