@@ -7,11 +7,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from fxfuser.collectives import op_of
 from fxfuser.compiler import CompiledGraph
 from fxfuser.lowering.kernel import LoweredKernel
 from fxfuser.partition.cuts import find_cuts
 from fxfuser.partition.graph import Kind, Node
-from fxfuser.partition.plan import Partition
+from fxfuser.partition.plan import Partition, Plan
+from fxfuser.sizes import Size
 
 _OPS_WIDTH = 72
 
@@ -38,9 +40,30 @@ class PartitionReport:
 
 
 @dataclass(frozen=True)
+class CollectiveReport:
+    op: str
+    partition: PartitionReport = field(repr=False)
+    waits: list[PartitionReport] = field(repr=False)
+    overlaps: list[PartitionReport] = field(repr=False)
+    """The kernels and ATen calls that run before its first wait."""
+
+
+@dataclass(frozen=True)
+class ShardReport:
+    """A tensor that is this rank's part of a DTensor. A symbolic size is given as text."""
+
+    name: str
+    local_shape: tuple[int | str, ...]
+    logical_shape: tuple[int | str, ...]
+    placements: tuple[str, ...]
+
+
+@dataclass(frozen=True)
 class GraphReport:
     compiled: CompiledGraph
     partitions: list[PartitionReport]
+    collectives: list[CollectiveReport]
+    shards: list[ShardReport]
 
 
 class Report:
@@ -53,16 +76,20 @@ class Report:
         self.partitions = [partition for graph in self._graphs for partition in graph.partitions]
         self.kernels = [partition.kernel for partition in self.partitions if partition.kernel]
         self.fallbacks = [op for partition in self.partitions for op in partition.fallbacks]
+        self.collectives = [collective for graph in self._graphs for collective in graph.collectives]
+        self.shards = [shard for graph in self._graphs for shard in graph.shards]
         self.bytes_read = sum(kernel.bytes_read for kernel in self.kernels)
         self.bytes_written = sum(kernel.bytes_written for kernel in self.kernels)
 
     def summary(self) -> str:
         """The totals that `print(report)` ends with."""
         left = ", ".join(f"{count} x {op}" for op, count in Counter(self.fallbacks).items()) or "nothing"
+        overlapped = sum(bool(collective.overlaps) for collective in self.collectives)
+        collectives = f"\ncollectives: {len(self.collectives)}, of which {overlapped} with other work before the wait"
         return (
             f"kernel launches: {len(self.kernels)} ({len({kernel.source for kernel in self.kernels})} distinct),"
             f" reading {byte_count(self.bytes_read)} and writing {byte_count(self.bytes_written)}\n"
-            f"left to PyTorch: {left}"
+            f"left to PyTorch: {left}{collectives if self.collectives else ''}"
         )
 
     def __str__(self) -> str:
@@ -95,7 +122,38 @@ def describe(graph: CompiledGraph) -> GraphReport:
     reports = [_partition(graph, partition) for partition in graph.plan.partitions]
     for cut in find_cuts(graph.plan, graph.rules):
         reports[cut.later].reasons.append(f"cut from {cut.earlier}: {cut.reason}")
-    return GraphReport(graph, reports)
+    nodes = (node for node in graph.plan.graph.nodes if node.type)
+    shards = [ShardReport(n.name, tuple(map(_size, n.layout.sizes)), *n.logical) for n in nodes if n.logical]
+    return GraphReport(graph, reports, _collectives(graph.plan, reports), shards)
+
+
+def _size(size: Size) -> int | str:
+    return size if isinstance(size, int) else str(size)
+
+
+def shape_text(shape: Iterable[int | str]) -> str:
+    return f"[{', '.join(map(str, shape))}]"
+
+
+def _collectives(plan: Plan, reports: list[PartitionReport]) -> list[CollectiveReport]:
+    """Also says, among the reasons of their partitions, which collective and wait belong together."""
+    graph, found = plan.graph, []
+    places = {partition.nodes[0]: k for k, partition in enumerate(plan.partitions) if partition.kind == "aten"}
+    messages = {places[call] for call in (*graph.collectives, *graph.waits)}
+    for wait, collective in graph.waits.items():
+        awaited = f"the collective in {places[collective]}" if collective else wait.inputs[0].name
+        reports[places[wait]].reasons[:] = [f"waits for {awaited}"]
+    for collective, waits in graph.collectives.items():
+        op, start = str(op_of(collective.target, collective.args)), places[collective]
+        ends = sorted(places[wait] for wait in waits)
+        during = [k for k in range(start, min(ends, default=start)) if reports[k].kind != "meta" and k not in messages]
+        notes = [f"collective: {op}", *[f"waited for in {k}" for k in ends[:1]]]
+        reports[start].reasons[:] = ["; ".join(notes + [f"overlaps {', '.join(map(str, during))}"] * bool(during))]
+        found.append(CollectiveReport(op, reports[start], [reports[k] for k in ends], [reports[k] for k in during]))
+    for partition, report in zip(plan.partitions, reports, strict=True):
+        if partition.group and (collective := plan.set_apart.get(partition.group)):
+            report.reasons.insert(0, f"has a launch of its own, to overlap the collective in {places[collective]}")
+    return found
 
 
 def _partition(graph: CompiledGraph, partition: Partition) -> PartitionReport:
@@ -134,4 +192,11 @@ def _table(graph: GraphReport) -> str:
         lines += [indent + line for line in (*ops[1:], *(f"- {reason}" for reason in partition.reasons))]
     if copies and max(copies.values()) > 1:
         lines.append("      * cloned: in more than one partition")
-    return "\n".join(lines)
+    return "\n".join([*lines, *_shard_table(graph.shards)])
+
+
+def _shard_table(shards: list[ShardReport]) -> list[str]:
+    rows = [(s.name, shape_text(s.local_shape), shape_text(s.logical_shape), ", ".join(s.placements)) for s in shards]
+    rows = [("shard", "local", "logical", "placements"), *rows] if rows else []
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return [f"      {'  '.join(map(str.ljust, row, widths))}".rstrip() for row in rows]

@@ -6,7 +6,7 @@ from typing import Any
 from fxfuser.partition.graph import Kind, Node
 from fxfuser.partition.origins import user_line
 from fxfuser.partition.plan import Partition
-from fxfuser.report import GraphReport, PartitionReport, byte_count, op_name
+from fxfuser.report import GraphReport, PartitionReport, byte_count, op_name, shape_text
 from fxfuser.viewer.folding import find_folds
 
 
@@ -29,12 +29,18 @@ def describe_graph(graph: GraphReport) -> dict[str, Any]:
             "name": node.name,
             "op": op_name(node),
             "type": _type(node),
+            "placements": ", ".join(node.logical.placements) if node.logical else "",
             "clone": copies[node] > 1,
             "inputs": [place(source, number) for source in node.inputs],
         }
 
+    roles = {**dict.fromkeys(plan.graph.collectives, "collective"), **dict.fromkeys(plan.graph.waits, "wait")}
     partitions = [
-        {"nodes": [describe_node(node, number) for node in partition.nodes], **_details(partition, report)}
+        {
+            "nodes": [describe_node(node, number) for node in partition.nodes],
+            "role": roles.get(partition.nodes[0]),
+            **_details(partition, report),
+        }
         for number, (partition, report) in enumerate(zip(plan.partitions, graph.partitions, strict=True))
     ]
     shapes = [(p.kind, *((op_name(node), _type(node)) for node in p.nodes)) for p in plan.partitions]
@@ -48,7 +54,9 @@ def describe_graph(graph: GraphReport) -> dict[str, Any]:
 
 
 def _type(node: Node) -> str:
-    return str(node.type or "")
+    """With the logical shape beside the local one, for a part of a DTensor."""
+    whole = f" of {shape_text(node.logical.shape)}" if node.logical else ""
+    return f"{node.type}{whole}" if node.type else ""
 
 
 def _details(partition: Partition, report: PartitionReport) -> dict[str, Any]:

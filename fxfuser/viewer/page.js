@@ -104,13 +104,13 @@ function drawBox(box, classes) {
 }
 
 function drawPartition({ number, x, y, width, height }, kernelsBefore) {
-  const { kind } = state.graph.partitions[number];
+  const { kind, role } = state.graph.partitions[number];
   const [left, top] = [x - width / 2, y - height / 2 - TITLE_HEIGHT / 2];
   const group = svg(
     "g",
-    { class: `partition ${kind}`, "data-number": number },
+    { class: `partition ${kind}${role ? " collective" : ""}`, "data-number": number },
     svg("rect", { x: left, y: top, width, height: height + TITLE_HEIGHT / 2, rx: 8 }),
-    svg("text", { x: left + 7, y: top + 13, class: "title" }, `${number} ${kind}`),
+    svg("text", { x: left + 7, y: top + 13, class: "title" }, `${number} ${role ?? kind}`),
   );
   if (kind === "kernel") group.style.setProperty("--hue", KERNEL_HUES[kernelsBefore % KERNEL_HUES.length]);
   return onActivate(group, () => select(number));
@@ -176,17 +176,17 @@ function select(number) {
   for (const group of canvas.querySelectorAll(".partition")) {
     group.classList.toggle("selected", group.dataset.number === String(number));
   }
-  const { kind, name, nodes, reasons, lines, traffic, source } = state.graph.partitions[number];
+  const { kind, role, name, nodes, reasons, lines, traffic, source } = state.graph.partitions[number];
   const userLines = lines.map(([file, line, code]) =>
     html("div", {}, html("code", { class: "place", title: file }, `${file.split(/[\\/]/).at(-1)}:${line}  `), html("code", {}, code)),
   );
   details.replaceChildren(
     html("h2", {}, `Partition ${number}: ${name ?? (kind === "aten" ? nodes[0].op : kind)}`),
-    ...section("Why it is not fused", ...reasons.map((reason) => html("div", {}, reason))),
+    ...section(role ? "Communication" : "Why it is not fused", ...reasons.map((reason) => html("div", {}, reason))),
     ...section("Your source lines", ...userLines),
     ...(source ? section("Traffic", table(["parameter", "node", "tensor", "read", "written"], traffic)) : []),
     ...(source ? section("Kernel source", html("pre", { id: "source" }, source)) : []),
-    ...section("Ops", table(["node", "op", "tensor"], nodes.map((node) => [node.name, node.op, node.type]))),
+    ...section("Ops", table(["node", "op", "tensor"], nodes.map((node) => [node.name, node.op, `${node.type} ${node.placements}`.trim()]))),
   );
   details.scrollTop = 0;
 }
@@ -205,6 +205,9 @@ function show(number) {
 
 const picker = document.getElementById("graph");
 picker.append(...report.graphs.map((graph, number) => html("option", { value: number }, `graph ${number} (${graph.role})`)));
+if (report.graphs.some((graph) => graph.partitions.some((partition) => partition.role))) {
+  document.querySelector("#legend .aten").after(html("li", { class: "collective" }, "collective, wait"));
+}
 picker.addEventListener("change", () => show(Number(picker.value)));
 document.getElementById("zoom-in").addEventListener("click", () => zoom(1.25));
 document.getElementById("zoom-out").addEventListener("click", () => zoom(0.8));
