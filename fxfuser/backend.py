@@ -9,6 +9,7 @@ import torch
 from functorch.compile import aot_module_simplified, min_cut_rematerialization_partition
 from torch import fx
 
+from fxfuser.collective_tracing import functionalize_collectives, pin_collectives, unpin_collectives
 from fxfuser.compiler import CompiledGraph, compile_graph
 from fxfuser.decompositions import decompositions
 from fxfuser.dump import dumped
@@ -26,9 +27,11 @@ from fxfuser.runtime.notices import FallbackWarning, warn_once
 from fxfuser.runtime.overlap import UnplannedArguments, refuse_gaps
 from fxfuser.runtime.replay import Runner
 from fxfuser.semi_structured import eager_without_a_backward
+from fxfuser.shards import ShardLabels
 from fxfuser.torch_internals import (
     CallDuties,
     boxed,
+    collectives_have_effects,
     decline_saved_buffers,
     duties_of_wrapper,
     floats_stay_numbers,
@@ -36,11 +39,13 @@ from fxfuser.torch_internals import (
     hidden_from_dynamo,
     is_autocast_on,
     is_function_mode_on,
+    is_piece_of_a_graph,
     is_plain_memory,
     mark_dynamic_dims,
     no_autocast,
     no_function_overrides,
     register_backend,
+    saving_symbols_from,
     set_grad_enabled,
     without_torchs_cse,
 )
@@ -51,6 +56,7 @@ from fxfuser.tracing_faults import (
     keep_copies,
     keep_strides,
     mask_index_fills,
+    read_inner_sizes,
     save_what_reads_updated_arguments,
     updated_and_returned_as_views,
 )
@@ -83,14 +89,18 @@ def compile_module(
     keep_strides(module)
     keep_addcmul_whole(module)
     keep_channels_last(module)
+    functionalize_collectives(module)
     # Under autocast the wrapper also switches that off, and inside a compiler it is off already.
     inputs, may_skip_wrapper = example_inputs, not is_autocast_on()
     direct: list[Callable[..., Any]] = []
-    planner = ReplayPlanner()
+    is_guarded = not is_piece_of_a_graph()
+    planner, shards = ReplayPlanner(is_guarded), ShardLabels(module)
 
     @hidden_from_dynamo
     def compile_aten(role: str, aten_module: fx.GraphModule, example_inputs: Sequence[Any]) -> Runner:
-        graph = compile_graph(aten_module, options, role)
+        if role == "inference":
+            shards.label(aten_module.graph)
+        graph = compile_graph(aten_module, options, role, is_guarded)
         run = dumped(runner(graph), graph, options)
         if role == "forward":
             decline_saved_buffers()
@@ -100,14 +110,14 @@ def compile_module(
             direct.append(_as_inference(run, duties))
         return boxed(_as_backward(run, aten_module) if role == "backward" else run)
 
-    with floats_stay_numbers(), without_torchs_cse():
+    with floats_stay_numbers(), without_torchs_cse(), collectives_have_effects():
         compiled = aot_module_simplified(
             module,
             example_inputs,
             fw_compiler=functools.partial(compile_aten, "forward"),
             bw_compiler=functools.partial(compile_aten, "backward"),
             inference_compiler=functools.partial(compile_aten, "inference"),
-            partition_fn=_split_joint_graph,
+            partition_fn=functools.partial(_split_joint_graph, shards),
             decompositions=decompositions(options.eager_random),
             keep_inference_input_mutations=True,
         )
@@ -130,7 +140,8 @@ def compile_module(
     return run
 
 
-def _split_joint_graph(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+def _split_joint_graph(shards: ShardLabels, joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+    shards.label(joint.graph, is_joint=True)
     share_seeds(joint.graph)
     see_through_detaches(joint.graph)
     merge_duplicates(joint.graph)
@@ -138,8 +149,11 @@ def _split_joint_graph(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
     mask_relus_by_their_operands(joint.graph)
     recompute_dense_weights(joint.graph)
     save_what_reads_updated_arguments(joint)
-    with fusible_for_min_cut(FAST_EXP):
-        return min_cut_rematerialization_partition(joint, *args, **kwargs)
+    pin_collectives(joint.graph, kwargs["num_fwd_outputs"])
+    with fusible_for_min_cut(FAST_EXP), saving_symbols_from(read_inner_sizes):
+        forward, backward = min_cut_rematerialization_partition(joint, *args, **kwargs)
+    unpin_collectives(forward, backward)
+    return forward, backward
 
 
 def _as_inference(run: Runner, duties: CallDuties) -> Callable[..., Any]:

@@ -15,6 +15,7 @@ from fxfuser.torch_internals import (
     HigherOrderOperator,
     OpOverload,
     argument_names,
+    is_collective_op,
     mutated_arguments,
     parameters_and_result_count,
     tree_leaves,
@@ -37,7 +38,8 @@ _SEEDED_ON_THE_HOST = (
 class ReplayPlanner:
     """Serves the graphs of one compilation: an inference graph, or a forward graph and then its backward."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_guarded: bool) -> None:
+        self._is_guarded = is_guarded
         self._saved_in_place: set[str] = set()
         """The saved tensors that stay at their address while one recording of the forward graph replays."""
 
@@ -68,7 +70,7 @@ class ReplayPlanner:
             self._note_saved(results, visible, [tensors[k] for k in tensors if k not in steady])
         numbers = [k for k in range(len(placeholders)) if k not in tensors]
         floats = [k for k in numbers if not isinstance(placeholders[k].meta["val"], (int, torch.SymInt))]
-        is_guarded = graph.role != "backward"
+        is_guarded = self._is_guarded and graph.role != "backward"
         return ReplayPlan(
             device=next(iter(_devices(module)), torch.device("cpu")),
             integers=tuple(k for k in numbers if k not in floats),
@@ -141,7 +143,7 @@ def _why_unsafe(op: OpOverload, node: fx.Node, role: str) -> str | None:
         return "brings a size or a value from the GPU to the host"
     if torch.Tag.cudagraph_unsafe in op.tags:
         return "is tagged cudagraph_unsafe"
-    if op.namespace in _SHARED_WITH_OTHERS:
+    if op.namespace in _SHARED_WITH_OTHERS or is_collective_op(op):
         return "works with other processes or streams"
     given = {**dict(zip(argument_names(op), node.args, strict=False)), **node.kwargs}
     if op.overloadpacket in _SEEDED_ON_THE_HOST and role != "inference" and given.get("dropout_p"):

@@ -1,14 +1,18 @@
 """Guards against the places where torch's tracing departs from eager."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
 from fxfuser.decompositions.registry import checked
+from fxfuser.rewrites.editing import insert
 from fxfuser.rewrites.views import is_view
-from fxfuser.torch_internals import has_storage, memory_format_of, storage_identity, typical_value
+from fxfuser.torch_internals import expression_of, has_storage, memory_format_of, storage_identity, typical_value
+
+aten = torch.ops.aten
 
 _VIEW_OR_COPY = {"contiguous", "reshape", "reshape_as", "flatten", "ravel"}
 _UPSAMPLING = ("interpolate", "upsample", "_upsample")
@@ -156,7 +160,7 @@ def keep_channels_last(module: fx.GraphModule) -> None:
 
 def save_what_reads_updated_arguments(joint: fx.GraphModule) -> None:
     """Stops the backward graph from computing a value again from an argument that the forward has since updated."""
-    updates = joint.graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
+    updates = joint.graph.find_nodes(op="call_function", target=aten.copy_.default)
     aliases = [update.args[0] for update in updates]
     for alias in aliases:
         for user in alias.users.keys() - updates:
@@ -164,6 +168,26 @@ def save_what_reads_updated_arguments(joint: fx.GraphModule) -> None:
                 aliases.append(user)
             elif user.op == "call_function":
                 user.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+
+
+def read_inner_sizes(joint: fx.Graph) -> dict[Any, fx.Node]:
+    """A node for each symbol that only a tensor argument shows, as the size of a DTensor's shard does.
+
+    Without it, a backward graph could have a tensor of `s0 * s1` rows and no way to know `s0`.
+    """
+    arguments = joint.find_nodes(op="placeholder")
+    values = {node: node.meta.get("val") for node in arguments if not node.name.startswith("tangents")}
+    known = {expression_of(value) for value in values.values() if isinstance(value, torch.SymInt)}
+    first_op = next(node for node in joint.nodes if node.op != "placeholder")
+    readers: dict[Any, fx.Node] = {}
+    for node, value in values.items():
+        if isinstance(value, torch.Tensor) and value.layout is torch.strided and not value.is_nested:
+            for query, numbers in ((aten.sym_size.int, value.shape), (aten.sym_stride.int, value.stride())):
+                for dim, number in enumerate(numbers):
+                    symbol = expression_of(number) if isinstance(number, torch.SymInt) else None
+                    if symbol is not None and symbol.is_Symbol and symbol not in known and symbol not in readers:
+                        readers[symbol] = insert(first_op, query, (node, dim), number)
+    return readers
 
 
 def updated_and_returned_as_views(module: fx.GraphModule) -> list[int]:
