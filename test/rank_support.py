@@ -21,6 +21,7 @@ import shutil
 import signal
 import sys
 import tempfile
+import threading
 import time
 import traceback
 import warnings
@@ -31,6 +32,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from tqdm import tqdm
 
 TIME_LIMIT = 120
 # Imported once, by the process that the ranks are forked from.
@@ -129,6 +131,7 @@ def _serve(rank, count, device, environment, folder, pipe):
     os.environ.update({"GLOO_SOCKET_IFNAME": loopback, **environment})
     tempfile.tempdir = str(folder.parent)
     torch.set_num_threads(1)
+    tqdm.set_lock(threading.RLock())  # Its own is a semaphore, which a rank that is killed would leak.
     if device == "cuda":
         torch.cuda.set_device(0)
     with (folder / f"stack{rank}").open("w") as stack:
