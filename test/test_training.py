@@ -212,6 +212,13 @@ def test_an_optimizer_step_takes_a_launch_or_two(device, name):
     assert all(kernel.name.startswith("foreach") for kernel in report.kernels)
 
 
+@pytest.mark.parametrize("name", ["adamw", "sgd"])
+def test_empty_parameters_leave_the_others_in_one_list(device, name):
+    make, launches = OPTIMIZERS[name]
+    report = assert_steps_as_eager(make, device, [(0, 4), (3, 4), (0,), (5,), (2, 2)])
+    assert 0 < len(report.kernels) <= launches and set(report.fallbacks) <= {"aten.copy_.default"}, str(report)
+
+
 def test_a_changing_learning_rate_is_a_kernel_argument():
     ours, eagers = ([nn.Parameter(torch.ones(size)) for size in (3, 5)] for _ in range(2))
     ran, optimizers = [], [OPTIMIZERS["adamw"][0](parameters) for parameters in (ours, eagers)]

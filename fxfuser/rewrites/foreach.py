@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch.fx.experimental.symbolic_shapes import is_concrete_int
+from torch.fx.experimental.symbolic_shapes import is_concrete_int, statically_known_true
 
 from fxfuser.lowering.ops import OPS
 from fxfuser.lowering.ops.scatters import IN_PLACE
@@ -105,19 +105,18 @@ class _Batcher:
         values, picks = node.meta["val"], {user.args[1]: user for user in node.users if user.target is operator.getitem}
         if len(picks) < len(node.users):
             return
-        pieces = divided_up(len(values), _MOST_MEMBERS)
-        parts = [slice(*pair) for pair in itertools.pairwise(len(values) * k // pieces for k in range(pieces + 1))]
+        parts = _parts(values)
         try:
-            results = [self._apply(node, target, _sliced(args, part), kwargs, values[part]) for part in parts]
+            results = [self._apply(node, target, _sliced(args, part), kwargs, _at(values, part)) for part in parts]
         except _Uneven:
             return
         for result, part in zip(results, parts, strict=True):
             members = [result]
-            if len(values) > 1:
-                members = [insert(node, operator.getitem, (result, k), value) for k, value in enumerate(values[part])]
+            if len(part) > 1:
+                members = [insert(node, operator.getitem, (result, k), values[place]) for k, place in enumerate(part)]
                 self._lists[tuple(members)] = result
                 self._computed.append(tuple(members))
-            for position, member in enumerate(members, part.start):
+            for position, member in zip(part, members, strict=True):
                 if position in picks:
                     picks[position].replace_all_uses_with(member)
                     node.graph.erase_node(picks[position])  # Even unused, it would cost a walk over the whole list.
@@ -220,5 +219,18 @@ class _Batcher:
                     erase_update(copy)
 
 
-def _sliced(args: Sequence[Any], part: slice) -> list[Any]:
-    return [list(arg[part]) if isinstance(arg, (list, tuple)) else arg for arg in args]
+def _parts(values: Sequence[torch.Tensor]) -> list[list[int]]:
+    """The positions of the members that are walked together. An empty one, as a rank's shard may be, is on its own."""
+    empty = {k for k, value in enumerate(values) if statically_known_true(value.numel() == 0)}
+    rest = [k for k in range(len(values)) if k not in empty]
+    pieces = divided_up(len(rest), _MOST_MEMBERS)
+    together = [rest[len(rest) * k // pieces : len(rest) * (k + 1) // pieces] for k in range(pieces)]
+    return together + [[k] for k in sorted(empty)]
+
+
+def _at(members: Sequence[Any], part: list[int]) -> list[Any]:
+    return [members[k] for k in part]
+
+
+def _sliced(args: Sequence[Any], part: list[int]) -> list[Any]:
+    return [_at(arg, part) if isinstance(arg, (list, tuple)) else arg for arg in args]
