@@ -16,12 +16,23 @@ from support import logging_backend, replica, tensors
 c10d = torch.ops._c10d_functional
 
 
+def gather_without_coalescing(shard, group_size, group_name):
+    """Torch's functional gather is a coalesced one, for which Gloo reads a GPU's memory from the host and crashes."""
+    whole = shard.new_empty(group_size * len(shard), *shard.shape[1:])
+    work = dist.group.WORLD._allgather_base(whole, shard.contiguous())
+    torch._C._distributed_c10d._register_work(whole, work)
+    return whole
+
+
+_on_gpus = torch.library.Library("_c10d_functional", "IMPL")
+if dist.is_initialized():  # In a rank, where Gloo is all there is.
+    _on_gpus.impl("all_gather_into_tensor", gather_without_coalescing, "CUDA")
+
+
 @functools.cache
 def mesh_of(*shape, device="cpu"):
-    if device == "cuda":  # Else the mesh would give each rank a GPU of its own.
-        torch.cuda.set_device(0)
-        return dist.DeviceMesh.from_group(dist.group.WORLD, device)
-    return init_device_mesh(device, shape or (dist.get_world_size(),))
+    """Without a shape it is the default group. Beside a GPU, `init_device_mesh` would bring in NCCL."""
+    return init_device_mesh(device, shape) if shape else dist.DeviceMesh.from_group(dist.group.WORLD, device)
 
 
 def summed(x):
@@ -114,6 +125,10 @@ def computed_by_pytorch(report):
     messages = [part for collective in report.collectives for part in (collective.partition, *collective.waits)]
     left = (op for part in report.partitions if not any(part is other for other in messages) for op in part.fallbacks)
     return {op for op in left if not op.endswith("wait_tensor.default")}
+
+
+def collective_names(report):
+    return [collective.op.split(".")[1] for collective in report.collectives]
 
 
 def steps(report):

@@ -17,6 +17,7 @@ from rank_support import on_ranks
 from sharded_support import (
     Compiled,
     c10d,
+    collective_names,
     collectives_so_far,
     local,
     mesh_of,
@@ -35,10 +36,6 @@ def be_late():
     """Rank 0's collective is then surely still in flight when its next step runs."""
     dist.barrier()
     time.sleep(0.15 * dist.get_rank())
-
-
-def ops_of(report):
-    return [collective.op.split(".")[1] for collective in report.collectives]
 
 
 def every_functional_form(x):
@@ -304,7 +301,7 @@ def check_our_own_collective():
 
         for is_training in (False, True):
             report = Compiled(fn).check(own_numbers(4, 4).requires_grad_(is_training), own_numbers(4, 4))
-            assert ops_of(report) == ["sum_onto_first", "all_reduce", "sum_onto_first", "sum_onto_first"]
+            assert collective_names(report) == ["sum_onto_first", "all_reduce", "sum_onto_first", "sum_onto_first"]
 
 
 def test_a_collective_of_ours_stays_on_a_rank_that_reads_no_result():
