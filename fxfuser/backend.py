@@ -30,6 +30,7 @@ from fxfuser.semi_structured import eager_without_a_backward
 from fxfuser.shards import ShardLabels
 from fxfuser.torch_internals import (
     CallDuties,
+    announce_piece,
     boxed,
     collectives_have_effects,
     decline_saved_buffers,
@@ -111,7 +112,7 @@ def compile_module(
         return boxed(_as_backward(run, aten_module) if role == "backward" else run)
 
     with floats_stay_numbers(), without_torchs_cse(), collectives_have_effects():
-        compiled = aot_module_simplified(
+        wrapped = aot_module_simplified(
             module,
             example_inputs,
             fw_compiler=functools.partial(compile_aten, "forward"),
@@ -121,7 +122,7 @@ def compile_module(
             decompositions=decompositions(options.eager_random),
             keep_inference_input_mutations=True,
         )
-    compiled = direct[0] if direct else compiled
+    compiled = direct[0] if direct else wrapped
     inputs = ()  # A backward graph compiles later, and must not keep the first call's tensors until then.
 
     @hidden_from_dynamo
@@ -137,7 +138,14 @@ def compile_module(
             warn_once(FallbackWarning, f"fxfuser leaves a call to PyTorch: {reason}")
         return module(*args)
 
-    return run
+    return run if is_guarded else _as_piece(run, wrapped)
+
+
+def _as_piece(run: Callable[..., Any], wrapped: Callable[..., Any]) -> Callable[..., Any]:
+    """The first call is Dynamo's, on fake tensors, and only AOTAutograd's wrapper can answer it."""
+    announce_piece()
+    first = iter([wrapped])
+    return lambda *args: next(first, run)(*args)
 
 
 def _split_joint_graph(shards: ShardLabels, joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:

@@ -15,6 +15,7 @@ from torch._C._dynamo import guards
 from torch._decomp import decomposition_table
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo import convert_frame
+from torch._dynamo.utils import counters
 from torch._functorch import partitioners
 from torch._functorch._aot_autograd import descriptors, graph_compile, runtime_wrappers
 from torch._functorch._aot_autograd.descriptors import PlainAOTInput, PlainAOTOutput
@@ -152,6 +153,13 @@ def is_piece_of_a_graph() -> bool:
     """While a backend runs. Under DDP, Dynamo cuts its graph at the buckets, and guards nothing between the pieces."""
     context = TracingContext.try_get()
     return context is not None and context.ddp_optimizer_ctx is not None
+
+
+def announce_piece() -> None:
+    """Tells Dynamo that AOTAutograd compiled this piece. It then expects a backward graph, and makes one call with fake
+    tensors to learn the results' strides. AOTAutograd answers a piece's first call with fakes, whoever makes it.
+    """
+    counters["aot_autograd"]["total"] += 1
 
 
 class CallDuties(NamedTuple):
