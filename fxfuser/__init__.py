@@ -1,5 +1,7 @@
 """A `torch.compile` backend that fuses FX graphs into readable numba-cuda kernels."""
 
+import torch.distributed as _dist
+
 from fxfuser import backend as _backend
 from fxfuser import sparse
 from fxfuser.explaining import explain
@@ -18,5 +20,10 @@ __all__ = [
     "explain",
     "sparse",
 ]
+
+if _dist.is_available():
+    from fxfuser import distributed
+
+    __all__ += ["distributed"]
 
 _backend.register()

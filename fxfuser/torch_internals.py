@@ -15,6 +15,7 @@ from torch._C._dynamo import guards
 from torch._decomp import decomposition_table
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo import convert_frame
+from torch._dynamo.source import ConstantSource
 from torch._dynamo.utils import counters
 from torch._functorch import partitioners
 from torch._functorch._aot_autograd import descriptors, graph_compile, runtime_wrappers
@@ -24,7 +25,7 @@ from torch._ops import HigherOrderOperator, OpOverload
 from torch._prims_common import suggest_memory_format
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx import _lazy_graph_module
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.fx.passes import split_module
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -352,6 +353,40 @@ def unknown_number(mode: FakeTensorMode, kind: type) -> torch.SymInt | torch.Sym
     shapes: Any = mode.shape_env
     with shapes.ignore_fresh_unbacked_symbols():
         return getattr(shapes, f"create_unbacked_sym{kind.__name__}")()
+
+
+def new_size(mode: FakeTensorMode, name: str, traced_value: int) -> torch.SymInt:
+    """A symbol that may be any number from zero up."""
+    shapes: Any = mode.shape_env
+    symbol = shapes.create_symbol(
+        traced_value, ConstantSource(name), DimDynamic.DYNAMIC, do_not_specialize_zero_one=True
+    )
+    return shapes.create_symintnode(symbol, hint=traced_value)
+
+
+def group_named(name: Any) -> Any:
+    return torch.distributed.distributed_c10d._resolve_process_group(name)
+
+
+def symmetric_memory() -> Any:
+    import torch.distributed._symmetric_memory as module
+
+    return module
+
+
+def is_symmetric(tensor: torch.Tensor) -> bool:
+    """Whether it lies in what `symmetric_memory().empty` gave, under the backend that has a barrier for peers."""
+    if not tensor.is_cuda or tensor.untyped_storage().resizable():
+        return False
+    module = symmetric_memory()
+    if module.get_backend(tensor.device) != "CUDA":
+        return False
+    if hasattr(module, "is_symm_mem_tensor"):
+        return module.is_symm_mem_tensor(tensor)
+    try:  # Torch 2.11 has no such question. But a rendezvous looks for the group only once it has found the memory.
+        return module.rendezvous(tensor, "no group of this name") is not None
+    except RuntimeError:
+        return True
 
 
 def splits_into_lazy_graph_modules() -> bool:

@@ -157,7 +157,7 @@ def _run(environment, path, name, settings, arguments):
     for stale in [variable for variable in os.environ if variable.startswith("FXFUSER_")]:
         del os.environ[stale]
     os.environ.update({**settings, **environment})
-    fn = getattr(_load(path), name)
+    fn = getattr(load_test_file(path), name)
     args, kwargs = pickle.loads(arguments)
     torch.compiler.reset()
     torch.manual_seed(0)
@@ -168,7 +168,7 @@ def _run(environment, path, name, settings, arguments):
 
 
 @functools.cache
-def _load(path):
+def load_test_file(path):
     """A test file, by its path: pytest gives it a name that no other process could import."""
     spec = importlib.util.spec_from_file_location(f"on_rank_{Path(path).stem}", path)
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)

@@ -1,0 +1,184 @@
+"""One call on real tensors: agree with the other ranks, pick a way to reduce, and run it."""
+
+import dataclasses
+import functools
+import os
+import socket
+import weakref
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from fxfuser.distributed.arguments import BadArgument
+from fxfuser.distributed.exchange import Exchange
+from fxfuser.distributed.kernels import Piece, pieces
+from fxfuser.distributed.overlap import are_same, may_overlap
+from fxfuser.distributed.packed import reduce_packed
+from fxfuser.distributed.peer_plan import OWN_OUT, WORKSPACE, PeerPlan, Place, Task, plan_on_peers
+from fxfuser.distributed.requests import Allocation, Request, Tile, agreed, encoded
+from fxfuser.distributed.symmetric import SymmetricMemories
+from fxfuser.options import Options, read_options
+from fxfuser.partition.layout import Layout
+from fxfuser.runtime.notices import FallbackWarning, warn_once
+from fxfuser.torch_internals import hidden_from_dynamo, is_plain_memory, reinterpret
+
+HOST = socket.gethostname()
+_REMEMBERED_CALLS = 512
+_OPTION_VARIABLES = [f"FXFUSER_{name}" for name in ("STRICT", "CHECK_BOUNDS", "VERIFY", "DUMP")]
+_NO_TILE = Tile(Layout((0,), (1,)), None)
+
+_Launches = list[tuple[Task, Piece]]
+
+
+class _GroupState:
+    """It must not hold its group, or that would never be freed."""
+
+    def __init__(self, group: dist.ProcessGroup) -> None:
+        self.members = tuple(dist.get_process_group_ranks(group))
+        self.exchange = Exchange(group)
+        self.memories = SymmetricMemories()
+
+
+class _Decision(NamedTuple):
+    has_symmetric_inputs: bool
+    plan: PeerPlan | None = None
+    reductions: _Launches = []  # noqa: RUF012
+    copies: _Launches = []  # noqa: RUF012
+
+
+_states: weakref.WeakKeyDictionary[dist.ProcessGroup, _GroupState] = weakref.WeakKeyDictionary()
+
+
+def _state_of(group: dist.ProcessGroup) -> _GroupState:
+    return _states.get(group) or _states.setdefault(group, _GroupState(group))
+
+
+@hidden_from_dynamo
+def refuse(bad: BadArgument, group: dist.ProcessGroup) -> NoReturn:
+    """Takes part in the agreement, so that the other ranks raise too."""
+    state = _state_of(group)
+    agreed(state.exchange(group, encoded(bad)), state.members)
+    raise AssertionError("the ranks agreed on a bad argument")
+
+
+@hidden_from_dynamo
+def reduce_tiles(
+    inputs: Sequence[Tensor], out: Any, roots: Sequence[int], group: dist.ProcessGroup, op: str, is_single: bool
+) -> None:
+    """The arguments have passed this rank's own checks."""
+    state, rank, first = _state_of(group), dist.get_rank(), inputs[0]
+    exchange = functools.partial(state.exchange, group)
+    is_root = rank in roots
+    if is_root and not is_plain_memory(out):  # As `z.conj().imag` is not. A kernel would store the wrong sign.
+        plain = torch.empty_like(out)
+        reduce_tiles(inputs, plain, roots, group, op, is_single)
+        out.copy_(plain)
+        return
+    out_overlaps = is_root and any(
+        not (root == rank and are_same(out, tile)) and may_overlap(out, tile)
+        for tile, root in zip(inputs, roots, strict=True)
+    )
+    # Another rank's `out` only says which allocation the root's lies in.
+    tensors = [*inputs, out] if type(out) in (Tensor, torch.nn.Parameter) else inputs
+    tiles = _tiles(tensors, state.memories) + (_NO_TILE,) * (len(tensors) == len(inputs))
+    request = Request(op, tuple(roots), str(first.dtype), first.device.type, is_single, HOST, out_overlaps, tiles)
+    options = _options(*map(os.environ.get, _OPTION_VARIABLES))
+    decision = _decide(exchange(_encoded(request)), state.members, rank, first.dtype, first.device, options)
+    with torch.no_grad():
+        if plan := decision.plan:
+            connections = {k: state.memories.connection(tensors[k], group, exchange) for k in plan.allocations}
+            if all(connections.values()):
+                _reduce_on_peers(decision, connections, inputs, out if is_root else None, group)
+                return
+        reduce_packed(inputs, out if is_root else None, roots, group, op)
+    if decision.has_symmetric_inputs:
+        reason = "they do not lie in the same symmetric allocations on all ranks"
+        warn_once(FallbackWarning, f"fxfuser packs the tiles of a reduction: {reason}")
+
+
+def _tiles(tensors: Sequence[Tensor], memories: SymmetricMemories) -> tuple[Tile, ...]:
+    tiles: list[Tile] = []
+    allocations: dict[Any, Allocation] = {}
+    for position, tensor in enumerate(tensors):
+        if tensor.layout is not torch.strided or tensor.is_nested:
+            tiles.append(_NO_TILE)
+            continue
+        allocation = None
+        if tensor.numel() and (number := memories.number_of(tensor)) is not None:
+            storage = tensor.untyped_storage()
+            allocation = allocations.setdefault(storage, Allocation(number, storage.nbytes(), position))
+        tiles.append(Tile(Layout(tensor.shape, tensor.stride(), int(tensor.storage_offset())), allocation))
+    return tuple(tiles)
+
+
+_encoded = functools.lru_cache(_REMEMBERED_CALLS)(encoded)
+
+
+@functools.cache
+def _options(*variables: str | None) -> Options:
+    """Tuning would run a kernel many times while the other ranks wait."""
+    return dataclasses.replace(read_options(), mode="default")
+
+
+@functools.lru_cache(_REMEMBERED_CALLS)
+def _decide(
+    messages: Sequence[bytes],
+    members: Sequence[int],
+    rank: int,
+    dtype: torch.dtype,
+    device: torch.device,
+    options: Options,
+) -> _Decision:
+    requests = agreed(messages, members)
+    inputs = [tile for request in requests for tile in request.tiles[:-1]]
+    if not any(tile.allocation for tile in inputs) or len({request.host for request in requests}) > 1:
+        return _Decision(False)
+    roots = [members.index(root) for root in requests[0].roots]
+    if (plan := plan_on_peers(requests, roots, members.index(rank), dtype.itemsize)) is None:
+        return _Decision(True)
+
+    def launches(tasks: Sequence[Task], op: str) -> _Launches:
+        layouts = ([place.layout for place in (*task.sources, task.target)] for task in tasks)
+        return [
+            (t, piece) for t, of in zip(tasks, layouts, strict=True) for piece in pieces(of, op, dtype, device, options)
+        ]
+
+    return _Decision(True, plan, launches(plan.reductions, requests[0].op), launches(plan.copies, "sum"))
+
+
+def _reduce_on_peers(
+    decision: _Decision,
+    connections: Mapping[int, Any],
+    inputs: Sequence[Tensor],
+    out: Tensor | None,
+    group: dist.ProcessGroup,
+) -> None:
+    assert decision.plan is not None
+    memories, first = _state_of(group).memories, inputs[0]
+    workspace = memories.workspace(decision.plan.workspace_bytes, first.device, group)
+    shared = {memory: each.buffers(first.dtype) for memory, each in {**connections, WORKSPACE: workspace}.items()}
+    # This rank's tiles keep their own storages, from which `verify` learns that `out` is also an input.
+    given = dict(enumerate(inputs))
+    if out is not None:
+        given[OWN_OUT] = out
+        torch.autograd.graph.increment_version(out)
+
+    def tensor_at(place: Place, layout: Layout) -> Tensor:
+        if place.rank == group.rank() and place.memory in given:
+            return given[place.memory].as_strided(*layout)  # type: ignore[arg-type]
+        return reinterpret(shared[place.memory][place.rank], *layout)
+
+    def run(launches: _Launches) -> None:
+        for task, piece in launches:
+            piece.run([*piece.numbers, *map(tensor_at, (*task.sources, task.target), piece.layouts)])
+
+    memories.follow_last_call(first.device)
+    workspace.barrier()
+    try:
+        run(decision.reductions)
+    finally:  # A kernel's fault must not leave the other ranks waiting, or the barriers out of step.
+        workspace.barrier()
+    run(decision.copies)
