@@ -22,6 +22,7 @@ from fxfuser.rewrites.matmuls import pad_matmuls
 from fxfuser.rewrites.seeds import share_seeds
 from fxfuser.rewrites.sparse import recompute_dense_weights
 from fxfuser.rewrites.views import see_through_detaches
+from fxfuser.rewrites.write_backs import mark_arguments_of_tiles
 from fxfuser.runtime.gpu import workers
 from fxfuser.runtime.notices import FallbackWarning, warn_once
 from fxfuser.runtime.overlap import UnplannedArguments, refuse_gaps
@@ -91,6 +92,7 @@ def compile_module(
     keep_addcmul_whole(module)
     keep_channels_last(module)
     functionalize_collectives(module)
+    mark_arguments_of_tiles(module)
     # Under autocast the wrapper also switches that off, and inside a compiler it is off already.
     inputs, may_skip_wrapper = example_inputs, not is_autocast_on()
     direct: list[Callable[..., Any]] = []

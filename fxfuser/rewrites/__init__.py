@@ -12,6 +12,7 @@ from fxfuser.rewrites.seeds import share_seeds
 from fxfuser.rewrites.updates import inline_fill_values, narrow_updates
 from fxfuser.rewrites.views import retrace_views
 from fxfuser.rewrites.waits import read_through_waits, wait_before_updates
+from fxfuser.rewrites.write_backs import write_back_before_tile_reductions
 
 
 def rewritten(module: fx.GraphModule) -> fx.Graph:
@@ -24,6 +25,7 @@ def rewritten(module: fx.GraphModule) -> fx.Graph:
     merge_duplicates(graph)
     check_varying_numbers(graph)
     pad_matmuls(graph)
+    write_back_before_tile_reductions(graph)
     narrow_updates(graph)
     scatter_in_place(graph)
     store_into_padding(graph)

@@ -1,0 +1,159 @@
+"""Lets a tile reduction read an updated argument in the argument's own memory, which may be symmetric.
+
+Functionalization gives each version of an updated argument a buffer of its own, and copies only the last one back.
+Here the versions that tile reductions read, and those that only add a tile, are written back as they are made.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import fx
+from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
+
+from fxfuser.lowering.ops.movement import SCATTERED_VIEWS
+from fxfuser.rewrites.editing import erase_update, fake_call, insert, same_shape_and_strides, same_storage
+from fxfuser.rewrites.views import is_view
+from fxfuser.torch_internals import has_storage, storage_identity
+
+aten = torch.ops.aten
+
+_SHARED_ARGUMENTS = 5
+# These can be taken of a tensor with any strides.
+_PLAIN_VIEWS = (
+    *(aten.slice, aten.select, aten.diagonal, aten.permute, aten.t, aten.transpose),
+    *(aten.squeeze, aten.unsqueeze, aten.expand, aten.alias, aten.detach),
+)
+
+
+def _tile_reductions(graph: fx.Graph) -> list[Any]:
+    """The op is missing where torch was built without `torch.distributed`."""
+    packet = getattr(torch.ops.fxfuser, "tile_reduce", None)
+    return list(graph.find_nodes(op="call_function", target=packet.default)) if packet else []
+
+
+def mark_arguments_of_tiles(module: fx.GraphModule) -> None:
+    """In Dynamo's graph, gives each call the arguments that hold its tiles: as first given, and as they are then.
+
+    Once it is traced, nothing else tells `torch.mm(a, b, out=x)` from a product that has no place in `x`.
+    """
+
+    def storage(node: fx.Node) -> int | None:
+        value = node.meta.get("example_value")
+        is_plain = isinstance(value, torch.Tensor) and value.layout is torch.strided and has_storage(value)
+        return storage_identity(value) if is_plain else None  # type: ignore[arg-type]
+
+    graph = module.graph
+    for call in _tile_reductions(graph):
+        storages = set(map(storage, call.args[0])) - {None}
+        placeholders = graph.find_nodes(op="placeholder")
+        holders = [node for node in placeholders if storage(node) in storages]
+        with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
+            holders = [graph.call_method("detach", (node,)) for node in holders]
+            marks = [graph.call_function(torch.ops.fxfuser.mark_argument.default, (node,)) for node in holders]
+        call.args = (*call.args[:_SHARED_ARGUMENTS], marks, holders)
+        module.recompile()
+
+
+def write_back_before_tile_reductions(graph: fx.Graph) -> None:
+    calls = _tile_reductions(graph)
+    if not calls:
+        return
+    read: dict[fx.Node, list[fx.Node]] = {}
+    for call in calls:
+        marks, versions = call.args[_SHARED_ARGUMENTS:]
+        call.args = (*call.args[:_SHARED_ARGUMENTS], [], [])
+        for mark, version in zip(marks, versions, strict=True):
+            *_, argument = _view_chain(mark.args[0])
+            if whole := _whole(version, argument):
+                read.setdefault(argument, []).append(whole)
+    for last in graph.find_nodes(op="call_function", target=aten.copy_.default):
+        if last.args[0].op == "placeholder":
+            _write_back_early(last, read.get(last.args[0], []), calls)
+
+
+def _view_chain(node: Any) -> Iterator[fx.Node]:
+    yield node
+    while is_view(node):
+        node = node.args[0]
+        yield node
+
+
+def _is_laid_out_as(node: fx.Node, argument: fx.Node) -> bool:
+    a, b = node.meta["val"], argument.meta["val"]
+    is_alike = isinstance(a, torch.Tensor) and a.dtype == b.dtype and same_shape_and_strides(a, b)
+    return is_alike and statically_known_true(a.storage_offset() == b.storage_offset())
+
+
+def _whole(view: fx.Node, argument: fx.Node) -> fx.Node | None:
+    """The version of `argument` that `view` is taken from. One with gaps has versions without."""
+    wanted = argument.meta["val"]
+    tensors = [node for node in _view_chain(view) if isinstance(node.meta["val"], torch.Tensor)]
+    alike = [node for node in tensors if _is_laid_out_as(node, argument)]
+    shaped = (node for node in tensors if _has_shape_and_dtype(node.meta["val"], wanted))
+    aliases = (node for node in shaped if node.target not in (aten.detach.default, aten.alias.default))
+    return alike[-1] if alike else next(aliases, None)
+
+
+def _has_shape_and_dtype(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return a.dtype == b.dtype and a.dim() == b.dim() and statically_known_true(sym_eq(a.shape, b.shape))
+
+
+def _history(version: fx.Node | None, argument: fx.Node) -> Iterator[fx.Node]:
+    """`version`, and those before it from which it differs by a slice."""
+    while version is not None and not same_storage(version, argument):
+        yield version
+        *_, maker = _view_chain(version)
+        version = _whole(maker.args[0], argument) if maker.target in SCATTERED_VIEWS else None  # type: ignore[arg-type]
+
+
+def _write_back_early(last: Any, read: list[fx.Node], calls: list[fx.Node]) -> None:
+    argument, final = last.args[:2]
+    versions = {version for newest in (*read, final) for version in _history(newest, argument)}
+    if final not in read:
+        versions.discard(final)
+    for version in [node for node in last.graph.nodes if node in versions]:
+        later = list(_between(version, last))
+        if any(_reads(node, argument) for node in later):
+            continue
+        insert(version.next, aten.copy_.default, (argument, version), argument.meta["val"])
+        is_alike = _is_laid_out_as(version, argument)
+        for user in (node for node in later if not is_view(node) and (is_alike or node in calls)):
+            for operand in user.all_input_nodes:
+                chain = list(_view_chain(operand))
+                views = chain[: chain.index(version)] if version in chain else None
+                if views is not None and (is_alike or all(map(_is_plain_view, views))):
+                    user.replace_input_with(operand, _views_of(argument, views, user))
+        if version is final:
+            erase_update(last)
+
+
+def _between(first: fx.Node, last: fx.Node) -> Iterator[fx.Node]:
+    node = first.next
+    while node is not last:
+        yield node
+        node = node.next
+
+
+def _reads(node: fx.Node, argument: fx.Node) -> bool:
+    """Whether it needs the elements of `argument`, and not just its sizes."""
+    holds_tensors = not isinstance(node.meta.get("val"), (int, torch.SymInt))
+    return holds_tensors and not is_view(node) and any(_lies_in(n, argument) for n in node.all_input_nodes)
+
+
+def _lies_in(node: fx.Node, argument: fx.Node) -> bool:
+    """Another argument may share its storage. AOTAutograd would have merged the two if they shared an element."""
+    *_, base = _view_chain(node)
+    return base is argument or (base.op != "placeholder" and same_storage(base, argument))
+
+
+def _is_plain_view(view: fx.Node) -> bool:
+    return getattr(view.target, "overloadpacket", None) in _PLAIN_VIEWS
+
+
+def _views_of(base: fx.Node, views: list[fx.Node], before: fx.Node) -> fx.Node:
+    for view in reversed(views):
+        args = (base, *view.args[1:])
+        value = fake_call(view.target, args, view.kwargs)
+        base = insert(before, view.target, args, value, view.kwargs)
+    return base
