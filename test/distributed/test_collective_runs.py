@@ -201,6 +201,8 @@ def check_flight(name, device="cpu"):
     ],
 )
 def test_a_buffer_in_flight_is_left_alone(name, device):
+    if device == "cuda" and "other_strides" in name:
+        pytest.skip("Gloo has no coalesced all-reduce for a GPU's tensors")
     on_ranks(2, check_flight, name, device, device=device)
 
 
