@@ -1,5 +1,8 @@
 """DTensor programs on real ranks."""
 
+import runpy
+from pathlib import Path
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -137,3 +140,11 @@ def test_explain_gives_a_symbolic_size_by_name(tmp_path):
     for rank, (_, shard) in enumerate(on_ranks(2, explained, True, tmp_path)):
         assert (shard.local_shape[0], shard.logical_shape[0]) == (3 - rank, 5)
         assert shard.logical_shape[1].startswith("s")
+
+
+def run_the_example():
+    return runpy.run_path(str(Path(__file__).parents[2] / "examples/sharded.py"))["check_and_explain"]("cpu")
+
+
+def test_the_example_gives_the_logical_size():
+    assert all("kernel launches: 2" in plan for plan in on_ranks(2, run_the_example))
