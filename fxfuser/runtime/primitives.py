@@ -4,8 +4,8 @@ A kernel value is a *tile*: for each thread, `chunks` groups of `lanes` elements
 chunk sit side by side in memory, so that one access moves them. Tiles broadcast as NumPy arrays do.
 A Python number takes the type of the tile that it meets.
 
-Each primitive has a body in `gpu/bodies.py` and one in `emulator/machine.py`. Both are typed by
-the rules here, so the emulator refuses what Numba would.
+Each primitive has a body in `gpu/` and one in `emulator/`. Both are typed by the rules here,
+so the emulator refuses what Numba would.
 """
 
 import functools
@@ -19,7 +19,13 @@ from fxfuser.runtime.dtypes import DType
 
 WARP = 32
 VECTOR_BYTES = 16
+LINE_BYTES = 128
+"""Of a cache, and of all the banks of shared memory."""
 PORTABLE_CLUSTER = 8
+QUAD = 4
+"""How many neighbouring threads share a row of a tensor core's operand."""
+FRAGMENT_LANES = 8
+MOST_NIBBLE_ZERO = 16
 
 
 @dataclass(frozen=True)
@@ -298,9 +304,10 @@ def cluster_barrier() -> None:
 
 @_primitive
 def send(table: PointerType, peer: TileType, index: Operand, value: TileType, mask: TileType) -> None:
-    """A store to the shared memory of the cluster's block number `peer`."""
+    """A store of vectors as wide as `value` to the shared memory of the cluster's block number `peer`."""
     _require(table.shared and peer == TileType(DType.u32), "expected shared memory and one u32")
-    _require(_access(table, index, None, mask) == value == TileType(value.dtype), f"cannot send {value}")
+    access = _access(table, index, Number(DType.i64, value.lanes), mask)
+    _require(access == value and mask.lanes == 1, f"cannot send {value}")
 
 
 @_primitive
@@ -370,3 +377,113 @@ def lane_cumsum(value: TileType) -> TileType:
 def warp_prefix(value: TileType, threads: Number) -> TileType:
     """The sum of `value` over the earlier threads, in each group of `threads` within a warp."""
     return warp_reduce("sum", value, threads)  # type: ignore[return-value]
+
+
+@_primitive
+def transposed(tile: TileType) -> TileType:
+    """A thread's chunks as its lanes, and its lanes as its chunks."""
+    return TileType(tile.dtype, tile.lanes, tile.chunks)
+
+
+@_primitive
+def joined(tile: TileType, count: Number) -> TileType:
+    """Each `count` neighbouring chunks as one."""
+    _require(tile.chunks % _literal(count) == 0, f"cannot join {count} chunks at a time of {tile}")
+    return TileType(tile.dtype, tile.chunks // _literal(count), tile.lanes * _literal(count))
+
+
+@_primitive
+def interleaved(tile: TileType, ways: Number) -> TileType:
+    """Cuts each eight lanes into `ways` runs, and takes a lane from each in turn. Four ways undo two."""
+    _require(tile.dtype.is_half and tile.lanes % FRAGMENT_LANES == 0, f"expected vectors of 16-bit floats, got {tile}")
+    _require(_literal(ways) in (2, 4), f"cannot interleave {ways} ways")
+    return tile
+
+
+@_primitive
+def widen(codes: TileType, dtype: str, zero: Number) -> TileType:
+    """Bytes, less `zero`, as 16-bit floats. It takes a few bit operations, where a conversion is slow."""
+    lowest = -128 * (codes.dtype.kind == "int")
+    _require(
+        codes.dtype in (DType.i8, DType.u8) and codes.lanes % 4 == 0, f"expected whole words of bytes, got {codes}"
+    )
+    _require(DType[dtype].is_half and 0 <= _literal(zero) - lowest < 256, f"cannot widen to {dtype} around {zero}")
+    return replace(codes, dtype=DType[dtype])
+
+
+@_primitive
+def widen_nibbles(codes: TileType, dtype: str, zero: Number, first: str) -> TileType:
+    """As `widen`, of both halves of each byte, which are signed if it is. `first` is "low" or "high".
+
+    The results are `interleaved` two ways, which takes the fewest instructions.
+    """
+    _require(
+        first in ("low", "high") and abs(_literal(zero)) <= MOST_NIBBLE_ZERO,
+        f"cannot widen {first} nibbles around {zero}",
+    )
+    widen(codes, dtype, Number(DType.i64, 0))
+    return TileType(DType[dtype], codes.chunks, 2 * codes.lanes)
+
+
+@_primitive
+def copy_async(
+    table: PointerType,
+    place: Operand,
+    source: PointerType,
+    index: Operand,
+    width: Number,
+    live: Operand | None = None,
+    mask: Operand | None = None,
+) -> None:
+    """Starts to copy vectors from global to shared memory: zeros where not `live`, and nothing outside `mask`."""
+    written, read = _access(table, place, width, mask), _access(source, index, width, live)
+    _require(table.shared and not source.shared, "expected a copy from global to shared memory")
+    _require(broadcast(common_dtype(written, read), written, read) == written, f"cannot copy {read} to {written}")
+    _require(written.lanes * written.dtype.itemsize in (4, 8, 16), f"cannot copy {written} in one piece")
+    _require(all(broadcast(DType.boolean, m).lanes == 1 for m in (live, mask) if m), "a mask cannot cut a vector")
+
+
+@_primitive
+def commit_copies() -> None:
+    """Makes one group of the copies that this thread has started since the last."""
+
+
+@_primitive
+def wait_for_copies(pending: Number) -> None:
+    """Waits for all but this thread's `pending` latest groups. Other threads see them after a barrier."""
+    _literal(pending)
+
+
+@_primitive
+def load_fragments(table: PointerType, index: TileType) -> TileType:
+    """For each chunk, eight rows of 32 elements, as `sparse_mma` takes them.
+
+    Thread `t` of a warp gives the index of element `t // 8 * 8` of row `t % 8`. Each quad gets a row, and its threads
+    take pairs of elements in turn.
+    """
+    _require(table.shared and table.dtype.bits == 16, "expected 16-bit elements in shared memory")
+    return _access(table, index, Number(DType.i64, FRAGMENT_LANES), None)
+
+
+@_primitive
+def mma(sums: TileType, weights: TileType, x: TileType) -> TileType:
+    """Adds to `sums` the product of each of a warp's rows of `weights` with each of its rows of `x`.
+
+    Chunk `c` of quad `q` holds row `8 * c + q` of an operand, in any order that both share. In `sums`, a chunk goes
+    with that of `weights`, and lane `l` of a quad's thread `t` with row `l // 2 * 8 + 2 * t + l % 2` of `x`.
+    """
+    _require(common_dtype(weights, x).is_half and weights.chunks % 2 == 0, f"cannot multiply {weights}")
+    _require(weights.lanes == x.lanes and x.lanes % 4 == 0, f"cannot multiply {weights} by {x}")
+    _require(sums == TileType(DType.f32, weights.chunks, 2 * x.chunks), f"{sums} does not fit {weights} and {x}")
+    return sums
+
+
+@_primitive
+def sparse_mma(sums: TileType, kept: TileType, positions: TileType, x: TileType) -> TileType:
+    """As `mma`, over 64 columns of weights that keep two in each four. `kept` and `x` come from `load_fragments`.
+
+    In a quad's thread `t`, `positions` has two bits for each that is kept of columns `16 * t` to `16 * t + 15`.
+    """
+    _require((kept.lanes, x.lanes) == (8, 16), f"cannot multiply {kept} by {x}")
+    _require(positions == TileType(DType.i16, kept.chunks), f"{positions} does not fit {kept}")
+    return mma(sums, replace(kept, lanes=x.lanes), x)  # type: ignore[return-value]

@@ -69,6 +69,23 @@ CASES = {
         "store of first[32]",
         32,
     ),
+    "copy's source": (
+        STATIC + "copy_async(first, thread, x, i + OFF, 1)\ncommit_copies()\nwait_for_copies(0)\n"
+        "store(out, i, load(first, thread))",
+        "copy_async of x[64]",
+        64,
+    ),
+    "copy's place": (
+        STATIC + "copy_async(first, thread + block * OFF, x, i, 1)\ncommit_copies()\nwait_for_copies(0)",
+        "copy_async of first[32]",
+        32,
+    ),
+    "fragments": (
+        'rows = shared("f16", 256)\nstore(rows, thread * 8, f16(1), 8)\nbarrier()\n'
+        "store(out_vectors, i % 32 * 8, f32(load_fragments(rows, (thread + block * OFF) * 8)), 8, block == 1)",
+        "load_fragments of rows[256]",
+        256,
+    ),
     "send": (
         STATIC + "cluster_barrier()\nsend(first, 1 - block, thread + block * OFF, f32(7), i < 64)\n"
         "cluster_barrier()\nstore(out, i, load(second, thread))",

@@ -2,6 +2,7 @@
 
 import ast
 import functools
+import itertools
 
 import pytest
 import torch
@@ -216,6 +217,60 @@ def random_block():
     )
 
 
+def widening(dtype):
+    """Every byte, as each kind of code."""
+    lines, outputs = (
+        ["i = (chunks(2) * 32 + thread) * 4", "unsigned = load(data, i, 4)", 'signed = bitcast(unsigned, "i8")'],
+        {},
+    )
+    for codes, zeros in {"unsigned": (0, 7, 128, 255), "signed": (0, 5, -128, 127)}.items():
+        calls = [(f'widen({codes}, "{dtype}", {zero})', 4) for zero in zeros]
+        calls += [(f'widen_nibbles({codes}, "{dtype}", {z}, "{n}")', 8) for z in (0, 8, -16) for n in ("low", "high")]
+        calls += [(f"interleaved({calls[-1][0]}, {ways})", 8) for ways in (2, 4)]
+        for call, width in calls:
+            lines.append(f"store(out_{len(outputs)}, i * {width // 4}, {call}, {width})")
+            outputs[f"out_{len(outputs)}"] = blank(dtype, 64 * width)
+    for rows, width in ((8, 8), (4, 2)):
+        tile = f"load(data, (chunks({rows}) * 5 + thread) % 32 * 8, {width})"
+        lines.append(f"store(out_turned_{rows}, (chunks({width}) * 32 + thread) * {rows}, transposed({tile}), {rows})")
+        outputs[f"out_turned_{rows}"] = blank(DType.u8, 32 * rows * width)
+    return handwritten("\n".join(lines), data=torch.randperm(256).to(torch.uint8), **outputs)
+
+
+def tensor_cores(dtype):
+    """Two warps, on whole numbers, whose sums are exact in any order."""
+    body = f"""
+        table = shared("{dtype}", 2048)
+        place = (chunks(2) * 64 + thread) * 8
+        copy_async(table, place, data, place + 1024, 8, thread != 5)
+        commit_copies()
+        copy_async(table, place + 1024, loose, place, 8)
+        commit_copies()
+        wait_for_copies(1)
+        store(out_early, place, load(table, place, 8), 8)
+        wait_for_copies(0)
+        barrier()
+        copy_async(table, thread * 2, data, thread * 6, 2, True, thread < 9)
+        commit_copies()
+        wait_for_copies(0)
+        barrier()
+        start = thread % 8 * 64 + thread % 32 // 8 * 8
+        kept = load_fragments(table, start + chunks(4) * 512 + thread // 32 * 32)
+        x = joined(load_fragments(table, start + chunks(4) // 2 * 1024 + chunks(4) % 2 * 32), 2)
+        sums = spread(f32(thread), 4, 4)
+        place = (chunks(4) * 64 + thread) * 4
+        store(out_fragments, place * 2, kept, 8)
+        store(out_dense, place, mma(sums, load(data, place % 128 * 16, 16), x), 4)
+        store(out_sparse, place, sparse_mma(sums, kept, load(positions, place // 4), x), 4)
+    """
+    nibbles = torch.tensor([4, 8, 12, 9, 13, 14])[torch.randint(6, (256, 4))]
+    inputs = {name: torch.randint(-9, 9, (2049,)).to(dtype.torch)[k:] for k, name in enumerate(["data", "loose"])}
+    inputs["positions"] = (nibbles << torch.arange(0, 16, 4)).sum(1).to(torch.int16)
+    outputs = {"out_early": blank(dtype, 1024), "out_fragments": blank(dtype, 2048)}
+    outputs |= {name: blank(DType.f32, 1024) for name in ("out_dense", "out_sparse")}
+    return handwritten(body, threads=64, **inputs, **outputs)
+
+
 CASES = {
     f"{make.__name__}-{dtype}": functools.partial(make, dtype)
     for make in (elementwise, accesses, collectives)
@@ -223,6 +278,8 @@ CASES = {
 }
 CASES.update({f"scatters-{dtype}": functools.partial(scatters, dtype) for dtype in DType})
 CASES.update({make.__name__: make for make in (last_block, waiting_block, random_block, shared_divisor_block)})
+for make, dtype in itertools.product((widening, tensor_cores), (DType.f16, DType.bf16)):
+    CASES[f"{make.__name__}-{dtype}"] = functools.partial(make, dtype)
 CLUSTERS = {DType.f32: 16, DType.f64: 8, DType.i16: 4, DType.u8: 2}
 CASES.update({f"cluster of {n}": functools.partial(cluster_exchange, dtype, n) for dtype, n in CLUSTERS.items()})
 

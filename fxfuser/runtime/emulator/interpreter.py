@@ -15,6 +15,7 @@ from fxfuser.runtime.buffers import extent
 from fxfuser.runtime.dtypes import DType
 from fxfuser.runtime.emulator.arithmetic import Array, numpy_type
 from fxfuser.runtime.emulator.machine import Machine, Table, Tile
+from fxfuser.runtime.emulator.matrices import MatrixMachine
 from fxfuser.runtime.emulator.memory import Clock, Memory
 from fxfuser.runtime.faults import Explainer, KernelFault, add_statement, unexplained
 from fxfuser.runtime.kernel import Kernel
@@ -75,7 +76,9 @@ class EmulatedKernel:
         batch = 1 if has_tables else max(1, _BATCH_THREADS // kernel.threads // kernel.cluster) * kernel.cluster
         with np.errstate(all="ignore"):
             for first in range(0, blocks, batch):
-                machine = Machine(clock, np.arange(first, min(first + batch, blocks)), kernel.dynamic_shared_bytes)
+                machine = MatrixMachine(
+                    clock, np.arange(first, min(first + batch, blocks)), kernel.dynamic_shared_bytes
+                )
                 primitives = {name: functools.partial(machine.run, name) for name in RULES}
                 self._body(machine, {**CONSTANTS, **primitives, **arguments})
         if traffic is not None:

@@ -55,7 +55,7 @@ def _describe(argument: Any) -> Any:
     return Number(DType.f64) if isinstance(argument, float) else argument
 
 
-def _array(operand: Operand, dtype: DType) -> Array:
+def as_array(operand: Operand, dtype: DType) -> Array:
     source = _describe(operand).dtype
     array = operand.array if isinstance(operand, Tile) else np.full((1, 1, 1, 1), operand, numpy_type(source))
     return convert(array, source, dtype)
@@ -63,7 +63,7 @@ def _array(operand: Operand, dtype: DType) -> Array:
 
 def _elementwise(name: str, *operands: Operand) -> Tile:
     dtype = common_dtype(*map(_describe, operands))
-    result = FUNCTIONS[name](*(_array(operand, dtype.wide) for operand in operands))
+    result = FUNCTIONS[name](*(as_array(operand, dtype.wide) for operand in operands))
     return Tile(DType.boolean, result) if name in COMPARISONS else Tile(dtype, convert(result, dtype.wide, dtype))
 
 
@@ -88,6 +88,7 @@ class Machine:
         self.clock, self._dynamic_shared_bytes = clock, dynamic_shared_bytes
         self.blocks = blocks
         self._batch_size, self._primitive = len(blocks), ""
+        self._dynamic_tables: list[tuple[Memory, range]] = []
         self._threads = np.arange(clock.threads, dtype=np.int32).reshape(1, -1, 1, 1)
 
     def run(self, name: str, *arguments: Any) -> Tile | Memory | None:
@@ -95,7 +96,7 @@ class Machine:
         if name in ELEMENTWISE:
             return _elementwise(name, *arguments)
         if name in DType.__members__:
-            return Tile(result.dtype, _array(arguments[0], result.dtype))
+            return Tile(result.dtype, as_array(arguments[0], result.dtype))
         self._primitive = name
         body = getattr(self, name)(result, *arguments)
         return Tile(result.dtype, body) if isinstance(result, TileType) else body
@@ -119,7 +120,7 @@ class Machine:
         return np.take_along_axis(np.concatenate(halves, axis=3), first + np.arange(result.lanes), axis=3)
 
     def where(self, result: TileType, condition: Tile, chosen: Operand, otherwise: Operand) -> Array:
-        return np.where(condition.array, _array(chosen, result.dtype), _array(otherwise, result.dtype))
+        return np.where(condition.array, as_array(chosen, result.dtype), as_array(otherwise, result.dtype))
 
     def bitcast(self, result: TileType, value: Tile, dtype: str) -> Array:
         return value.array.view(numpy_type(result.dtype))
@@ -130,7 +131,7 @@ class Machine:
         return Access(elements[live], threads[live]), live
 
     def _access(self, memory: Memory, index: Operand, width: int, mask: Operand) -> tuple[Access, Array]:
-        starts, live = _array(index, DType.i64), _array(mask, DType.boolean)
+        starts, live = as_array(index, DType.i64), as_array(mask, DType.boolean)
         access, spread_mask = self._select(starts + np.arange(width), live)
         memory.check_bounds(self._primitive, access)
         if width > 1:
@@ -150,12 +151,12 @@ class Machine:
         self, result: None, memory: Memory, index: Operand, value: Operand, width: int = 1, mask: Operand = True
     ) -> None:
         access, live = self._access(memory, index, width, mask)
-        memory.write(access, np.broadcast_to(_array(value, memory.type.dtype), live.shape)[live])
+        memory.write(access, np.broadcast_to(as_array(value, memory.type.dtype), live.shape)[live])
 
     def scatter(
         self, result: None, kind: str, memory: Memory, index: Operand, value: Tile, width: int = 1, mask: Operand = True
     ) -> None:
-        everywhere = Tile(DType.boolean, _array(mask, DType.boolean) & np.ones(value.array.shape, np.bool_))
+        everywhere = Tile(DType.boolean, as_array(mask, DType.boolean) & np.ones(value.array.shape, np.bool_))
         access, live = self._access(memory, index, width, everywhere)
         memory.scatter(kind, access, np.broadcast_to(value.array, live.shape)[live])
 
@@ -166,16 +167,16 @@ class Machine:
         if first >= table.type.length:
             raise out_of_bounds("entry", table.name, first, table.type.length, thread_name(self.blocks[0], 0))
         found = table.entries[first]
-        return found if isinstance(found, Memory) else _array(found, result.dtype)
+        return found if isinstance(found, Memory) else as_array(found, result.dtype)
 
     def random_bits(self, result: TileType, seed: Tile, stream: int, index: Operand, width: int = 1) -> Array:
-        starts = _array(index, DType.i64)
+        starts = as_array(index, DType.i64)
         if (starts % min(width, 4)).any():
             raise KernelFault(f"misaligned draw of {width} random words")
         return philox(seed.array, stream, starts + np.arange(width))
 
     def check_index(self, result: TileType, index: Tile, size: int, mask: Operand = True) -> Array:
-        values, live = np.broadcast_arrays(index.array, _array(mask, DType.boolean))
+        values, live = np.broadcast_arrays(index.array, as_array(mask, DType.boolean))
         if (outside := live & ((values < 0) | (values >= size))).any():
             culprits, _ = self._select(values, outside)
             raise bad_index(culprits.elements[0], size, self.clock.describe(culprits.threads[0]))
@@ -185,7 +186,14 @@ class Machine:
         if first_byte is not None and first_byte + count * result.dtype.itemsize > self._dynamic_shared_bytes:
             raise KernelFault(f"the launch has only {self._dynamic_shared_bytes} bytes of dynamic shared memory")
         data = np.zeros(self._batch_size * count, numpy_type(result.dtype))
-        return Memory("shared", result, data, count, self.clock)
+        table = Memory("shared", result, data, count, self.clock)
+        if first_byte is not None:
+            taken = range(first_byte, first_byte + count * result.dtype.itemsize)
+            for earlier, held in self._dynamic_tables:
+                if held.start < taken.stop and taken.start < held.stop:
+                    earlier.give_way(self.blocks)
+            self._dynamic_tables.append((table, taken))
+        return table
 
     def barrier(self, result: None) -> None:
         self.clock.barrier(self.blocks)
@@ -197,7 +205,7 @@ class Machine:
         self.clock.cluster_barrier(self.blocks)
 
     def send(self, result: None, table: Memory, peer: Tile, index: Operand, value: Tile, mask: Tile) -> None:
-        access, live = self._access(table, index, 1, mask)
+        access, live = self._access(table, index, value.type.lanes, mask)
         peers, values = (np.broadcast_to(tile.array, live.shape)[live] for tile in (peer, value))
         table.write(replace(access, owners=self.clock.peers(access.threads, peers)), values)
 

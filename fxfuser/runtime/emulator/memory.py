@@ -13,6 +13,8 @@ from fxfuser.runtime.faults import KernelFault, bad_access, out_of_bounds, threa
 from fxfuser.runtime.primitives import PointerType
 
 _NOBODY, _ANYBODY = -1, -2
+_IN_FLIGHT = np.iinfo(np.int32).max
+"""The time of a copy's write, until it has been waited for."""
 _COMBINERS = {"sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum}
 
 
@@ -41,6 +43,9 @@ class Clock:
     def barrier(self, blocks: Array) -> None:
         self._barrier[blocks] = self._tick()
         self._fence_before_barrier[blocks] = self._fence[blocks]
+
+    def last_barrier(self, blocks: Array) -> Array:
+        return self._barrier[blocks]
 
     def meet_cluster(self, blocks: Array) -> None:
         if (np.unique(blocks // self.cluster, return_counts=True)[1] != self.cluster).any():
@@ -140,6 +145,7 @@ class Memory:
         return access.elements
 
     def _check_order(self, verb: str, access: Access, other: Array, when: Array, other_verb: str) -> None:
+        self._refuse(f"race: {verb} of", when == _IN_FLIGHT, access, " comes before the wait for its copy")
         racing = ~self.clock.ordered(other, when, access.threads)
         if racing.any():
             rival = self.clock.describe(other[np.argmax(racing)])
@@ -174,6 +180,24 @@ class Memory:
         # Where two threads store one element in this very access, only one is now on record.
         self._check_order("store", access, self._writer[places], self._written_at[places], "store")
         self.data[places] = values
+
+    def give_way(self, blocks: Array) -> None:
+        """These blocks declare another table over this one's bytes. All that they did here must be complete."""
+        owners = np.repeat(blocks, self.extent)
+        access = Access(np.tile(np.arange(self.extent), len(blocks)), owners * self.clock.threads)
+        places = self._locate("reuse", access)
+        busy = np.maximum(self._written_at[places], self._read_at[places]) > self.clock.last_barrier(owners)
+        self._refuse("race: reuse of", busy, access, " has no barrier after its last use")
+        self._writer[places] = _NOBODY
+
+    def start_copy(self, access: Access, values: Array) -> Array:
+        """Gives the places, which nobody may touch until `finish_copy`."""
+        self.write(access, values)
+        self._written_at[places := self._locate("store", access)] = _IN_FLIGHT
+        return places
+
+    def finish_copy(self, places: Array) -> None:
+        self._written_at[places] = self.clock.now
 
     def scatter(self, kind: str, access: Access, values: Array) -> None:
         """Scatters may meet one another. A plain access before or after one is a race, whichever thread makes it."""

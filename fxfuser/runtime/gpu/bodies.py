@@ -15,6 +15,7 @@ from fxfuser.runtime.primitives import (
     COMBINERS,
     COMPARISONS,
     ELEMENTWISE,
+    LINE_BYTES,
     PHILOX,
     VECTOR_BYTES,
     WARP,
@@ -310,7 +311,7 @@ class Bodies(Assembler):
         if first_byte is not None:
             module, name = self.builder.module, "fxfuser_dynamic_shared"
             if name not in module.globals:
-                ir.GlobalVariable(module, ir.ArrayType(ir.IntType(8), 0), name, _SHARED_SPACE).align = VECTOR_BYTES
+                ir.GlobalVariable(module, ir.ArrayType(ir.IntType(8), 0), name, _SHARED_SPACE).align = LINE_BYTES
             start = self.builder.ptrtoint(module.globals[name], I64)
             return Address(result, self.builder.add(start, I64(first_byte.literal)))
         contents = ir.ArrayType(ir.IntType(8), count.literal * result.dtype.itemsize)(ir.Undefined)
@@ -328,13 +329,16 @@ class Bodies(Assembler):
     def send(
         self, result: None, table: Address, peer: Registers, index: Registers, value: Registers, mask: Registers
     ) -> None:
-        (access,) = self._accesses(table, value.type, index, None, mask)
-        # A masked-off thread may name a block that does not exist.
-        rank = self.builder.select(access.enabled, peer.values[0], I32(0))
-        (remote,) = self.ptx("mapa.shared::cluster.u32 $0, $1, $2;", [I32], self.resize(access.address, I32), rank)
-        words = self.pack(value.values, value.type.dtype)
-        instruction = f"st.shared::cluster.{_WORDS[value.type.dtype.itemsize]} [$0], {_operands(1, len(words))};"
-        self._predicated(instruction, 0, access.enabled, remote, *words)
+        dtype, width = value.type.dtype, Scalar(TileType(DType.i64), [], value.type.lanes)
+        for access in self._accesses(table, value.type, index, width, mask):
+            # A masked-off thread may name a block that does not exist.
+            rank = self.builder.select(access.enabled, peer.values[0], I32(0))
+            (remote,) = self.ptx("mapa.shared::cluster.u32 $0, $1, $2;", [I32], self.resize(access.address, I32), rank)
+            words = self.pack(value.values[access.position : access.position + access.count], dtype)
+            instruction = (
+                f"st.shared::cluster.{_WORDS[access.count * dtype.itemsize]} [$0], {_operands(1, len(words))};"
+            )
+            self._predicated(instruction, 0, access.enabled, remote, *words)
 
     def block_any(self, result: TileType, condition: Registers) -> Registers:
         votes = self.call("llvm.nvvm.barrier0.or", I32, self.builder.zext(condition.values[0], I32))

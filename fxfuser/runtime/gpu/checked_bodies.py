@@ -1,5 +1,6 @@
 """The GPU bodies under `check_bounds`. Every access passes through `_accesses`, so that is where it is checked."""
 
+import functools
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -7,14 +8,15 @@ from typing import Any
 from llvmlite import ir
 
 from fxfuser.runtime.dtypes import DType
-from fxfuser.runtime.gpu.bodies import Access, Address, Bodies, Scalar
-from fxfuser.runtime.gpu.fault_record import ALARM_ADDRESS, FIRST_EXTENT, Problem, Record, first_slots
+from fxfuser.runtime.gpu.bodies import Access, Address, Scalar
+from fxfuser.runtime.gpu.fault_record import ALARM_ADDRESS, FIRST_EXTENT, SHARED_SLOT, Problem, Record, first_slots
+from fxfuser.runtime.gpu.matrix_bodies import MatrixBodies
 from fxfuser.runtime.gpu.registers import BIT, I32, I64, Registers
 from fxfuser.runtime.kernel import Kernel
 from fxfuser.runtime.primitives import PointerType, TableType, TileType
 
 
-class CheckedBodies(Bodies):
+class CheckedBodies(MatrixBodies):
     """The bodies of the call at `line` and `column` of `kernel`, whose last argument is `checks`."""
 
     def __init__(self, builder: ir.IRBuilder, kernel: Kernel, checks: ir.Value, line: int, column: int) -> None:
@@ -86,7 +88,8 @@ class CheckedBodies(Bodies):
             allowed.append(replace(access, enabled=builder.and_(is_live, builder.not_(is_bad))))
         is_skewed = builder.icmp_unsigned("!=", wanted_alignment, I64(0))
         problem = builder.select(is_skewed, I64(int(Problem.MISALIGNED)), I64(int(Problem.OUTSIDE)))
-        self._report(is_faulty, problem, pointer.tag, culprit, builder.select(is_skewed, wanted_alignment, extent))
+        slot = I64(SHARED_SLOT) if pointer.type.shared else pointer.tag
+        self._report(is_faulty, problem, slot, culprit, builder.select(is_skewed, wanted_alignment, extent))
         return iter(allowed)
 
     def _writes(self, pointer: Address, *place: Any) -> Iterator[Access]:
@@ -121,7 +124,7 @@ class CheckedBodies(Bodies):
     ) -> None:
         rank, blocks = self.convert(peer, DType.i64).values[0], I64(self._kernel.cluster)
         exists = self.builder.icmp_unsigned("<", rank, blocks)
-        is_faulty = self.builder.and_(mask.values[0], self.builder.not_(exists))
+        is_faulty = self.builder.and_(functools.reduce(self.builder.or_, mask.values), self.builder.not_(exists))
         self._report(is_faulty, I64(int(Problem.NO_SUCH_BLOCK)), I64(0), rank, blocks)
         super().send(result, table, peer, index, value, mask.map(DType.boolean, lambda v: self.builder.and_(v, exists)))
 

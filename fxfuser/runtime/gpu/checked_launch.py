@@ -14,7 +14,7 @@ from cuda.bindings import driver
 
 from fxfuser.runtime import buffers, faults
 from fxfuser.runtime.gpu.driver import InContext, LoadedKernel, new_stream, result_of
-from fxfuser.runtime.gpu.fault_record import FIRST_EXTENT, Problem, Record, first_slots
+from fxfuser.runtime.gpu.fault_record import FIRST_EXTENT, SHARED_SLOT, Problem, Record, first_slots
 from fxfuser.runtime.kernel import MOST_PARAMETER_BYTES, Kernel
 from fxfuser.runtime.primitives import TableType
 from fxfuser.torch_internals import current_stream_handle
@@ -125,7 +125,8 @@ def _error(kernel: Kernel, fault: Record) -> Exception:
     calls = (node for node in ast.walk(ast.parse(kernel.source)) if isinstance(node, ast.Call))
     call = next(node for node in calls if (node.lineno, node.col_offset) == (fault.line, fault.column))
     primitive, thread = ast.unparse(call.func), faults.thread_name(fault.block, fault.thread)
-    tensor = _tensor_name(kernel, ast.unparse(call.args[primitive == "scatter"]), fault.slot)
+    pointer = call.args[{"scatter": 1, "copy_async": 2 * (fault.slot != SHARED_SLOT)}.get(primitive, 0)]
+    tensor = _tensor_name(kernel, ast.unparse(pointer), fault.slot)
     error: Exception
     if fault.problem == Problem.BAD_INDEX:
         error = faults.bad_index(fault.element, fault.limit, thread)

@@ -36,6 +36,7 @@ class Record(NamedTuple):
 
 ALARM_ADDRESS = len(Record._fields)
 FIRST_EXTENT = ALARM_ADDRESS + 1
+SHARED_SLOT = -1
 
 
 def first_slots(kernel: Kernel) -> list[int]:

@@ -17,6 +17,7 @@ from fxfuser.runtime.dtypes import DType
 from fxfuser.runtime.gpu.bodies import KERNEL_NAME, Address, Bodies, Scalar
 from fxfuser.runtime.gpu.checked_bodies import CheckedBodies
 from fxfuser.runtime.gpu.fault_record import first_slots
+from fxfuser.runtime.gpu.matrix_bodies import MatrixBodies
 from fxfuser.runtime.gpu.registers import I64, Registers, llvm_type
 from fxfuser.runtime.kernel import Kernel
 from fxfuser.runtime.primitives import (
@@ -141,7 +142,7 @@ def _define_intrinsic(name: str, function: Callable[..., Any]) -> None:
     def lower(context: Any, builder: ir.IRBuilder, signature: Any, values: Sequence[ir.Value]) -> ir.Value:
         if is_numbas(signature.args):
             return context.get_function(OPERATORS[name], signature)(builder, values)
-        return _emit(context, Bodies(builder), name, signature.return_type, signature.args, values)
+        return _emit(context, MatrixBodies(builder), name, signature.return_type, signature.args, values)
 
     infer_global(function, types.Function(Template))
     lower_builtin(function, types.VarArg(types.Any))(lower)

@@ -13,7 +13,7 @@ _CYCLES_TO_ENQUEUE = 300_000
 
 def median_times(runs: Sequence[Callable[[], object]], reset: Callable[[], None], device: torch.device) -> list[float]:
     """They take turns, each after `reset` and with nothing of its own in the L2 cache."""
-    flush = torch.empty(2 * torch.cuda.get_device_properties(device).L2_cache_size, dtype=torch.uint8, device=device)
+    flush = torch.empty(torch.cuda.get_device_properties(device).L2_cache_size // 2, dtype=torch.int32, device=device)
     events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in runs]
     rounds = []
     with torch.cuda.device(device):
@@ -21,7 +21,7 @@ def median_times(runs: Sequence[Callable[[], object]], reset: Callable[[], None]
             keep_gpu_busy(_CYCLES_TO_ENQUEUE * len(runs))  # Or the times would include waiting for the host.
             for run, (start, end) in zip(runs, events, strict=True):
                 reset()
-                flush.zero_()
+                flush.max()  # Writing would leave lines that the run must first write back.
                 start.record()
                 run()
                 end.record()
