@@ -20,8 +20,8 @@ from fxfuser.rewrites.duplicates import merge_duplicates
 from fxfuser.rewrites.masks import mask_relus_by_their_operands
 from fxfuser.rewrites.matmuls import pad_matmuls
 from fxfuser.rewrites.seeds import share_seeds
-from fxfuser.rewrites.sparse import recompute_dense_weights
 from fxfuser.rewrites.views import see_through_detaches
+from fxfuser.rewrites.weights import recompute_dense_weights
 from fxfuser.rewrites.write_backs import mark_arguments_of_tiles
 from fxfuser.runtime.gpu import workers
 from fxfuser.runtime.notices import FallbackWarning, warn_once

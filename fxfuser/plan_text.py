@@ -76,7 +76,7 @@ class _Printer:
         return "\n".join([f"{self.graph.compiled.role} graph", *inputs, *body])
 
     def line(self, node: Node, partition: Partition) -> str:
-        operands = ", ".join(map(self.name, node.inputs))
+        operands = ", ".join(map(self.name, node.arguments))
         regions = dict(partition.group.stores).get(node) if partition.group else None
         notes = ["cloned"] * (self.copies[node] > 1)
         if regions:

@@ -3,16 +3,18 @@
 import os
 import textwrap
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from fxfuser.collectives import op_of
 from fxfuser.compiler import CompiledGraph
 from fxfuser.lowering.kernel import LoweredKernel
+from fxfuser.lowering.matmul_variants import MatmulVariants
 from fxfuser.partition.cuts import find_cuts
 from fxfuser.partition.graph import Kind, Node
 from fxfuser.partition.plan import Partition, Plan
+from fxfuser.runtime.kernel import LIBRARY, Choice, Variant
 from fxfuser.sizes import Size
 
 _OPS_WIDTH = 72
@@ -27,6 +29,17 @@ class KernelReport:
 
 
 @dataclass(frozen=True)
+class CandidateReport:
+    """One way to run a matmul with a quantized or sparse weight."""
+
+    name: str
+    is_chosen: bool
+    microseconds: float | None = None
+    """None unless it was timed."""
+    refusal: str | None = None
+
+
+@dataclass(frozen=True)
 class PartitionReport:
     kind: str
     """`"meta"`, `"kernel"` or `"aten"`."""
@@ -37,6 +50,9 @@ class PartitionReport:
     reasons: list[str] = field(default_factory=list)
     """Why it is not fused with the partitions before it."""
     lowered: LoweredKernel | None = field(default=None, repr=False, compare=False)
+    candidates: list[CandidateReport] = field(default_factory=list)
+    library_kernels: list[KernelReport] = field(default_factory=list)
+    """On a matmul's library route, those that run before and after cuBLAS."""
 
 
 @dataclass(frozen=True)
@@ -74,7 +90,7 @@ class Report:
         described = {graph: describe(graph) for graph in dict.fromkeys(order)}
         self._graphs = [described[graph] for graph in order]
         self.partitions = [partition for graph in self._graphs for partition in graph.partitions]
-        self.kernels = [partition.kernel for partition in self.partitions if partition.kernel]
+        self.kernels = [kernel for partition in self.partitions for kernel in _kernels(partition)]
         self.fallbacks = [op for partition in self.partitions for op in partition.fallbacks]
         self.collectives = [collective for graph in self._graphs for collective in graph.collectives]
         self.shards = [shard for graph in self._graphs for shard in graph.shards]
@@ -104,6 +120,10 @@ class Report:
         from fxfuser.viewer import render_page
 
         Path(path).write_text(render_page(self._graphs, self.summary()), encoding="utf-8")
+
+
+def _kernels(partition: PartitionReport) -> list[KernelReport]:
+    return [partition.kernel] if partition.kernel else partition.library_kernels
 
 
 def op_name(node: Node) -> str:
@@ -173,11 +193,52 @@ def _partition(graph: CompiledGraph, partition: Partition) -> PartitionReport:
             else "a tensor is empty in this call, or has its strides in another order"
         )
         return PartitionReport("aten", partition.ops, None, left, [reason])
-    lowered = replace(lowered, variant=launcher.tuned_variant or lowered.variant)
-    kernel = KernelReport(
-        lowered.kernel.name, lowered.kernel.source, sum(lowered.reads.values()), sum(lowered.writes.values())
+    choice, candidates = launcher.tuned_variant or lowered.variant, []
+    if isinstance(variants, MatmulVariants):
+        choice = launcher.tuned_variant or variants.choose(lowered.values) or choice
+        outcomes = launcher.contest.outcomes if launcher.contest else {}
+        candidates = _candidates(variants.verdicts(lowered.values), choice, outcomes)
+        if choice is LIBRARY:
+            kernels = [*map(_kernel, variants.library_kernels(lowered.values))]
+            why = "no kernel was faster" if outcomes else "it has too many rows for our kernels to win"
+            reason = f"kernels of ours make its weight and finish its result, and cuBLAS multiplies: {why}"
+            left = [op_name(variants.matmul)]
+            return PartitionReport("aten", partition.ops, None, left, [reason], None, candidates, kernels)
+    assert isinstance(choice, Variant)
+    lowered = replace(lowered, variant=choice)
+    return PartitionReport("kernel", partition.ops, _kernel(lowered), lowered=lowered, candidates=candidates)
+
+
+def _kernel(lowered: LoweredKernel) -> KernelReport:
+    kernel = lowered.kernel
+    return KernelReport(kernel.name, kernel.source, sum(lowered.reads.values()), sum(lowered.writes.values()))
+
+
+def _candidates(
+    refusals: Mapping[str, str | None], chosen: Choice, outcomes: Mapping[Choice, float | str]
+) -> list[CandidateReport]:
+    """The fastest first, and the refused last."""
+    verdicts = {chosen.label: None, **refusals, **{choice.label: outcome for choice, outcome in outcomes.items()}}
+    reports = (
+        CandidateReport(name, name == chosen.label, *((1000 * v, None) if isinstance(v, float) else (None, v)))
+        for name, v in verdicts.items()
+        if v is not None or not outcomes
     )
-    return PartitionReport("kernel", partition.ops, kernel, lowered=lowered)
+    return sorted(reports, key=lambda report: (report.refusal is not None, report.microseconds or 0))
+
+
+def candidate_lines(partition: PartitionReport) -> list[str]:
+    """Every candidate once they have been timed. Until then, the one that the rule picks."""
+    candidates = partition.candidates
+    if not any(candidate.microseconds for candidate in candidates):
+        usable = sum(candidate.refusal is None for candidate in candidates)
+        return [f"by rule, of {usable} candidates: {c.name}" for c in candidates if c.is_chosen and usable > 1]
+    return [
+        f"refused: {c.name}: {c.refusal}"
+        if c.refusal
+        else f"{c.microseconds:.1f} µs: {c.name}{' (chosen)' * c.is_chosen}"
+        for c in candidates
+    ]
 
 
 def _table(graph: GraphReport) -> str:
@@ -185,11 +246,12 @@ def _table(graph: GraphReport) -> str:
     lines = [f"{'#':>4}  {'kind':<6}  {'read':>10}  {'written':>10}  ops"]
     indent = " " * (len(lines[0]) - len("ops"))
     for number, partition in enumerate(graph.partitions):
-        kernel = partition.kernel
-        read, written = map(byte_count, (kernel.bytes_read, kernel.bytes_written)) if kernel else ("", "")
+        traffic = zip(*((kernel.bytes_read, kernel.bytes_written) for kernel in _kernels(partition)), strict=True)
+        read, written = [byte_count(sum(counts)) for counts in traffic] or ("", "")
         ops = textwrap.wrap(", ".join(op + "*" * (copies[op] > 1) for op in partition.ops), _OPS_WIDTH)
         lines.append(f"{number:>4}  {partition.kind:<6}  {read:>10}  {written:>10}  {ops[0]}")
-        lines += [indent + line for line in (*ops[1:], *(f"- {reason}" for reason in partition.reasons))]
+        notes = (f"- {note}" for note in (*partition.reasons, *candidate_lines(partition)))
+        lines += [indent + line for line in (*ops[1:], *notes)]
     if copies and max(copies.values()) > 1:
         lines.append("      * cloned: in more than one partition")
     return "\n".join([*lines, *_shard_table(graph.shards)])

@@ -3,6 +3,8 @@ import tempfile
 import pytest
 import torch
 
+from fxfuser.runtime import notices, tuning
+
 
 @pytest.fixture(autouse=True)
 def fresh_and_strict(monkeypatch, tmp_path_factory):
@@ -23,6 +25,37 @@ def fresh_and_strict(monkeypatch, tmp_path_factory):
 def device(request):
     """The emulator, and the GPU where there is one."""
     return request.param
+
+
+@pytest.fixture
+def contests(device, monkeypatch, tmp_path):
+    """How many candidates each contest timed. They are timed in earnest on a GPU, but the last always wins."""
+    contests = []
+
+    class Rigged(tuning.Gpu):
+        def __init__(self, device):
+            self.is_real = device.type == "cuda"
+            if self.is_real:
+                super().__init__(device)
+            else:
+                self.name, self.capability, self.is_capturing, self.compile = "stand-in", (9, 0), bool, len
+
+        def times(self, runs, reset):
+            if self.is_real:
+                assert all(0 < time < 50 for time in super().times(runs, reset))
+            for run in runs * 2:
+                reset()
+                run()
+            contests.append(len(runs))
+            return [1 / (k + 1) for k in range(len(runs))]
+
+    monkeypatch.setenv("FXFUSER_MODE", "max-autotune-no-cudagraphs")
+    monkeypatch.setenv("FXFUSER_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(tuning, "gpu_of", Rigged)
+    monkeypatch.setattr(tuning, "_winners", {})
+    monkeypatch.setattr(tuning, "_candidates", {})
+    notices.warn_once.cache_clear()
+    return contests
 
 
 def pytest_collection_modifyitems(items):

@@ -13,9 +13,11 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-KERNELS = "^(pointwise|transpose|row|column|full|foreach)_"
+KERNELS = "^(pointwise|transpose|row|column|full|foreach|matmul)_"
 TESTS = [
     *(f"test/lowering/test_{name}.py" for name in ("schedules", "long_rows", "tiles", "launch_shapes", "scatters")),
+    "test/lowering/test_matmuls.py::test_any_sizes",
+    "test/lowering/test_matmuls.py::test_split_k_gives_the_same_bits_every_time",
     "test/test_training.py::test_an_optimizer_step_takes_a_launch_or_two",
     "test/test_training.py::test_foreach_results_that_are_returned_or_used",
 ]

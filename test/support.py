@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves
 from fxfuser.backend import compile_module
 from fxfuser.compiler import plan_graph
 from fxfuser.decompositions import decompositions
-from fxfuser.lowering import variants
+from fxfuser.lowering import matmul_variants, variants
 from fxfuser.lowering.kernel import lower_kernel
 from fxfuser.options import Options, read_options
 from fxfuser.report import Report
@@ -209,7 +209,8 @@ def plant(monkeypatch, old, new):
         kernel = replace(lowered.kernel, source=re.sub(old, new, lowered.kernel.source, count=1))
         return replace(lowered, variant=replace(lowered.variant, kernel=kernel))
 
-    monkeypatch.setattr(variants, "lower_kernel", lower_kernel)
+    for module in (variants, matmul_variants):
+        monkeypatch.setattr(module, "lower_kernel", lower_kernel)
 
 
 def run_reproducer(message, edit=str):

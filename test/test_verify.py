@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 
 import fxfuser
-from fxfuser.lowering import program
 from fxfuser.lowering.ops import OPS
+from fxfuser.lowering.steps import call_of
 from fxfuser.partition.graph import Kind, Node
 from fxfuser.runtime import diagnosis, notices, reproducer, verifying
 
@@ -195,7 +195,7 @@ def test_every_op_of_the_table_can_be_written_in_a_script():
     script = reproducer._Script(reproducer.Reproducer(types.SimpleNamespace(args=()), None, {}, (), (), False))
     exec(reproducer._IMPORTS, names := {})
     for op in OPS:
-        function = program._call(Node("op", 0, Kind.COMPUTE, op)).function
+        function = call_of(Node("op", 0, Kind.COMPUTE, op)).function
         assert repr(eval(script._text(function), names)) == repr(function)
 
 

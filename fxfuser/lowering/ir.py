@@ -162,6 +162,13 @@ class RandomBits(Indexed):
         self.seed, self.stream = seed, stream
 
 
+class Product(Indexed):
+    """The element at `index` of the product that its kernel's tensor cores make, before any rounding."""
+
+    def __init__(self, index: Index) -> None:
+        super().__init__(DType.f32, (), index)
+
+
 class Scattered(Indexed):
     """`value` on its way to `index`, where other threads may write too."""
 

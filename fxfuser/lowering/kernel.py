@@ -71,7 +71,7 @@ def lower_kernel(group: Group, sizes: SizeClass | None = None, choices: Choices 
             writer.declare(buffer, f"{prefix}{number}", dtype_of(buffer), buffer in written, members)
     # Declared in the order of the ops, which is the same in every variant.
     used = {value.source for section in sections for value in section.values if isinstance(value, ir.Argument)}
-    arguments = (argument for op in group.ops for argument in (*op.args, *op.kwargs.values()))
+    arguments = (argument for op in group.with_inlined for argument in (*op.args, *op.kwargs.values()))
     for argument in (a for a in arguments if isinstance(a, HostNumber) and a in used):
         writer.number(argument)
     widen = "{}" if writer.index_dtype is DType.u32 else "u64({})"

@@ -1,37 +1,26 @@
 """Lowers a plan to a program: a launch for each kernel partition, and calls for the rest."""
 
-import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
-from torch.fx.node import map_aggregate
 
-from fxfuser.lowering.ops.table import Result
-from fxfuser.lowering.provenance import provenance
-from fxfuser.lowering.variants import Variants, sizes_of
+from fxfuser.lowering.launches import launch_of
+from fxfuser.lowering.steps import BINDINGS_WITH_OUT, allocation, call_of, filling_call, refs_of
+from fxfuser.lowering.variants import Variants
 from fxfuser.partition.donors import find_donors
-from fxfuser.partition.graph import Group, HostNumber, Kind, Node, in_program_order
-from fxfuser.partition.layout import Layout, TensorType
+from fxfuser.partition.graph import Group, Kind, Node
+from fxfuser.partition.layout import TensorType
 from fxfuser.partition.plan import Partition, Plan
 from fxfuser.runtime import buffers
 from fxfuser.runtime.overlap import overlap_check, refuse_offsets, refuse_strides
-from fxfuser.runtime.program import Allocate, Call, Launch, Program, Ref, Step, Stored, View, without_unused
+from fxfuser.runtime.program import Call, Launch, Program, Ref, Step, View, without_unused
 from fxfuser.runtime.recycling import with_recycled_buffers
 from fxfuser.sizes import Symbol, free_symbols, static
 from fxfuser.torch_internals import is_builtin
 
 aten = torch.ops.aten
-
-# torch's own bindings take half the time of `torch.ops` to read their arguments.
-_BINDINGS: dict[Any, Callable[..., Any]] = {aten.convolution.default: torch.convolution}
-_BINDINGS_WITH_OUT: dict[Any, Callable[..., Any]] = {
-    aten.mm.default: torch.mm,
-    aten.addmm.default: torch.addmm,
-    aten.bmm.default: torch.bmm,
-    aten.baddbmm.default: torch.baddbmm,
-}
 
 
 @dataclass(frozen=True)
@@ -45,36 +34,6 @@ class LoweredPlan:
 def lower_plan(plan: Plan, is_guarded: bool = True) -> LoweredPlan:
     """`is_guarded`: whether Dynamo checks the arguments' strides before each call."""
     return _Lowering(plan).run(is_guarded)
-
-
-def _references(value: Any) -> Any:
-    def reference(item: Any) -> Any:
-        item = item.node if isinstance(item, HostNumber) else item
-        return Ref(item.name) if isinstance(item, Node) else item
-
-    return map_aggregate(value, reference)
-
-
-def _call(node: Node) -> Call:
-    is_mapped = node.kind is not Kind.META and node.type is not None and node.type.batch is not None
-    function = buffers.for_each(node.target) if is_mapped else _BINDINGS.get(node.target, node.target)
-    if isinstance(function, Result):
-        function = functools.partial(buffers.one_result, function.op, function.position)
-    return Call(node.name, function, _references(node.args), _references(node.kwargs))
-
-
-def _allocation(name: str, type: TensorType) -> Call | Allocate:
-    sizes, strides, _ = type.layout
-    if type.batch:
-        layouts: Any = tuple(member[:2] for member in type.batch)
-        return Call(name, functools.partial(buffers.allocate_each, layouts), (type.dtype, type.device))
-    if not type.storage_offset:
-        return Allocate(name, sizes, strides, type.dtype, type.device)
-    return Call(name, buffers.allocate, (sizes, strides, type.storage_offset, type.dtype, type.device))
-
-
-def _raise(error: Exception, *arguments: Any) -> NoReturn:
-    raise error
 
 
 class _Lowering:
@@ -128,12 +87,12 @@ class _Lowering:
                 elif self._can_fill_a_buffer(node):
                     self._fill_a_buffer(node)
                 else:
-                    self.steps.append(_call(node))
+                    self.steps.append(call_of(node))
                     self._define_symbols(node)
                     self._check_types([node])
         constants = {node.name: node.target for node in inputs if node.target is not None}
         arguments = tuple(node.name for node in graph.arguments)
-        program = Program(arguments, constants, tuple(self.steps), _references(graph.outputs))
+        program = Program(arguments, constants, tuple(self.steps), refs_of(graph.outputs))
         return LoweredPlan(with_recycled_buffers(without_unused(program)), self.launches, self.check_arguments)
 
     def _has_known_sizes(self, node: Node) -> bool:
@@ -146,17 +105,15 @@ class _Lowering:
         is_plain = is_settled and self._has_known_sizes(node) and node.tensor.dtype == base.tensor.dtype
         if is_plain and node not in self.true_views:
             return View(node.name, Ref(base.name), *node.layout)
-        return replace(_call(node), is_optional=True)
+        return replace(call_of(node), is_optional=True)
 
     def _can_fill_a_buffer(self, node: Node) -> bool:
-        is_dense = node.target in _BINDINGS_WITH_OUT and all(tensor.type for tensor in node.inputs)
+        is_dense = node.target in BINDINGS_WITH_OUT and all(tensor.type for tensor in node.inputs)
         return is_dense and node not in self.updated and self._has_known_sizes(node)
 
     def _fill_a_buffer(self, node: Node) -> None:
         """The result then has its traced layout without a check, and its memory can be recycled."""
-        kwargs = {**_references(node.kwargs), "out": Ref(node.name)}
-        call = Call(node.name, _BINDINGS_WITH_OUT[node.target], _references(node.args), kwargs, only_fills=True)
-        self.steps += [_allocation(node.name, node.tensor), call]
+        self.steps += [allocation(node.name, node.tensor), filling_call(node)]
         self._define_symbols(node)
         self.known_layouts.add(node)
 
@@ -172,7 +129,7 @@ class _Lowering:
 
         facts = tuple((size(node.tensor), node in self.updated, storage) for node, storage in storages.items())
         check, positions = overlap_check(facts), [k for k, n in enumerate(self.plan.graph.arguments) if n in storages]
-        self.steps.append(Call("no overlap", check, (_references(list(storages)),)))
+        self.steps.append(Call("no overlap", check, (refs_of(list(storages)),)))
         self.check_arguments = lambda arguments: check([arguments[k] for k in positions])
 
     def _check_offsets(self, ops: Iterable[Node]) -> None:
@@ -180,7 +137,7 @@ class _Lowering:
         bases = (op.args[0].storage for op in ops if op.target is aten.as_strided_scatter.default)
         if arguments := [base for base in dict.fromkeys(bases) if base.kind is Kind.INPUT]:
             offsets = tuple(base.tensor.storage_offset for base in arguments)
-            self.steps.append(Call("same offsets", refuse_offsets, (_references(arguments), offsets)))
+            self.steps.append(Call("same offsets", refuse_offsets, (refs_of(arguments), offsets)))
 
     def _check_strides(self, arguments: Sequence[Node]) -> None:
         """A copy will not do for an argument that is updated."""
@@ -204,62 +161,9 @@ class _Lowering:
 
     def _buffer_for(self, op: Node) -> Step:
         donor = self.donors.get(op)
-        return View(op.name, Ref(donor.name), *op.layout) if donor else _allocation(op.name, op.tensor)
+        return View(op.name, Ref(donor.name), *op.layout) if donor else allocation(op.name, op.tensor)
 
     def _launch(self, partition: Partition, group: Group) -> None:
-        device, fresh = group.ops[0].tensor.device, [op for op, _ in group.stores if not op.updates_in_place]
-        self.steps += [self._buffer_for(op) for op in fresh]
-        variants: Variants | None = None
-        try:
-            variants = Variants(group)
-            choose = variants.choose
-        except Exception as error:
-            choose = functools.partial(_raise, error)
-        outside = [need for op in group.ops for need in (*op.needs, *op.numbers) if need not in group.ops]
-        loose = [node for node in (*outside, *fresh) if node.kind is not Kind.COMPUTE or node.tensor.storage_offset]
-        tensors = _references(variants.general.buffers if variants else ())
-        numbers = _references(variants.general.numbers if variants else ())
-        symbols = tuple(free_symbols(*sizes_of(group)))
-        taken = (*tensors, *numbers, *map(Ref, symbols))
-        args = (*taken, *(ref for ref in dict.fromkeys(_references([*outside, *fresh])) if ref not in taken))
-        launch = Launch(
-            variants.general.kernel.name if variants else "fallback",
-            choose,
-            device,
-            tuple(tensors),
-            tuple(numbers),
-            symbols,
-            args,
-            frozenset(_references(loose)),
-            _in_pytorch(group, args, fresh),
-            lambda values: variants.candidates(values) if variants else [],
-            tuple(stored for store in group.stores for stored in _stored(*store)),
-            functools.partial(provenance, group, variants.general.buffers if variants else ()),
-        )
+        self.steps += [self._buffer_for(op) for op, _ in group.stores if not op.updates_in_place]
+        self.launches[partition] = launch, _ = launch_of(group)
         self.steps.append(launch)
-        self.launches[partition] = launch, variants
-
-
-def _stored(op: Node, regions: Sequence[Layout]) -> list[Stored]:
-    if op.updates_in_place and op.parent:
-        return [Stored(op.name, Ref(op.parent.base.name), None)]
-    is_whole = op.tensor.batch or tuple(regions) == (op.footprint,)
-    return [Stored(op.name, Ref(op.name), region) for region in ([None] if is_whole else regions)]
-
-
-def _in_pytorch(group: Group, args: tuple[Ref, ...], fresh: list[Node]) -> Program:
-    """The group's ops as ATen calls, which fill the buffers that its kernel would."""
-    views = {view for op in group.ops for tensor in op.inputs for view in tensor.view_chain()}
-    steps: list[Step] = []
-    for node in in_program_order([*group.ops, *views]):
-        call = _call(node)
-        shapes = {k: arg for k, arg in enumerate(node.args) if isinstance(arg, TensorType)}
-        steps += [_allocation(f"{node.name} {k}", type) for k, type in shapes.items()]
-        arguments = tuple(Ref(f"{node.name} {k}") if k in shapes else arg for k, arg in enumerate(call.args))
-        if node in fresh:
-            copy = buffers.for_each(aten.copy_.default) if node.tensor.batch else aten.copy_.default
-            steps.append(Call(f"{node.name} value", call.function, arguments, call.kwargs))
-            steps.append(Call(node.name, copy, (Ref(node.name), Ref(f"{node.name} value"))))
-        else:
-            steps.append(Call(node.name, call.function, arguments, call.kwargs))
-    return Program(tuple(ref.name for ref in args), {}, tuple(steps), ())

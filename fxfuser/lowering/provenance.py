@@ -15,7 +15,7 @@ def provenance(group: Group, buffers: Sequence[Node]) -> Provenance:
         return TensorOrigin(f"{buffer.name}, {buffer.tensor}", _lines(users))
 
     indexing = (op for op in group.ops if any(_may_hold_indices(tensor) for tensor in op.inputs[1:]))
-    lines = {op.name: str(line) for op in group.ops if (line := user_line(op))}
+    lines = {op.name: str(line) for op in group.with_inlined if (line := user_line(op))}
     return Provenance(tuple(map(origin, buffers)), lines, _lines(indexing))
 
 

@@ -156,7 +156,7 @@ class Renderer:
             ):
                 self.value(value)
 
-    def can_warm(self, load: ir.Load) -> bool:
+    def is_plain_vector(self, load: ir.Load) -> bool:
         return not load.operands and self.lanes.is_vector_access(load.index, load.dtype.itemsize)
 
     def warm(self, load: ir.Load) -> None:
@@ -365,7 +365,9 @@ class Renderer:
                 is_vector = each_lane and variable == self.lanes.variable and self.lanes.width > 1
                 is_cut = is_vector and (is_uneven or spell_out)
                 position = self._lane_values(variable) if is_cut else Text(loop.name)
-                extent = loop.length or self.writer.size(variable.extent, _EXTENTS[variable.name])
+                extent = loop.length or self.writer.size(
+                    variable.extent, _EXTENTS.get(variable.name, f"{variable.name}_extent")
+                )
                 conditions.append(self.named(f"{position.code}_live", Text(f"{position.code} < {extent}", _COMPARE)))
         mask = _conjunction(itertools.chain(conditions, map(self.value, guard)))
         return self.named("live", mask).code if mask else None
@@ -388,9 +390,9 @@ class Renderer:
         )
         self.writer.line(call("scatter" if kind else "store", *kind, *arguments))
 
-    def stores(self, stores: Iterable[Store]) -> None:
+    def stores(self, stores: Iterable[Store], only: str | None = None) -> None:
         """Updates in place come last, behind every load of what they overwrite."""
         ordered = sorted(stores, key=lambda store: store.op.updates_in_place)
         self.prefetch(store.value for store in ordered)
         for store in ordered:
-            self.store(store)
+            self.store(store, only)

@@ -1,11 +1,13 @@
 """Answers the partitioner's questions from the op table and the schedules, so that they cannot drift apart."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from fxfuser.lowering import ir
 from fxfuser.lowering.element import Element, dtype_of
+from fxfuser.lowering.folding import folded
 from fxfuser.lowering.index import Index, Lookup, Var, image, walk
 from fxfuser.lowering.ir import Guard, Unsupported, Value
 from fxfuser.lowering.ops import OPS
@@ -66,10 +68,18 @@ class KernelRules:
         return OPS[target].shape_only if target in OPS else ()
 
     def is_divisible(self, op: Node) -> bool:
-        return not (OPS[op.target].is_scan or OPS[op.target].scatters or op.tensor.batch)
+        return not (OPS[op.target].is_scan or OPS[op.target].scatters or op.tensor.batch or op.inlined)
 
     def takes_host_tensors(self, target: Any) -> bool:
         return target in OPS and (torch.Tag.pointwise in target.tags or target in _ALSO_TAKE_HOST_TENSORS)
+
+    def folded(self, node: Node) -> Node:
+        try:
+            return folded(node)
+        except Unsupported as reason:
+            return replace(node, reason=str(reason))
+        except Exception as error:
+            return replace(node, reason=self._fault(error))
 
     def why_not_lowered(self, node: Node) -> str | None:
         if node.target not in OPS:

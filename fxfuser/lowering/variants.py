@@ -24,7 +24,7 @@ from fxfuser.lowering.schedules import limits
 from fxfuser.lowering.schedules.base import SMALL_WORK, Choices
 from fxfuser.lowering.size_class import GENERAL, SizeClass, class_of
 from fxfuser.partition.graph import Group
-from fxfuser.runtime.kernel import Kernel, Variant
+from fxfuser.runtime.kernel import Choice, Kernel, Variant
 from fxfuser.sizes import Size, Symbol, Symbolic, evaluate, free_symbols, typical
 
 
@@ -43,7 +43,7 @@ _choosing = threading.Lock()
 def sizes_of(group: Group) -> list[Symbolic]:
     """Every symbolic number in the group's layouts and arguments."""
     found: list[Any] = []
-    for op in group.ops:
+    for op in group.with_inlined:
         for node in (
             op,
             *(view for tensor in (*op.inputs, *op.numbers) for view in (*tensor.view_chain(), tensor.base)),
@@ -64,19 +64,20 @@ class Variants:
     def __init__(self, group: Group) -> None:
         self._group, self._sizes = group, sizes_of(group)
         self.general = lower_kernel(group, GENERAL)
-        layouts = [tensor.layout for op in group.ops for tensor in (op, *op.inputs)]
+        self.hints = {symbol: symbol.hint for symbol in free_symbols(*self._sizes)}
+        layouts = [tensor.layout for op in group.with_inlined for tensor in (op, *op.inputs) if tensor.type]
         layouts += [region for _, regions in group.stores for region in regions]
         self._extents = {size for layout in layouts for size in layout.sizes if isinstance(size, Symbolic)}
         self._strides = {size for layout in layouts for size in layout.strides if isinstance(size, Symbolic)}
         self._unproven = {op.layout for op in group.ops if not op.layout.is_nested}
 
-    def choose(self, values: Mapping[Symbol, int]) -> Variant | None:
+    def choose(self, values: Mapping[Symbol, int]) -> Choice | None:
         """None where a tensor turns out empty, or an updated one has its strides in another order."""
         if not self._sizes:
             return self.general.variant
         return self._choice(values)[1] if self._holds(values) else None
 
-    def candidates(self, values: Mapping[Symbol, int]) -> list[Variant]:
+    def candidates(self, values: Mapping[Symbol, int]) -> list[Choice]:
         """What `choose` gives, and then other launch shapes for the same work. Small work has no others."""
         if self._sizes and not self._holds(values):
             return []
@@ -95,7 +96,7 @@ class Variants:
         if not self._sizes:
             return self.general
         if values is None:
-            return replace(self.general, values={symbol: symbol.hint for symbol in free_symbols(*self._sizes)})
+            return replace(self.general, values=self.hints)
         return (
             replace(lower_kernel(self._group, self._choice(values)[0]), values=values) if self._holds(values) else None
         )

@@ -91,6 +91,13 @@ class Writer:
         self.dynamic_shared_bytes += -(-count * dtype.itemsize // VECTOR_BYTES) * VECTOR_BYTES
         return table
 
+    def reused_shared(self, hint: str, dtype: DType, count: int) -> str:
+        """A table over all the dynamic ones so far. A barrier must have followed their last use."""
+        taken, self.dynamic_shared_bytes = self.dynamic_shared_bytes, 0
+        table = self.dynamic_shared(hint, dtype, count)
+        self.dynamic_shared_bytes = max(taken, self.dynamic_shared_bytes)
+        return table
+
     def scratch_buffers(self) -> tuple[Scratch, ...]:
         return tuple(buffer for buffer in self.pointers if isinstance(buffer, Scratch))
 

@@ -347,7 +347,8 @@ class _Reader:
         ignored = self.rules.shape_only_arguments(target)
         args = tuple(a.type if k in ignored and a.type else a for k, a in enumerate(fields["args"]))
         node = Node(kind=Kind.COMPUTE, **self._with_arguments({**fields, "args": args}, number_or_tensor))
-        reason = self.rules.why_not_lowered(node) or self._why_not_fusible(node, storages)
+        node = self.rules.folded(node)
+        reason = node.reason or self.rules.why_not_lowered(node) or self._why_not_fusible(node, storages)
         if reason is None:
             return node
         fields["reason"] = reason
@@ -361,6 +362,9 @@ class _Reader:
         # Where that depends on the sizes, each call checks it again.
         if not layout.is_nested_at(typical):
             return "its result overlaps itself"
+        made_from = (tensor for inner in node.inlined for tensor in inner.inputs)
+        if any(storage_identity(self.values[tensor.storage]) in self._overwritten for tensor in made_from):
+            return "what its weight is made from is updated in the same graph"
         if node.parent is not None:
             is_list = node.tensor.batch is not None
             if node.storage.kind is not Kind.INPUT and node.storage.target is not torch.empty_strided and not is_list:

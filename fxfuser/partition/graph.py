@@ -52,6 +52,8 @@ class Node:
     origin: str = ""
     """The user's source lines."""
     logical: Logical | None = None
+    inlined: tuple["Node", ...] = ()
+    """Ops and views that make one of `args` inside this op, wherever it runs. `inputs` has theirs in its place."""
 
     base: "Node" = field(init=False)
     """The node whose pointer `type.layout` counts from."""
@@ -106,6 +108,11 @@ class Node:
     def operands(self) -> tuple["Node", ...]:
         """The tensors that a compute op reads."""
         return self.inputs[1:] if self.updates_in_place else self.inputs
+
+    @property
+    def arguments(self) -> tuple["Node", ...]:
+        """`inputs` as the user wrote them: with what is inlined, and not what that is made from."""
+        return tuple(arg for arg in self.args if isinstance(arg, Node)) if self.inlined else self.inputs
 
     def alias_chain(self) -> Iterator["Node"]:
         """Like `view_chain`, but on through the aliases that have a pointer of their own."""
@@ -189,6 +196,14 @@ class Group:
     ops: tuple[Node, ...]
     stores: tuple[tuple[Node, tuple[Layout, ...]], ...]
 
+    @property
+    def matmul(self) -> Node | None:
+        return next((op for op in self.ops if op.inlined), None)
+
+    @property
+    def with_inlined(self) -> list[Node]:
+        return in_program_order({node for op in self.ops for node in (op, *op.inlined)})
+
 
 class Refusal(NamedTuple):
     reason: str
@@ -204,6 +219,9 @@ class Rules(Protocol):
 
     def takes_host_tensors(self, target: Any) -> bool:
         """Whether an op on a GPU accepts a 0-d CPU tensor in place of a number."""
+
+    def folded(self, node: Node) -> Node:
+        """`node`, with the ops inlined that it can do on its way. What prevents that becomes its `reason`."""
 
     def why_not_lowered(self, node: Node) -> str | None:
         """None promises that `node` can be a kernel by itself."""

@@ -44,7 +44,7 @@ class Judge:
             return tuple(map(described, argument)) if isinstance(argument, (list, tuple)) else argument
 
         if op not in self._form_of:
-            form = op.target, op.type, described(op.args), described(list(op.kwargs.items()))
+            form = op if op.inlined else (op.target, op.type, described(op.args), described([*op.kwargs.items()]))
             self._form_of[op] = self._forms.setdefault(form, len(self._forms))
         return self._form_of[op]
 

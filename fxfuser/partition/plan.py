@@ -51,7 +51,7 @@ def assemble(graph: Graph, steps: Iterable[Step], cost: Cost, set_apart: Mapping
             leading, inner = _split_views(step)
             numbers = _views(number for op in step.ops for number in op.numbers)
             add_meta(leading | numbers | _allocations(tensor for op in step.ops for tensor in op.inputs))
-            add(Partition("kernel", tuple(in_program_order([*step.ops, *inner])), step))
+            add(Partition("kernel", tuple(in_program_order({*step.with_inlined, *inner})), step))
         elif not step.is_allocation:
             add_meta(_views(step.inputs) | _allocations(step.inputs))
             if step.kind is Kind.ATEN:

@@ -58,7 +58,7 @@ class Executable(SourceWriter):
 
     def _statement(self, step: Step) -> str:
         if isinstance(step, Launch):
-            launcher = self.launchers[step] = Launcher(step, self._options, lambda: self._fallback(step))
+            launcher = self.launchers[step] = Launcher(step, self._options, _as_function)
             if not step.symbols:
                 return self._call(launcher.at(), step.name, *step.args)
             bound = self._call(launcher.at, step.name, *map(Ref, step.symbols))
@@ -71,10 +71,6 @@ class Executable(SourceWriter):
             named = step.function.func if isinstance(step.function, functools.partial) else step.function
             value = self._call(step.function, getattr(named, "__name__", "call"), *step.args, **step.kwargs)
         return value if isinstance(step, Call) and step.only_fills else f"{self._variable(step.result)} = {value}"
-
-    def _fallback(self, launch: Launch) -> Callable[..., Any]:
-        run = Executable(launch.fallback, self._options).run
-        return lambda *tensors: run([*tensors])
 
     def _body(self, program: Program) -> list[str]:
         last_use: dict[Name, int] = dict.fromkeys(program.arguments, -1)
@@ -94,6 +90,11 @@ class Executable(SourceWriter):
             if dying[position]:
                 lines.append(f"del {', '.join(dying[position])}")
         return [*lines, f"return {self._text(program.outputs)}"]
+
+
+def _as_function(program: Program, options: Options) -> Callable[..., Any]:
+    run = Executable(program, options).run
+    return lambda *arguments: run([*arguments])
 
 
 def _on_gpu(run: Callable[[list[Any]], Any], index: int) -> Callable[[list[Any]], Any]:

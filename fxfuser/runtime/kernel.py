@@ -65,6 +65,18 @@ class Variant:
     blocks: Size
     scratch: tuple[Scratch, ...] = ()
     sizes: tuple[Size | tuple[int, ...], ...] = ()
+    label: str = ""
+    """What tells it from its launch's other candidates, where `explain` lists those."""
+
+
+class Library(NamedTuple):
+    """In place of a matmul's kernel: one that makes its weight, cuBLAS, and one for what follows."""
+
+    label: str = "the library route"
+
+
+LIBRARY = Library()
+Choice = Variant | Library
 
 
 class KernelBuildError(RuntimeError):

@@ -12,11 +12,11 @@ import torch
 from fxfuser.options import Options
 from fxfuser.runtime import buffers, diagnosis, tuning
 from fxfuser.runtime.building import build
-from fxfuser.runtime.kernel import Kernel, KernelBuildError, MissingRequirement, Parameter, Variant
+from fxfuser.runtime.kernel import Choice, Kernel, KernelBuildError, MissingRequirement, Parameter, Variant
 from fxfuser.runtime.launch_function import Runner, launch_function
 from fxfuser.runtime.notices import FallbackWarning, ModeWarning, warn_once
 from fxfuser.runtime.primitives import TableType
-from fxfuser.runtime.program import Launch
+from fxfuser.runtime.program import Launch, Program
 from fxfuser.sizes import Symbol
 
 _REMEMBERED_SIZES = 4096
@@ -26,7 +26,7 @@ def _report_on_tuning(message: str) -> None:
     warn_once(ModeWarning, f"fxfuser {message}")
 
 
-def _contest(launch: Launch, default: Variant, values: dict[Symbol, int]) -> tuning.Contest | None:
+def _contest(launch: Launch, default: Choice, values: dict[Symbol, int]) -> tuning.Contest | None:
     if (gpu := tuning.gpu_of(launch.device)) is None:
         _report_on_tuning("does not tune kernels in its emulator")
     elif torch.are_deterministic_algorithms_enabled():
@@ -54,7 +54,9 @@ def compile_ahead(launches: Sequence[Launch], options: Options) -> None:
                 needed = [variant]
                 if options.tunes and (contest := _contest(launch, variant, values)):
                     needed += [winner] if (winner := contest.known_winner()) else contest.candidates
-                by_device[launch.device] += [_as_built(variant, launch, options).kernel for variant in needed]
+                by_device[launch.device] += [
+                    _as_built(v, launch, options).kernel for v in needed if isinstance(v, Variant)
+                ]
     for device, kernels in by_device.items():
         with contextlib.suppress(Exception):
             from fxfuser.runtime.gpu.cubins import compile_together
@@ -73,10 +75,14 @@ def _unaligned(parameter: Parameter) -> Parameter:
 class Launcher:
     """Runs one launch. Its kernel for some sizes is built when `at` is first asked for them."""
 
-    def __init__(self, launch: Launch, options: Options, make_fallback: Callable[[], Runner]) -> None:
-        self._launch, self._options, self._fallback = launch, options, functools.cache(make_fallback)
-        self.tuned_variant: Variant | None = None
-        """When tuning, the kernel of the latest call."""
+    def __init__(self, launch: Launch, options: Options, run_program: Callable[[Program, Options], Runner]) -> None:
+        self._launch, self._options = launch, options
+        self._fallback = functools.cache(lambda: run_program(launch.fallback, options))
+        self._library = functools.cache(lambda options: run_program(launch.library(), replace(options, mode="default")))
+        self.tuned_variant: Choice | None = None
+        """When tuning, what the latest call ran."""
+        self.contest: tuning.Contest | None = None
+        """And the contest that decided it."""
         self._latest: tuple[int, ...] | None = None
         self.failure: str | None = None
         """Why the ops run in PyTorch, if they do."""
@@ -102,10 +108,10 @@ class Launcher:
         default = self._runner_of(variant, values)
         return self._tuned(variant, default, values) if self._options.tunes and not self.failure else default
 
-    def _tuned(self, variant: Variant, runner: Runner, values: dict[Symbol, int]) -> Runner:
+    def _tuned(self, variant: Choice, runner: Runner, values: dict[Symbol, int]) -> Runner:
         """The default `variant` runs until a call comes on which the candidates can be timed."""
 
-        def runner_of(candidate: Variant, is_timed: bool) -> Runner:
+        def runner_of(candidate: Choice, is_timed: bool) -> Runner:
             """The checks must not decide which kernel wins."""
             return self._built(candidate, values, replace(self._options, verify=False) if not is_timed else Options())
 
@@ -116,12 +122,13 @@ class Launcher:
             except ModeWarning:  # The caller has made it an error.
                 raise
             except Exception as error:
-                _report_on_tuning(f"could not tune {variant.kernel.name}: {type(error).__name__}: {error}")
+                _report_on_tuning(f"could not tune {self._launch.name}: {type(error).__name__}: {error}")
 
         contest, is_decided = None, False
         with keeping_the_default():
             contest = _contest(self._launch, variant, values)
             is_decided = bool(contest and contest.known_winner())
+        held = contest
 
         def run(*args: Any) -> object:
             nonlocal contest, variant, runner
@@ -130,15 +137,17 @@ class Launcher:
                 with keeping_the_default():
                     winner = pending.winner(args, runner_of, _report_on_tuning)
                     runner, variant = self._built(winner, values, self._options), winner
-            self.tuned_variant = variant
+            self.tuned_variant, self.contest = variant, held
             return runner(*args)
 
         return run
 
-    def _runner_of(self, variant: Variant, values: dict[Symbol, int]) -> Runner:
+    def _runner_of(self, variant: Choice, values: dict[Symbol, int]) -> Runner:
         try:
             return self._built(variant, values, self._options)
         except Exception as error:
+            if not isinstance(variant, Variant):
+                return self._give_up(None, values, error)
             return self._give_up(_as_built(variant, self._launch, self._options), values, error)
 
     def _give_up(self, variant: Variant | None, values: dict[Symbol, int], error: Exception) -> Runner:
@@ -152,8 +161,10 @@ class Launcher:
         warn_once(FallbackWarning, f"{diagnosis.CANNOT_BUILD} {self.failure}")
         return self._fallback()
 
-    def _built(self, variant: Variant, values: dict[Symbol, int], options: Options) -> Runner:
-        launch, variant = self._launch, _as_built(variant, self._launch, options)
+    def _built(self, choice: Choice, values: dict[Symbol, int], options: Options) -> Runner:
+        if not isinstance(choice, Variant):
+            return self._library(options)
+        launch, variant = self._launch, _as_built(choice, self._launch, options)
         kernel = variant.kernel
         pointers = ((k, kernel.parameters[k].pointer) for k, ref in enumerate(launch.tensors) if ref in launch.borrowed)
         checked = [k for k, pointer in pointers if pointer and pointer.aligned]

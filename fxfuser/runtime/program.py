@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fxfuser.runtime.kernel import Variant
+from fxfuser.runtime.kernel import Choice
 from fxfuser.sizes import Size, Symbol, Symbolic, free_symbols
 
 Name = str | Symbol
@@ -84,7 +84,7 @@ class Launch:
     """`args` begins with `tensors`, `numbers` and `symbols`. `fallback` takes them all, and writes the same results."""
 
     name: str
-    choose: Callable[[Mapping[Symbol, int]], Variant | None]
+    choose: Callable[[Mapping[Symbol, int]], Choice | None]
     """The kernel for these sizes. None means that the fallback is the way to run them."""
     device: torch.device
     tensors: tuple[Ref, ...]
@@ -94,10 +94,12 @@ class Launch:
     borrowed: frozenset[Ref]
     """Tensors that others allocated, and that may start at any address."""
     fallback: "Program"
-    candidates: Callable[[Mapping[Symbol, int]], list[Variant]]
+    candidates: Callable[[Mapping[Symbol, int]], list[Choice]]
     """What `choose` gives, and other kernels that do the same work."""
     stores: tuple[Stored, ...]
     provenance: Callable[[], Provenance]
+    library: Callable[[], "Program"]
+    """What the choice `LIBRARY` runs, if that is ever made. Like `fallback`, it takes `args`."""
 
 
 Step = Call | Allocate | View | Launch

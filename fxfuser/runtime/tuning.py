@@ -1,21 +1,22 @@
-"""Picks the fastest of a launch's candidate kernels that gives the default's results, and remembers it."""
+"""Picks the fastest of a launch's candidates that gives the right results, and remembers it."""
 
 import contextlib
 import functools
+import json
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from fxfuser.runtime import buffers
-from fxfuser.runtime.kernel import Kernel, Variant
+from fxfuser.runtime.kernel import LIBRARY, Choice, Kernel, Variant
 from fxfuser.runtime.launch_function import Runner
 from fxfuser.runtime.program import Launch
 from fxfuser.sizes import Symbol
 
 # Takes a candidate, and whether its runs are timed.
-RunnerOf = Callable[[Variant, bool], Runner]
+RunnerOf = Callable[[Choice, bool], Runner]
 
 _LEAST_GAIN = 0.02
 _REMEMBERED_LAUNCHES = 4096
@@ -23,8 +24,15 @@ _COMPARED_AT_ONCE = 1 << 24
 # Candidates sum in other orders. By the bytes of the coarsest float that a kernel reads or writes.
 _TOLERANCE = {2: 2**-6, 4: 1e-4, 8: 1e-10}
 
-_candidates: dict[Any, tuple[Variant, ...]] = {}
-_winners: dict[Any, int] = {}
+
+class Verdict(NamedTuple):
+    winner: int
+    outcomes: list[float | str]
+    """For each candidate, its milliseconds or why it was dropped."""
+
+
+_candidates: dict[Any, tuple[Choice, ...]] = {}
+_winners: dict[Any, Verdict] = {}
 _lock = threading.RLock()
 
 
@@ -55,8 +63,9 @@ def gpu_of(device: torch.device) -> Gpu | None:
 class Contest:
     """Among the candidates for one launch at some sizes. Equal launches, at sizes within a factor of two, share it."""
 
-    def __init__(self, launch: Launch, default: Variant, values: Mapping[Symbol, int], gpu: Gpu) -> None:
-        self._launch, self._gpu, same_work = launch, gpu, (default, *values.items())
+    def __init__(self, launch: Launch, default: Choice, values: Mapping[Symbol, int], gpu: Gpu) -> None:
+        self._launch, self._gpu = launch, gpu
+        same_work = (launch if default is LIBRARY else default, *values.items())
         with _lock:
             if same_work not in _candidates:
                 if len(_candidates) >= _REMEMBERED_LAUNCHES:
@@ -64,58 +73,67 @@ class Contest:
                 others = (variant for variant in launch.candidates(values) if variant != default)
                 _candidates[same_work] = (default, *others)
             self.candidates = _candidates[same_work]
-        self._key = ("winner", gpu.name, self.candidates, tuple(value.bit_length() for value in values.values()))
+        self._kernels = [candidate.kernel for candidate in self.candidates if isinstance(candidate, Variant)]
+        self._key = ("verdict", gpu.name, self.candidates, tuple(value.bit_length() for value in values.values()))
 
-    def known_winner(self) -> Variant | None:
+    @property
+    def outcomes(self) -> dict[Choice, float | str]:
+        """Empty unless the candidates have been timed."""
+        return dict(zip(self.candidates, _winners[self._key].outcomes, strict=True)) if self._key in _winners else {}
+
+    def known_winner(self) -> Choice | None:
         from fxfuser.runtime.gpu import cache
 
         if len(self.candidates) == 1:
             return self.candidates[0]
         if self._key not in _winners:
-            entry = cache.load(self._key, self._gpu.capability) or b""
-            if not (entry.isdigit() and int(entry) < len(self.candidates)):
+            if not (entry := cache.load(self._key, self._gpu.capability)):
                 return None
-            _winners[self._key] = int(entry)
-        return self.candidates[_winners[self._key]]
+            _winners[self._key] = Verdict(*json.loads(entry))
+        return self.candidates[_winners[self._key].winner]
 
     def can_run(self, args: Sequence[Any]) -> bool:
         """A capture cannot be timed, and misaligned tensors would run other builds."""
         return not self._gpu.is_capturing() and buffers.are_aligned(args[: len(self._launch.tensors)])
 
-    def winner(self, args: Sequence[Any], runner_of: RunnerOf, report: Callable[[str], None]) -> Variant:
+    def winner(self, args: Sequence[Any], runner_of: RunnerOf, report: Callable[[str], None]) -> Choice:
         from fxfuser.runtime.gpu import cache
 
         with _lock:
             if known := self.known_winner():
                 return known
             with contextlib.suppress(Exception):  # A kernel that fails here fails again below, and is reported.
-                self._gpu.compile([variant.kernel for variant in self.candidates])
-            times = self._times(args, runner_of, report)
-            fastest = min(times, key=times.__getitem__)
-            _winners[self._key] = position = fastest if times[fastest] < times[0] * (1 - _LEAST_GAIN) else 0
-            cache.store(self._key, self._gpu.capability, str(position).encode())
-            return self.candidates[position]
+                self._gpu.compile(self._kernels)
+            outcomes = self._outcomes(args, runner_of)
+            for problem in (outcome for outcome in outcomes if isinstance(outcome, str)):
+                report(f"drops a candidate for {self._kernels[0].name}: {problem}")
+            times = {position: time for position, time in enumerate(outcomes) if not isinstance(time, str)}
+            fastest = min(times, key=lambda position: times[position] * (1 if position else 1 - _LEAST_GAIN))
+            _winners[self._key] = Verdict(fastest, outcomes)
+            cache.store(self._key, self._gpu.capability, json.dumps(_winners[self._key]).encode())
+            return self.candidates[fastest]
 
-    def _times(self, args: Sequence[Any], runner_of: RunnerOf, report: Callable[[str], None]) -> dict[int, float]:
-        kernel = self.candidates[0].kernel
-        expected, trial = (_Trial(self._launch, kernel, args) for _ in range(2))
+    def _outcomes(self, args: Sequence[Any], runner_of: RunnerOf) -> list[float | str]:
+        """The library, where it is a candidate, is the judge of all our kernels. Otherwise the default is."""
+        expected, trial = (_Trial(self._launch, self._kernels[0], args) for _ in range(2))
         floats = [t.itemsize for t in buffers.flattened(args[: len(self._launch.tensors)]) if t.is_floating_point()]
         tolerance = _TOLERANCE[min(floats, default=4)]
-        expected.run_afresh(runner_of(self.candidates[0], False))
-        runners = {0: runner_of(self.candidates[0], True)}
-        for position, variant in enumerate(self.candidates[1:], 1):
+        judge = LIBRARY if LIBRARY in self.candidates else self.candidates[0]
+        expected.run_afresh(runner_of(judge, False))
+        outcomes: dict[Choice, float | str] = {}
+        for candidate in (candidate for candidate in self.candidates if candidate is not judge):
             try:
-                trial.run_afresh(runner_of(variant, False))
+                trial.run_afresh(runner_of(candidate, False))
             except Exception as error:
-                report(f"drops a candidate for {kernel.name}, which failed with {type(error).__name__}: {error}")
+                outcomes[candidate] = f"it failed with {type(error).__name__}: {error}"
                 continue
-            if all(_agree(*pair, tolerance) for pair in zip(trial.written, expected.written, strict=True)):
-                runners[position] = runner_of(variant, True)
-            else:
-                report(f"drops a candidate for {kernel.name}, whose results differ from the default kernel's")
+            if not all(_agree(*pair, tolerance) for pair in zip(trial.written, expected.written, strict=True)):
+                outcomes[candidate] = f"its results differ from those of {judge.label or 'the default kernel'}"
         del expected
-        runs = [functools.partial(runner, *trial.args) for runner in runners.values()]
-        return dict(zip(runners, self._gpu.times(runs, trial.undo_updates), strict=True))
+        sound = [candidate for candidate in self.candidates if candidate not in outcomes]
+        runs = [functools.partial(runner_of(candidate, True), *trial.args) for candidate in sound]
+        outcomes.update(zip(sound, self._gpu.times(runs, trial.undo_updates), strict=True))
+        return [outcomes[candidate] for candidate in self.candidates]
 
 
 class _Trial:

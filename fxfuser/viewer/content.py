@@ -6,7 +6,7 @@ from typing import Any
 from fxfuser.partition.graph import Kind, Node
 from fxfuser.partition.origins import user_line
 from fxfuser.partition.plan import Partition
-from fxfuser.report import GraphReport, PartitionReport, byte_count, op_name, shape_text
+from fxfuser.report import GraphReport, PartitionReport, byte_count, candidate_lines, op_name, shape_text
 from fxfuser.viewer.folding import find_folds
 
 
@@ -31,7 +31,7 @@ def describe_graph(graph: GraphReport) -> dict[str, Any]:
             "type": _type(node),
             "placements": ", ".join(node.logical.placements) if node.logical else "",
             "clone": copies[node] > 1,
-            "inputs": [place(source, number) for source in node.inputs],
+            "inputs": [place(source, number) for source in node.arguments],
         }
 
     roles = {**dict.fromkeys(plan.graph.collectives, "collective"), **dict.fromkeys(plan.graph.waits, "wait")}
@@ -62,6 +62,7 @@ def _type(node: Node) -> str:
 def _details(partition: Partition, report: PartitionReport) -> dict[str, Any]:
     lines = dict.fromkeys(filter(None, map(user_line, partition.nodes)))
     details: dict[str, Any] = {"kind": report.kind, "reasons": report.reasons, "lines": list(lines)}
+    details["candidates"] = candidate_lines(report)
     if report.kernel and (lowered := report.lowered):
         buffers = zip(lowered.kernel.parameters, lowered.buffers, strict=False)
         rows = [

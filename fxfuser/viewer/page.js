@@ -176,13 +176,14 @@ function select(number) {
   for (const group of canvas.querySelectorAll(".partition")) {
     group.classList.toggle("selected", group.dataset.number === String(number));
   }
-  const { kind, role, name, nodes, reasons, lines, traffic, source } = state.graph.partitions[number];
+  const { kind, role, name, nodes, reasons, candidates, lines, traffic, source } = state.graph.partitions[number];
   const userLines = lines.map(([file, line, code]) =>
     html("div", {}, html("code", { class: "place", title: file }, `${file.split(/[\\/]/).at(-1)}:${line}  `), html("code", {}, code)),
   );
   details.replaceChildren(
     html("h2", {}, `Partition ${number}: ${name ?? (kind === "aten" ? nodes[0].op : kind)}`),
     ...section(role ? "Communication" : "Why it is not fused", ...reasons.map((reason) => html("div", {}, reason))),
+    ...section("Candidates", ...candidates.map((line) => html("div", {}, line))),
     ...section("Your source lines", ...userLines),
     ...(source ? section("Traffic", table(["parameter", "node", "tensor", "read", "written"], traffic)) : []),
     ...(source ? section("Kernel source", html("pre", { id: "source" }, source)) : []),

@@ -35,15 +35,10 @@ class Op:
         return self.scatters(*node.args, **node.kwargs) if self.scatters else node.layout
 
 
-@dataclass(frozen=True)
-class Result:
-    """One result of an op that has several, as an op of its own."""
+class StandIn:
+    """Takes the place of `op` in the table, and goes by its name."""
 
     op: Any
-    position: int
-
-    def __call__(self, *args: Any, **kwargs: Any) -> torch.Tensor:
-        return self.op(*args, **kwargs)[self.position]
 
     def __getattr__(self, name: str) -> Any:
         if name not in ("__name__", "namespace", "overloadpacket", "tags"):
@@ -52,6 +47,17 @@ class Result:
 
     def __str__(self) -> str:
         return str(self.op)
+
+
+@dataclass(frozen=True)
+class Result(StandIn):
+    """One result of an op that has several, as an op of its own."""
+
+    op: Any
+    position: int
+
+    def __call__(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        return self.op(*args, **kwargs)[self.position]
 
 
 OPS: dict[Any, Op] = {}

@@ -8,6 +8,9 @@ from fxfuser.lowering.ops import OPS
 from fxfuser.lowering.schedules.base import SMALL_WORK, Choices, Gpu, Role, Schedule, gpu_of
 from fxfuser.lowering.schedules.foreach import schedule_foreach
 from fxfuser.lowering.schedules.limits import check_arguments, check_registers, check_shared_memory
+from fxfuser.lowering.schedules.matmul.candidates import by_rule
+from fxfuser.lowering.schedules.matmul.problem import read_problem
+from fxfuser.lowering.schedules.matmul.schedule import Matmul, epilogue_of
 from fxfuser.lowering.schedules.pointwise import as_rows, schedule_pointwise
 from fxfuser.lowering.schedules.reduction import schedule_reduction
 from fxfuser.lowering.schedules.row_and_column import find_pairing, schedule_row_and_column
@@ -33,12 +36,14 @@ def schedule(
     if len({op.tensor.device for op in group.ops}) > 1:
         raise Unsupported("the ops are on different devices")
     members = _list_length(group)
+    gpu, choices = gpu_of(group.ops[0].tensor.device), choices or Choices()
+    if matmul := group.matmul:
+        return [_schedule_matmul(group, matmul, sizes, gpu, choices)]
     sections = build_sections(group, sizes)
     check_updates(sections)
     check_arguments(sections, members)
     if not must_accept:
         _check_repeated_work(sections, group)
-    gpu, choices = gpu_of(group.ops[0].tensor.device), choices or Choices()
     largest = max(sections, key=lambda section: typical(section.elements))
     found = (find_pairing(rows, [s for s in sections if s is not rows]) for rows in sections)
     pairing = next((p for p in found if p and p.rows.elements == largest.elements), None)
@@ -54,6 +59,14 @@ def schedule(
     if not must_accept:
         check_registers(schedules)
     return schedules
+
+
+def _schedule_matmul(group: Group, matmul: Node, sizes: SizeClass, gpu: Gpu, choices: Choices) -> Matmul:
+    problem, epilogue = read_problem(matmul), epilogue_of(group, matmul, sizes)
+    m, n, k = (max(1, typical(loop.extent)) for loop in (problem.m, problem.n, problem.k))
+    found = Matmul(problem, epilogue, choices.matmul or by_rule(problem, (m, n, k), gpu))
+    check_arguments(found.sections, 0)
+    return found
 
 
 def _list_length(group: Group) -> int:

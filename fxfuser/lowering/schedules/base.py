@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol
 
 import torch
 
+from fxfuser.lowering.schedules.matmul.configuration import Configuration
 from fxfuser.lowering.sections import Section
 from fxfuser.lowering.writer import Writer
 from fxfuser.runtime.primitives import PORTABLE_CLUSTER
@@ -25,15 +26,21 @@ class Gpu(NamedTuple):
     largest_cluster: int = 16
     shared_bytes: int = 228 << 10
     """Of one multiprocessor."""
+    capability: tuple[int, int] = (9, 0)
 
     @property
     def resident_threads(self) -> int:
         return self.multiprocessors * 2048
 
     @property
+    def block_shared_bytes(self) -> int:
+        """The driver keeps a kilobyte for each block."""
+        return self.shared_bytes - 1024
+
+    @property
     def dynamic_shared_bytes(self) -> int:
-        """What a block can have beside its declared tables, and the kilobyte that the driver keeps."""
-        return self.shared_bytes - MOST_SHARED_BYTES - 1024
+        """What a block can have beside its declared tables."""
+        return self.block_shared_bytes - MOST_SHARED_BYTES
 
 
 @functools.cache
@@ -44,7 +51,7 @@ def gpu_of(device: torch.device) -> Gpu:
     # A larger cluster than the portable one needs the large processing clusters of a whole data-centre chip.
     is_large = found.major in (9, 10) and found.multi_processor_count >= 128
     cluster = 1 if found.major < 9 else PORTABLE_CLUSTER * (1 + is_large)
-    return Gpu(found.multi_processor_count, cluster, found.shared_memory_per_multiprocessor)
+    return Gpu(found.multi_processor_count, cluster, found.shared_memory_per_multiprocessor, (found.major, found.minor))
 
 
 @dataclass(frozen=True)
@@ -57,6 +64,7 @@ class Choices:
     width: int | None = None
     """The most lanes."""
     cluster: int | None = None
+    matmul: Configuration | None = None
 
 
 class Role(enum.Enum):

@@ -18,7 +18,7 @@ from fxfuser.lowering.schedules.base import Choices, Gpu, counted, divided_up, n
 from fxfuser.lowering.schedules.reduction import has_scan, runs_down_columns
 from fxfuser.lowering.schedules.registers import ADDRESS_REGISTERS, REGISTER_BYTES
 from fxfuser.lowering.schedules.sweeps import Sweeper, registers_of_sweeps, row_stores, write_row_stores
-from fxfuser.lowering.schedules.team import Shares, Team, make_shares
+from fxfuser.lowering.schedules.team import Shares, Team, finish, make_shares
 from fxfuser.lowering.schedules.tiling import Sweep, Tiling
 from fxfuser.lowering.sections import Section
 from fxfuser.lowering.vectors import Lanes, choose_lanes
@@ -159,7 +159,7 @@ class RowAndColumn:
                 early = self._at_row(renderer, writer.assign("next_row", f"{team.row} + {stride}"))
                 team.update(list(ahead.values()), [early.expression(load).code for load in ahead])
             renderer.prefetch(load for load in section.streams if not load.operands)
-            if streams := [load for load in section.streams if renderer.can_warm(load)]:
+            if streams := [load for load in section.streams if renderer.is_plain_vector(load)]:
                 early = self._at_row(renderer, writer.assign("later_row", f"{team.row} + {stride * _TRIPS_AHEAD}"))
                 for load in streams:
                     early.warm(load)
@@ -205,7 +205,7 @@ class RowAndColumn:
         is_owner = writer.assign("is_owner", f"({own} < {tiles}) & ({thread} == 0)")
         stays = writer.assign("stays", f"block_any(all_taken({tickets}, 1, {is_owner}))")
         writer.line(f"store({left}, {own}, ~{stays}, 1, {is_owner})")
-        is_last = writer.assign("is_last", team.finish(tickets, "0", self.blocks))
+        is_last = writer.assign("is_last", finish(writer, team.thread, tickets, "0", self.blocks))
         renderer = Renderer(writer, self.pairing.totals)
         renderer.lanes = self.finish.row_lanes
         with renderer.scope(f"if {stays} | {is_last}:"):

@@ -240,7 +240,7 @@ class Sweeper:
         # No whole vector starts among a peeled row's last few columns.
         stop = writer.size(column.extent - (part.lanes.width - 1) * bool(self._tail), "columns")
         start, stride = writer.name("start"), writer.size(tiling.step(column) * tiling.splits, "step")
-        if warmed := [load for load in fresh if renderer.can_warm(load)]:
+        if warmed := [load for load in fresh if renderer.is_plain_vector(load)]:
             first = writer.name("start")
             with renderer.scope(f"for {first} in range({stride}, {stop}, {stride}):"):
                 renderer.loops[column] = self.columns(column, first)

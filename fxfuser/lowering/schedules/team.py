@@ -42,6 +42,16 @@ def make_shares(writer: Writer, accumulators: Sequence[Accumulator], count: Size
     return Shares(tables, count, writer.size(pitch, "pitch"))
 
 
+def finish(writer: Writer, thread: str, tickets: str, counter: str, blocks: Size) -> str:
+    """Releases what this block has written. Gives the test of whether it is the last of `blocks` to do so."""
+    writer.line("fence()")
+    writer.line("barrier()")
+    ticket = writer.assign(
+        "ticket", call("take_ticket", tickets, counter, writer.size(blocks, "splits"), f"{thread} == 0")
+    )
+    return f"block_any({ticket} == {writer.size(blocks - 1, 'last')})"
+
+
 class Team:
     """`slot` is a thread's first row within its block's tile, and `member` its place among that row's threads."""
 
@@ -194,20 +204,11 @@ class Team:
         for each, state in states.items():
             for table, value in zip(shares.tables[each], state, strict=True):
                 writer.line(call("store", table, place, value, *access(width, team.leader())))
-        is_last = self.finish(tickets, self.tile or "0", tiling.splits)
+        is_last = finish(writer, self.thread, tickets, self.tile or "0", tiling.splits)
         with team.renderer.scope(f"if {is_last}:"):
             writer.line("fence()")
             team.gather(shares)
             yield team
-
-    def finish(self, tickets: str, counter: str, blocks: Size) -> str:
-        """Releases what this block has written. Gives the test of whether it is the last of `blocks` to do so."""
-        writer = self.writer
-        writer.line("fence()")
-        writer.line("barrier()")
-        count, first = writer.size(blocks, "splits"), f"{self.thread} == 0"
-        ticket = writer.assign("ticket", call("take_ticket", tickets, counter, count, first))
-        return f"block_any({ticket} == {writer.size(blocks - 1, 'last')})"
 
     def gather(self, shares: Shares) -> None:
         """Combines all the shares of this block's rows."""

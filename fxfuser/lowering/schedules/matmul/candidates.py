@@ -1,0 +1,112 @@
+"""The configurations that are worth trying for a matmul, those that a GPU can run, and the one that the rule picks."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from fxfuser.lowering.schedules.base import Gpu, next_power_of_two
+from fxfuser.lowering.schedules.matmul.configuration import Configuration
+from fxfuser.lowering.schedules.matmul.problem import Problem, Quantized
+from fxfuser.lowering.schedules.matmul.schedule import shared_bytes_needed
+from fxfuser.runtime.primitives import LINE_BYTES
+
+Sizes = tuple[int, int, int]
+
+MOST_ROWS = 512
+MOST_ROWS_BY_RULE = 128
+# Up to here a kernel waits for memory. Past it, the sums leave registers for fewer rows of the weight.
+_FEW_ROWS = 16
+_MOST_SPLITS = 8
+_LEAST_TRIPS, _TRIPS_WORTH_A_SPLIT = 2, 6
+# Rows of the weight, and the bytes of each that one trip takes.
+_TILES = ((32, 256), (32, 512), (64, 128), (64, 256), (64, 512), (128, 128), (128, 256))
+_TILES_FOR_MANY_ROWS = ((64, 128), (64, 256), (128, 128), (128, 256))
+
+
+def candidates(problem: Problem, sizes: Sizes, gpu: Gpu) -> dict[Configuration, str | None]:
+    """Each with the reason if `gpu` cannot run it. The rule's comes first."""
+    shapes = [by_rule(problem, sizes, gpu), *_generate(problem, sizes, gpu)]
+    return {shape: _refusal(problem, shape, gpu) for shape in shapes}
+
+
+def by_rule(problem: Problem, sizes: Sizes, gpu: Gpu) -> Configuration:
+    """The first of its preferences whose blocks all fit at once, two to a multiprocessor at the most."""
+    for shape in _preferences(problem, sizes, gpu):
+        sharing = 1 + (_blocks(shape, sizes) > gpu.multiprocessors)
+        if _shared_bytes(problem, shape) <= gpu.shared_bytes // sharing - (gpu.shared_bytes - gpu.block_shared_bytes):
+            return shape
+    return replace(shape, stages=2) if _refusal(problem, shape, gpu) else shape
+
+
+def _preferences(problem: Problem, sizes: Sizes, gpu: Gpu) -> Iterator[Configuration]:
+    """Memory is fastest with long runs of each row. Nibbles wait for arithmetic, which a second block overlaps."""
+    (m, n, k), is_packed = sizes, _columns_in_a_byte(problem) == 2
+    tiles = [(64, 256), (64, 128)]
+    if m > _FEW_ROWS:
+        tiles = [(128, 128)]
+    elif not is_packed:
+        tiles.insert(0, next(((rows, 512) for rows in (32, 64) if n <= rows * gpu.multiprocessors), (128, 256)))
+    for tile_n, run in tiles:
+        shape = _tiled(problem, sizes, tile_n, run)
+        splits = _splits_to_fill(shape, sizes, gpu)
+        has_room = _blocks(shape, sizes) * splits <= gpu.multiprocessors and splits < _MOST_SPLITS
+        if is_packed and m <= _FEW_ROWS and has_room and k >= 2 * splits * _TRIPS_WORTH_A_SPLIT * shape.tile_k:
+            splits *= 2
+        for stages in (3,) if is_packed and m <= _FEW_ROWS else (4, 3):
+            yield _staged(_split(shape, splits, gpu), stages, sizes)
+
+
+def _generate(problem: Problem, sizes: Sizes, gpu: Gpu) -> Iterator[Configuration]:
+    for tile_n, run in _TILES if sizes[0] <= _FEW_ROWS else _TILES_FOR_MANY_ROWS:
+        shape = _tiled(problem, sizes, tile_n, run)
+        filling = _splits_to_fill(shape, sizes, gpu)
+        for splits in sorted({max(1, filling // 2), filling, min(2 * filling, _most_splits(shape, sizes))}):
+            depths = (4, 6) if tile_n * run <= 8 << 10 else (3, 4)
+            yield from (_staged(_split(shape, splits, gpu), stages, sizes) for stages in depths)
+
+
+def _shared_bytes(problem: Problem, shape: Configuration) -> int:
+    return shared_bytes_needed(problem, shape) + LINE_BYTES  # That line holds the few declared values.
+
+
+def _refusal(problem: Problem, shape: Configuration, gpu: Gpu) -> str | None:
+    if (needed := _shared_bytes(problem, shape)) <= gpu.block_shared_bytes:
+        return None
+    limit = "a block of sm_{}{} has {} KiB".format(*gpu.capability, gpu.block_shared_bytes >> 10)
+    return f"it needs {-(-needed >> 10)} KiB of shared memory, and {limit}"
+
+
+def _columns_in_a_byte(problem: Problem) -> int:
+    """Half the columns of a sparse weight are kept, at two bytes each."""
+    return problem.weights.codes.per_byte if isinstance(problem.weights, Quantized) else 1
+
+
+def _tiled(problem: Problem, sizes: Sizes, tile_n: int, run: int) -> Configuration:
+    tile_m, tile_k = min(64, max(8, next_power_of_two(sizes[0]))), run * _columns_in_a_byte(problem)
+    is_sparse, is_low = not isinstance(problem.weights, Quantized), tile_m <= _FEW_ROWS
+    warps_n, warps_k = max(1, tile_n // (64 if is_low else 32)), run // (128 if is_sparse and is_low else 64)
+    return Configuration(tile_m, tile_n, tile_k, 0, warps_n * warps_k, warps_k)
+
+
+def _staged(shape: Configuration, stages: int, sizes: Sizes) -> Configuration:
+    trips = -(-sizes[2] // (shape.tile_k * shape.splits))
+    return replace(shape, stages=min(stages, trips + 1))
+
+
+def _split(shape: Configuration, splits: int, gpu: Gpu) -> Configuration:
+    """Larger clusters than pairs leave multiprocessors over, and the last of them would start late."""
+    return replace(shape, splits=splits, is_cluster=splits == 2 <= gpu.largest_cluster)
+
+
+def _blocks(shape: Configuration, sizes: Sizes) -> int:
+    return -(-sizes[0] // shape.tile_m) * -(-sizes[1] // shape.tile_n) * shape.splits
+
+
+def _most_splits(shape: Configuration, sizes: Sizes) -> int:
+    most = max(1, sizes[2] // (_LEAST_TRIPS * shape.tile_k))
+    return min(_MOST_SPLITS, 1 << most.bit_length() - 1)
+
+
+def _splits_to_fill(shape: Configuration, sizes: Sizes, gpu: Gpu) -> int:
+    """The fewest that give most multiprocessors a block."""
+    wanted = -(-3 * gpu.multiprocessors // (4 * _blocks(shape, sizes)))
+    return min(_most_splits(shape, sizes), next_power_of_two(wanted))

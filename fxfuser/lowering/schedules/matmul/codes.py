@@ -1,0 +1,130 @@
+"""Finds the stored bytes in a weight's formula, and how they become integers.
+
+There are many ways to write "the low half of a byte, less eight". So the formula is tried on all 256 bytes.
+"""
+
+import itertools
+from typing import NamedTuple
+
+import numpy as np
+
+from fxfuser.lowering import ir
+from fxfuser.lowering.index import Index, Var
+from fxfuser.lowering.ir import Unsupported, Value
+from fxfuser.partition.graph import Node
+from fxfuser.runtime.dtypes import DType
+from fxfuser.runtime.emulator.arithmetic import FUNCTIONS, Array, convert, numpy_type
+from fxfuser.runtime.primitives import COMPARISONS, MOST_NIBBLE_ZERO
+from fxfuser.sizes import quotient
+
+_EVERY_BYTE = np.arange(256, dtype=np.uint8)
+
+
+class Decoding(NamedTuple):
+    """Each byte, or each half of it, as an integer of the signedness of `dtype`, less `zero`."""
+
+    dtype: DType
+    zero: int
+    first_nibble: str | None = None
+
+
+class Codes(NamedTuple):
+    value: Value
+    """The part of the formula through which all of the stored matrix passes."""
+    stored: Value
+    """The bytes that `value` comes from, as a function of `n` and `along`."""
+    along: Var
+    decoding: Decoding | None = None
+    """None if `value` is `stored`."""
+
+    @property
+    def per_byte(self) -> int:
+        return 2 if self.decoding and self.decoding.first_nibble else 1
+
+
+def find_codes(weight: Value, matrix: Node, n: Var, k: Var) -> Codes:
+    streams = {value for value in ir.postorder([weight]) if isinstance(value, ir.Load) and value.buffer is matrix}
+    funnel = [weight]
+    while len(below := {v for v in funnel[-1].operands if not streams.isdisjoint(ir.postorder([v]))}) == 1:
+        funnel += below
+    for value in funnel:
+        if codes := _as_bytes(value, k) or _as_nibbles(value, k):
+            return codes
+    # Any other packing is undone on the way to shared memory.
+    whole = [*streams] if len(streams) == 1 else [value for value in funnel if value.dtype in (DType.i8, DType.u8)]
+    if not whole:
+        raise Unsupported("its weight's bytes are unpacked in a way that the kernel cannot follow")
+    return Codes(whole[0], whole[0], k)
+
+
+def _as_bytes(value: Value, k: Var) -> Codes | None:
+    if found := _tabulated(value, {}):
+        for dtype in (DType.i8, DType.u8):
+            codes = _EVERY_BYTE.view(numpy_type(dtype))
+            if (zero := _offset(codes, found[1])) is not None and codes.min() <= zero <= codes.max():
+                return Codes(value, found[0], k, Decoding(dtype, zero))
+    return None
+
+
+def _as_nibbles(value: Value, k: Var) -> Codes | None:
+    if (pairs := quotient(k.extent, 2)) is None:
+        return None
+    pair = Var("pair", pairs)
+    even, odd = (_tabulated(value, {k: Index.of(pair) * 2 + parity}) for parity in (0, 1))
+    if not even or not odd or even[0] is not odd[0]:
+        return None
+    for dtype, first in itertools.product((DType.u8, DType.i8), ("low", "high")):
+        codes = _EVERY_BYTE.view(numpy_type(dtype))
+        nibbles = np.stack([codes << 4 >> 4, codes >> 4][:: 1 if first == "low" else -1])
+        if (zero := _offset(nibbles, np.stack([even[1], odd[1]]))) is not None and abs(zero) <= MOST_NIBBLE_ZERO:
+            return Codes(value, even[0], pair, Decoding(dtype, zero, first))
+    return None
+
+
+def _offset(codes: Array, results: Array) -> int | None:
+    """The integer by which every result is less than its code. A result of -0.0 has none."""
+    gaps = np.unique(codes - results)
+    is_exact = len(gaps) == 1 and gaps[0].is_integer() and not np.signbit(results[results == 0]).any()
+    return int(gaps[0]) if is_exact else None
+
+
+def _tabulated(root: Value, loops: dict[Var, Index]) -> tuple[ir.Load, Array] | None:
+    """If `root` depends on nothing but one byte once `loops` are put in: that byte, and a table of `root`."""
+    known: dict[Value, Array] = {}
+    loads: set[ir.Load] = set()
+    for value in ir.postorder([root]):
+        operands = [known[operand] for operand in value.operands]
+        index = value.index.substitute(loops) if isinstance(value, ir.Indexed) else None
+        if isinstance(value, ir.Load) and index and value.dtype.bits == 8 and all(len(g) == 1 for g in operands):
+            loads.update([ir.Load(value.buffer, index, (), value.dtype)] * all(operands))
+            known[value] = _EVERY_BYTE.view(numpy_type(value.dtype))
+        elif (result := _evaluated(value, operands, index)) is not None:
+            known[value] = result
+        else:
+            return None
+    table = np.broadcast_to(convert(known[root], root.dtype, DType.f64), _EVERY_BYTE.shape)
+    return (loads.pop(), table) if len(loads) == 1 else None
+
+
+@np.errstate(all="ignore")
+def _evaluated(value: Value, operands: list[Array], index: Index | None) -> Array | None:
+    if isinstance(value, ir.Constant):
+        held = DType.f64 if value.dtype.is_float else value.dtype
+        return convert(np.array([value.value], numpy_type(held)), held, value.dtype)
+    if isinstance(value, ir.Cast):
+        return convert(operands[0], value.operands[0].dtype, value.dtype)
+    if isinstance(value, ir.Bitcast):
+        return operands[0].view(numpy_type(value.dtype))
+    if ir.is_call(value, "where"):
+        return np.where(*operands)
+    if isinstance(value, ir.Apply):
+        wide = value.operands[0].dtype.wide
+        result = FUNCTIONS[value.primitive](
+            *(convert(a, v.dtype, wide) for a, v in zip(operands, value.operands, strict=True))
+        )
+        return result if value.primitive in COMPARISONS else convert(result, wide, value.dtype)
+    if index is None or index.terms or not isinstance(position := index.constant, int):
+        return None
+    if isinstance(value, ir.InRange) and all(isinstance(bound, int | None) for bound in (value.start, value.stop)):
+        return np.array([position in range(value.start or 0, value.stop or position + 1)])  # type: ignore[arg-type]
+    return np.array([position], np.int64) if isinstance(value, ir.Position) else None

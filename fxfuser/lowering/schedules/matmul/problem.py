@@ -1,0 +1,138 @@
+"""A folded matmul as values of its three loops: `m` over the rows of `x`, `n` over the weight's, and `k` along both."""
+
+import functools
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from fxfuser.lowering import ir
+from fxfuser.lowering.index import Index, Var, address, walk
+from fxfuser.lowering.inline import Inliner
+from fxfuser.lowering.ir import Unsupported, Value
+from fxfuser.lowering.ops.table import aten
+from fxfuser.lowering.schedules.matmul.codes import Codes, find_codes
+from fxfuser.lowering.sections import Section
+from fxfuser.lowering.size_class import SizeClass
+from fxfuser.partition.graph import Kind, Node
+from fxfuser.partition.layout import Layout
+from fxfuser.sizes import typical
+from fxfuser.sparse_format import EXPAND_SPARSE
+
+BYTES = (torch.int8, torch.uint8)
+_PLAIN_VALUES = (ir.Constant, ir.Argument, ir.Apply, ir.Cast, ir.Bitcast, ir.Position, ir.InRange, ir.Load)
+
+
+class Quantized(NamedTuple):
+    weight: Value
+    codes: Codes
+
+    @property
+    def beside_codes(self) -> list[Value]:
+        """The parts of the weight's formula that do not come from the codes."""
+        values = ir.postorder([self.weight], [self.codes.value])
+        return [value for value in values if self.codes.value not in ir.postorder([value])]
+
+    @property
+    def side_loads(self) -> list[ir.Load]:
+        """Scales and zero points."""
+        return [value for value in ir.postorder([self.weight], [self.codes.value]) if isinstance(value, ir.Load)]
+
+
+class Sparse(NamedTuple):
+    """Each is a function of `n`, and of a variable that runs along its own rows."""
+
+    kept: Value
+    along_kept: Var
+    positions: Value
+    along_positions: Var
+
+
+@dataclass(frozen=True)
+class Problem:
+    m: Var
+    n: Var
+    k: Var
+    x: Value
+    weights: Quantized | Sparse
+    position: Index
+    """Of the element in the result."""
+    inliner: Inliner
+
+    def section(self, sizes: SizeClass, *values: Value) -> Section:
+        return Section(self.n, (), self.inliner.values, {}, sizes, values)
+
+    @property
+    def reads(self) -> tuple[Value, ...]:
+        """All that the kernel takes from memory or from its arguments for the product."""
+        weights = self.weights
+        if isinstance(weights, Sparse):
+            return self.x, weights.kept, weights.positions
+        return self.x, weights.codes.stored, *weights.beside_codes
+
+
+def factors(matmul: Node) -> tuple[Node, Node]:
+    left, right = matmul.args[matmul.target.overloadpacket is aten.addmm :][:2]
+    return left, right
+
+
+def weight_of(matmul: Node) -> Node:
+    return next(factor for factor in factors(matmul) if factor in matmul.inlined)
+
+
+def _along_k_last(factor: Node, is_left: bool) -> Layout:
+    sizes, strides, offset = factor.layout
+    if is_left or len(sizes) == 1:
+        return factor.layout
+    return Layout((*sizes[:-2], sizes[-1], sizes[-2]), (*strides[:-2], strides[-1], strides[-2]), offset)
+
+
+@functools.lru_cache(maxsize=64)
+def read_problem(matmul: Node) -> Problem:
+    """Raises `Unsupported` with the reason."""
+    (left, right), weight = factors(matmul), weight_of(matmul)
+    x = right if weight is left else left
+    rows, matrix = _along_k_last(x, x is left), _along_k_last(weight, weight is left)
+    if len(matrix.sizes) == 3:
+        if matrix.sizes[0] != 1 and (matrix.strides[0] != 0 or weight is left):
+            raise Unsupported("each matrix of its batch has a weight of its own")
+        matrix = Layout(matrix.sizes[1:], matrix.strides[1:], matrix.offset)
+    if len(matrix.sizes) == 1:
+        raise Unsupported("its weight is a vector")
+    starts = Layout(rows.sizes[:-1], rows.strides[:-1], rows.offset)
+    m, n, k = Var("m", starts.numel), Var("n", matrix.sizes[0]), Var("k", matrix.sizes[1])
+    inliner = Inliner([node for node in matmul.inlined if node.kind is Kind.COMPUTE])
+    activation = inliner.read(x, walk(Index.of(m), starts) + Index.of(k) * rows.strides[-1], ())
+    if any(node.target is EXPAND_SPARSE for node in matmul.inlined):
+        weights: Quantized | Sparse = _sparse(weight.base, matrix, n, inliner)
+    else:
+        weights = _quantized(inliner.read(weight, address([Index.of(n), Index.of(k)], matrix), ()), n, k)
+    major, minor = (n, m) if weight is left else (m, n)
+    return Problem(m, n, k, activation, weights, Index.of(major) * minor.extent + Index.of(minor), inliner)
+
+
+def _quantized(weight: Value, n: Var, k: Var) -> Quantized:
+    values = ir.postorder([weight])
+    loads = [value for value in values if isinstance(value, ir.Load)]
+    stored = [load.buffer for load in loads if load.buffer.tensor.dtype in BYTES]
+    if not stored or not all(isinstance(value, _PLAIN_VALUES) for value in values):
+        raise Unsupported("its weight is not a plain function of stored bytes")
+    largest = max(stored, key=lambda buffer: typical(buffer.layout.numel))
+    weights = Quantized(weight, find_codes(weight, largest, n, k))
+    for load in weights.side_loads:
+        if {n, k} <= load.variables and 4 * typical(load.buffer.layout.numel) > typical(n.extent * k.extent):
+            raise Unsupported(f"its weight also comes from {load.buffer.name}, which is too large to be its scales")
+    return weights
+
+
+def _sparse(dense: Node, matrix: Layout, n: Var, inliner: Inliner) -> Sparse:
+    is_whole = matrix.footprint() == dense.footprint and matrix.sizes == dense.layout.sizes
+    steps = zip(matrix.sizes, matrix.strides, dense.layout.strides, strict=False)
+    if dense.target is not EXPAND_SPARSE or not is_whole or any(size != 1 and a != b for size, a, b in steps):
+        raise Unsupported("sparse tensor cores take a whole packed weight, along its rows and as it is")
+
+    def rows_of(tensor: Node, name: str) -> tuple[Value, Var]:
+        along = Var(name, tensor.layout.sizes[1])
+        return inliner.read(tensor, address([Index.of(n), Index.of(along)], tensor.layout), ()), along
+
+    return Sparse(*rows_of(dense.args[0], "kept"), *rows_of(dense.args[1], "word"))
