@@ -3,7 +3,7 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 
-.PHONY: demo test lint bench bench-models bench-thunder opinfo sanitize
+.PHONY: demo test lint bench bench-matmuls bench-models bench-thunder opinfo sanitize
 
 demo: .venv/.demo
 	$(BIN)/python examples/gpt2.py
@@ -24,6 +24,9 @@ sanitize: .venv/.test
 
 bench: .venv/.bench
 	$(BIN)/python -m benchmarks.kernels $(ARGS)
+
+bench-matmuls: .venv/.bench
+	$(BIN)/python -m benchmarks.matmuls $(ARGS)
 
 bench-models: .venv/.bench
 	$(BIN)/python -m benchmarks.models $(ARGS)

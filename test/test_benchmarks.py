@@ -101,3 +101,18 @@ def test_device_times_are_split_at_markers_and_survive_a_lost_event():
 def test_nothing_is_timed_with_a_debugging_option_on(module, variable):
     refused = run(module, *["--device", "cpu"] * (module != "calls"), **{variable: "1"})
     assert refused.returncode == 1 and f"{variable} is set" in refused.stderr and not refused.stdout
+
+
+def test_the_matmul_benchmark_measures_and_its_results_can_be_shown_later(tmp_path):
+    saved = tmp_path / "matmuls.json"
+    tiny = ["--device", "cpu", "--shapes", "32x256", "--rounds", 1, "--calls", 1, "--without", "inductor", "cusparselt"]
+    measured = run("matmuls", *tiny, "--rows", 1, 600, "--jobs", 1, "--json", saved)
+    assert measured.returncode == 0, measured.stdout + measured.stderr
+    results = json.loads(saved.read_text())
+    assert [case["routes"]["fxfuser"] for case in results["cases"]] == ["kernel"] * 3 + ["library"] * 3
+
+    results["cases"][0].update(microseconds={"fxfuser": 20, "cublas": 35}, wrong=["planted"])
+    saved.write_text(json.dumps(results))
+    shown = run("matmuls", "--load", saved)
+    assert "| 1 | 20.0 kernel | 35.0 (1.75) |" in shown.stdout
+    assert "WRONG: int8 32x256, 1 rows: planted" in shown.stdout and shown.returncode == 1

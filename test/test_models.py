@@ -154,10 +154,20 @@ def test_generate_with_a_cache_gives_eagers_tokens(device):
     assert len(ran) == 12 and len(set(ran)) <= 3 and Report(ran[-1:]).kernels
 
 
-def test_the_training_example_follows_eager():
+def run_example(name, *arguments):
     root = Path(__file__).parents[1]
     environment = {**os.environ, "CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": str(root)}
-    command = [sys.executable, root / "examples/train_gpt2.py", "--steps=4"]
-    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    command = [sys.executable, root / f"examples/{name}.py", *arguments]
+    return subprocess.run(command, env=environment, capture_output=True, text=True)
+
+
+def test_the_int8_example_decodes_with_our_matmuls():
+    result = run_example("decode_int8", "--layers=1", "--tokens=2")
+    assert result.returncode == 0 and "5 of the 5 int8 layers" in result.stdout, result.stdout + result.stderr
+    assert [line.split()[0] for line in result.stdout.splitlines()[-3:]] == ["weights", "bfloat16", "int8"]
+
+
+def test_the_training_example_follows_eager():
+    result = run_example("train_gpt2", "--steps=4")
     assert result.returncode == 0 and "gives eager's 6 tokens" in result.stdout, result.stderr
     assert "EmulatorWarning" in result.stderr and "FallbackWarning" not in result.stderr
