@@ -215,9 +215,7 @@ class Renderer:
         if value in self.lanes.windowed:
             return self._window(value)
         if isinstance(value, ir.Load):
-            index, width = self._address(value.index, value.dtype)
-            mask = self.mask(self._bounding(value), value in self.lanes.varying, value.guard)
-            return Text(call("load", self.writer.pointer(value.buffer, width), index, *access(width, mask)))
+            return self.load(value, self._bounding(value))
         if isinstance(value, ir.RandomBits):
             index, width = self._address(value.index, value.dtype)
             return Text(call("random_bits", self.known[value.seed].code, value.stream, index, *access(width, None)))
@@ -237,6 +235,12 @@ class Renderer:
         if value.primitive in _PREFIX:
             return Text(_PREFIX[value.primitive] + operands[0].within(_ATOM), _UNARY)
         return Text(call(value.primitive, *(operand.code for operand in operands)))
+
+    def load(self, load: ir.Load, bounding: Iterable[Var], only: str | None = None) -> Text:
+        """Within the extents of `bounding`, in the threads that `only` picks."""
+        index, width = self._address(load.index, load.dtype)
+        mask = " & ".join(filter(None, [self.mask(bounding, load in self.lanes.varying, load.guard), only]))
+        return Text(call("load", self.writer.pointer(load.buffer, width), index, *access(width, mask)))
 
     def _window(self, load: ir.Load) -> Text:
         """Two aligned vectors, and the lanes between them that are wanted."""

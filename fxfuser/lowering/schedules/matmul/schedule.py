@@ -125,6 +125,8 @@ class _Block:
             self.first_k = writer.assign("first_k", f"{self.share} * {writer.size(self.trips * shape.tile_k, 'span')}")
         self.feed: Feed = feed_of(self.problem, self.sizes, shape)
         self.results = Renderer(writer, schedule.epilogue)
+        written = {storage for store in schedule.epilogue.stores for storage in store.buffer.storages}
+        self.overwritten = [load for load in schedule.epilogue.loads if not written.isdisjoint(load.buffer.storages)]
 
     def write(self) -> None:
         writer, shape, problem = self.writer, self.shape, self.problem
@@ -195,9 +197,8 @@ class _Block:
             renderer.loops[variable] = Loop(name, is_padded or (variable == problem.m and bool(self.only)))
         # After the last trip, nothing would hide the wait for these.
         if shape.tile_m <= at_once * _MOST_CHUNKS_LOADED_EARLY:
-            written = {storage for store in epilogue.stores for storage in store.buffer.storages}
             for load in epilogue.loads:
-                if not load.operands and written.isdisjoint(load.buffer.storages):
+                if not load.operands and load not in self.overwritten:
                     renderer.variable(load)
 
     def _sum_of(self, table: str, place: str, count: int, distance: int) -> str:
@@ -259,5 +260,10 @@ class _Block:
             self._store_results(self._sum_of(table, place, shape.splits, size))
 
     def _store_results(self, total: str) -> None:
-        self.results.known[ir.Product(self.problem.position)] = Text(total)
-        self.results.stores(self.schedule.epilogue.stores, self.only)
+        results, problem = self.results, self.problem
+        results.known[ir.Product(problem.position)] = Text(total)
+        # Only the thread that updates an element may read it, though others can have the same address.
+        for load in self.overwritten:
+            old = results.load(load, (problem.m, problem.n), self.only)
+            results.known[load] = results.named(results.hint(load), old)
+        results.stores(self.schedule.epilogue.stores, self.only)
