@@ -23,6 +23,8 @@ _REMEMBERED_LAUNCHES = 4096
 _COMPARED_AT_ONCE = 1 << 24
 # Candidates sum in other orders. By the bytes of the coarsest float that a kernel reads or writes.
 _TOLERANCE = {2: 2**-6, 4: 1e-4, 8: 1e-10}
+# The share of a matmul's integer results that may be off by one, since a sum's last bit can decide how they round.
+_ROUNDED_APART = 0.01
 
 
 class Verdict(NamedTuple):
@@ -127,7 +129,8 @@ class Contest:
             except Exception as error:
                 outcomes[candidate] = f"it failed with {type(error).__name__}: {error}"
                 continue
-            if not all(_agree(*pair, tolerance) for pair in zip(trial.written, expected.written, strict=True)):
+            pairs = zip(trial.written, expected.written, strict=True)
+            if not all(_agree(*pair, tolerance, _ROUNDED_APART if judge is LIBRARY else 0) for pair in pairs):
                 outcomes[candidate] = f"its results differ from those of {judge.label or 'the default kernel'}"
         del expected
         sound = [candidate for candidate in self.candidates if candidate not in outcomes]
@@ -170,9 +173,12 @@ class _Trial:
         runner(*self.args)
 
 
-def _agree(actual: torch.Tensor, expected: torch.Tensor, tolerance: float) -> bool:
+def _agree(actual: torch.Tensor, expected: torch.Tensor, tolerance: float, rounded_apart: float) -> bool:
     if not actual.is_floating_point():
-        return torch.equal(actual, expected)
+        if not rounded_apart:
+            return torch.equal(actual, expected)
+        gaps = (actual.long() - expected.long()).abs()
+        return bool((gaps <= 1).all() and gaps.count_nonzero() <= rounded_apart * gaps.numel())
     for ours, theirs in zip(actual.split(_COMPARED_AT_ONCE), expected.split(_COMPARED_AT_ONCE), strict=True):
         # A sum that cancels to nearly zero is as uncertain as its typical neighbour.
         typical = theirs.abs().nan_to_num_(0, 0).mean(dtype=torch.float64).item()

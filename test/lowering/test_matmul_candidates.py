@@ -2,6 +2,7 @@
 
 import functools
 import re
+import warnings
 from dataclasses import replace
 
 import pytest
@@ -180,6 +181,27 @@ def test_a_planted_failure_is_dropped_and_reported(device, contests, monkeypatch
     dropped, (winner,) = partition.candidates[-1], (c for c in partition.candidates if c.is_chosen)
     assert contests == [3] and reason in dropped.refusal and f"refused: {dropped.name}: {reason}" in str(report)
     assert winner.name in report.kernels[0].source and not report.fallbacks
+
+
+@pytest.mark.parametrize(
+    ("count", "gap", "is_dropped"), [(2, 1, False), (2, 2, True), (8, 1, True)], ids=["rounding", "far", "many"]
+)
+def test_a_few_requantized_results_may_round_apart(device, contests, monkeypatch, count, gap, is_dropped):
+    real, run_afresh = MatmulVariants.candidates, tuning._Trial.run_afresh
+    runs = []
+
+    def with_the_standard_shifted(trial, runner):
+        run_afresh(trial, runner)
+        if not runs:
+            trial.written[0][:count] += gap
+        runs.append(runner)
+
+    monkeypatch.setattr(MatmulVariants, "candidates", lambda *args: [real(*args)[0], LIBRARY])
+    monkeypatch.setattr(tuning._Trial, "run_afresh", with_the_standard_shifted)
+    fn = lambda x, w: (layer("int8")(x, w) / 256).round().clamp(-100, 100).to(torch.int8)  # noqa: E731
+    with warnings.catch_warnings(action="ignore", category=fxfuser.ModeWarning):
+        report = fxfuser.explain(fn, *exact_operands("int8", 4, 64, 1024, device))
+    assert contests == [2 - is_dropped] and ("its results differ" in str(report)) == is_dropped
 
 
 def test_explain_gives_the_rules_choice_and_each_refusal(monkeypatch, tmp_path):
