@@ -11,9 +11,10 @@ from fxfuser.lowering.ops.matmuls import Folded
 from fxfuser.lowering.ops.table import TRIVIAL, aten
 from fxfuser.lowering.schedules.base import gpu_of
 from fxfuser.lowering.schedules.matmul.candidates import MOST_ROWS
-from fxfuser.lowering.schedules.matmul.problem import BYTES, factors, read_problem
+from fxfuser.lowering.schedules.matmul.problem import BYTES, HALVES, factors, read_problem
 from fxfuser.partition.graph import Kind, Node, in_program_order
 from fxfuser.runtime.gpu.requirements import OLDEST_CAPABILITY
+from fxfuser.sizes import typical
 from fxfuser.sparse_format import EXPAND_SPARSE
 
 _MOST_OPS = 20
@@ -26,13 +27,12 @@ def folded(matmul: Node) -> Node:
     for weight in reversed(factors(matmul)):
         inlined = _makers(weight)
         leaves = [t for node in inlined for t in node.inputs if t not in inlined]
-        if any(node.target is EXPAND_SPARSE for node in inlined) or any(
-            t.type and t.type.dtype in BYTES for t in leaves
-        ):
+        has_bytes = any(leaf.type and leaf.type.dtype in BYTES for leaf in leaves)
+        if any(node.target is EXPAND_SPARSE for node in inlined) or (has_bytes and not _is_input(weight, matmul)):
             break
     else:
         return matmul
-    if matmul.tensor.dtype not in (torch.float16, torch.bfloat16):
+    if matmul.tensor.dtype not in HALVES:
         raise Unsupported("only a float16 or bfloat16 matmul converts its weight in the kernel")
     if (capability := gpu_of(matmul.tensor.device).capability) < OLDEST_CAPABILITY:
         raise Unsupported("its kernel needs the tensor cores of sm_80, and this GPU is sm_{}{}".format(*capability))
@@ -49,6 +49,12 @@ def folded(matmul: Node) -> Node:
     if isinstance(rows, int) and rows > MOST_ROWS:
         raise Unsupported(f"for more than {MOST_ROWS} rows it is faster to make the weight, and call cuBLAS")
     return op
+
+
+def _is_input(factor: Node, matmul: Node) -> bool:
+    """Images and masks are bytes too. They stand on the left, and the dense weight beside them is the larger."""
+    left, right = factors(matmul)
+    return factor is not right and typical(left.layout.numel) < typical(right.layout.numel)
 
 
 def may_make_a_weight(target: Any) -> bool:

@@ -1,5 +1,8 @@
 """Keeps a sparse or quantized weight compressed between the forward and the backward."""
 
+from collections.abc import Iterable
+from typing import cast
+
 import torch
 from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
@@ -7,7 +10,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 from fxfuser.lowering.folding import may_make_a_weight
 from fxfuser.lowering.ops import OPS
 from fxfuser.lowering.ops.matmuls import Folded
-from fxfuser.lowering.schedules.matmul.problem import BYTES
+from fxfuser.lowering.schedules.matmul.problem import BYTES, HALVES
 from fxfuser.rewrites.views import is_view
 from fxfuser.sparse_format import EXPAND_SPARSE
 
@@ -19,27 +22,47 @@ _COPIES = (aten._to_copy.default, aten.constant_pad_nd.default)
 
 def recompute_dense_weights(joint: fx.Graph) -> None:
     """Left alone, the min cut saves whatever a matmul of the backward reads, however cheap it is to compute."""
-    dense = joint.find_nodes(op="call_function", target=EXPAND_SPARSE)
-    for node in dense:
+    for node in _with_views_and_copies(joint.find_nodes(op="call_function", target=EXPAND_SPARSE)):
         node.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
-        dense += (user for user in node.users if is_view(user) or user.target in _COPIES)
-    for node in _dequantizing(joint):
+    for node in _with_views_and_copies(_dequantizing(joint)):
         node.meta.setdefault("recompute", CheckpointPolicy.MUST_RECOMPUTE)
 
 
+def _with_views_and_copies(nodes: Iterable[fx.Node]) -> list[fx.Node]:
+    found = list(nodes)
+    seen = set(found)
+    for node in found:
+        found += (
+            new := [user for user in node.users if user not in seen and (is_view(user) or user.target in _COPIES)]
+        )
+        seen.update(new)
+    return found
+
+
 def _dequantizing(joint: fx.Graph) -> set[fx.Node]:
-    """The ops on the way from an argument of bytes to a matmul, which need nothing but the forward's arguments."""
-    given = [node for node in joint.find_nodes(op="placeholder") if not node.name.startswith("tangents")]
-    from_bytes = {node for node in given if getattr(node.meta.get("val"), "dtype", None) in BYTES}
-    free, found = set(given), set()
+    """The ops that make a 16-bit matmul's weight in the forward, from an argument of bytes and other arguments.
+
+    Bytes on the left are more likely a batch of inputs, which its owner may overwrite before the backward.
+    """
+    given = joint.find_nodes(op="placeholder")
+    backward = {node for node in given if node.name.startswith("tangents")}
+    from_bytes = {node for node in given if _dtype(node) in BYTES}
+    free, found = set(given) - backward, set()
     for node in (node for node in joint.nodes if from_bytes and node.op == "call_function"):
-        tensors = [source for source in node.all_input_nodes if isinstance(source.meta.get("val"), torch.Tensor)]
-        if (is_view(node) or may_make_a_weight(node.target)) and free.issuperset(tensors):
+        tensors = [source for source in node.all_input_nodes if _dtype(source)]
+        if not backward.isdisjoint(tensors):
+            backward.add(node)
+        elif (is_view(node) or may_make_a_weight(node.target)) and free.issuperset(tensors):
             free.add(node)
             from_bytes.update([node] * (not from_bytes.isdisjoint(tensors)))
-        elif Folded(node.target) in OPS:
-            for tensor in tensors:
-                if tensor in from_bytes and tensor.op != "placeholder" and tensor not in found:
-                    found.add(tensor)
-                    tensors += tensor.all_input_nodes
+        elif Folded(node.target) in OPS and _dtype(node) in HALVES:
+            makers = [cast(fx.Node, node.args[-1])]
+            for maker in makers:
+                if maker in from_bytes and maker.op != "placeholder" and maker not in found:
+                    found.add(maker)
+                    makers += maker.all_input_nodes
     return found
+
+
+def _dtype(node: fx.Node) -> torch.dtype | None:
+    return value.dtype if isinstance(value := node.meta.get("val"), torch.Tensor) else None

@@ -106,7 +106,15 @@ def test_every_byte_in_either_layout(device, dtype, byte, is_turned):
     assert "widen(" in kernel.source and "copy_async(w_tiles" in kernel.source
 
 
+def assigned(packed, dtype):
+    levels = packed.new_empty(len(packed), 2 * packed.shape[1], dtype=dtype)
+    levels[:, ::2], levels[:, 1::2] = packed & 15, packed >> 4
+    return levels
+
+
 UNPACKINGS = {
+    "assigned to bytes": lambda p: assigned(p, torch.uint8),
+    "assigned to floats": lambda p: assigned(p, torch.bfloat16),
     "low first": lambda p: nibbles(p).to(torch.int8) - 8,
     "high first": lambda p: torch.stack([p >> 4, p & 15], -1).flatten(1),
     "by division": lambda p: torch.stack([p % 16, p // 16], -1).flatten(1),
@@ -213,9 +221,14 @@ def test_a_packed_layer_with_its_bias_and_activation_is_one_kernel(device):
     assert "sparse_mma(" in kernel.source
 
 
-def test_a_residual_is_updated_in_place(device):
-    x, w = exact_operands("int8", M, N, K, device)
-    check_one_kernel(lambda x, w, y: y.add_(F.linear(x, w.to(x.dtype))), x, w, x[:, :N].clone())
+@pytest.mark.parametrize("sizes", [(M, N), (1, N), (M, 1), (1, 1), (40, N)], ids=str)
+@pytest.mark.parametrize(("splits", "is_cluster"), [(1, False), (2, False), (2, True)])
+def test_a_residual_is_read_only_by_the_thread_that_updates_it(device, monkeypatch, sizes, splits, is_cluster):
+    if is_cluster and device == "cuda" and torch.cuda.get_device_capability() < (9, 0):
+        pytest.skip("needs clusters")
+    force(monkeypatch, Configuration(32, 32, 128, 2, 2, 2, splits, is_cluster))
+    x, w = exact_operands("int8", *sizes, K, device)
+    check_one_kernel(lambda x, w, y: y.add_(F.linear(x, w.to(x.dtype))), x, w, x[:, : len(w)].clone())
 
 
 def test_an_update_of_its_own_operand_waits_for_the_product(device):
@@ -250,6 +263,7 @@ def test_a_frozen_weight_stays_quantized_for_the_backward(device, kind):
     [
         (lambda x, w: F.linear(x.float(), w.float()), MM, "only a float16 or bfloat16 matmul"),
         (lambda x, w: x.view(1, M, K).expand(2, M, K) @ w.view(2, K, -1).to(x.dtype), "aten.bmm.default", "of its own"),
+        (lambda x, w: w.to(x.dtype) @ x[1:].view(2, K, 2), "aten.bmm.default", "a batch only on the left"),
         (lambda x, w: F.linear(x, w.to(x.dtype) * x[:1].expand(N, K).cumsum(0)), MM, "too large to be its scales"),
     ],
 )
@@ -260,6 +274,23 @@ def test_explain_says_why_a_matmul_stays_with_pytorch(fn, op, reason):
 def test_a_dense_matmul_stays_with_cublas(device):
     x = whole_numbers(M, K, device=device, dtype=torch.bfloat16)
     check(lambda x: F.linear(x, x * 2), x, kernels=1, fallbacks=[MM], **EXACT)
+
+
+@pytest.mark.parametrize("rows", [1, M])
+def test_a_mask_of_bytes_does_not_make_the_input_a_weight(device, rows):
+    x, dense = (whole_numbers(count, K, device=device, dtype=torch.bfloat16) for count in (rows, N))
+    mask = codes(rows, K, device=device, dtype=torch.uint8) % 2
+    check(lambda x, mask, dense: F.linear(x * mask, dense), x, mask, dense, kernels=1, fallbacks=[MM], **EXACT)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_batch_of_bytes_may_be_refilled_before_the_backward(device, dtype):
+    images, dense = codes(M, K, device=device, dtype=torch.uint8), torch.ones(N, K, device=device, dtype=dtype)
+    fn = lambda images, dense: F.linear(images.to(dtype), dense)  # noqa: E731
+    (expected,) = torch.autograd.grad(fn(images, dense.requires_grad_()).sum(), dense)
+    loss = torch.compile(fn, backend="fxfuser")(images, dense).sum()
+    images.zero_()
+    assert torch.equal(torch.autograd.grad(loss, dense)[0], expected)
 
 
 @pytest.mark.parametrize("kind", ["int8", "2:4"])

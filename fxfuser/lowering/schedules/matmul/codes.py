@@ -3,6 +3,7 @@
 There are many ways to write "the low half of a byte, less eight". So the formula is tried on all 256 bytes.
 """
 
+import functools
 import itertools
 from typing import NamedTuple
 
@@ -90,20 +91,27 @@ def _offset(codes: Array, results: Array) -> int | None:
 
 def _tabulated(root: Value, loops: dict[Var, Index]) -> tuple[ir.Load, Array] | None:
     """If `root` depends on nothing but one byte once `loops` are put in: that byte, and a table of `root`."""
-    known: dict[Value, Array] = {}
     loads: set[ir.Load] = set()
-    for value in ir.postorder([root]):
-        operands = [known[operand] for operand in value.operands]
-        index = value.index.substitute(loops) if isinstance(value, ir.Indexed) else None
-        if isinstance(value, ir.Load) and index and value.dtype.bits == 8 and all(len(g) == 1 for g in operands):
-            loads.update([ir.Load(value.buffer, index, (), value.dtype)] * all(operands))
-            known[value] = _EVERY_BYTE.view(numpy_type(value.dtype))
-        elif (result := _evaluated(value, operands, index)) is not None:
-            known[value] = result
-        else:
+
+    @functools.cache
+    def table(value: Value) -> Array | None:
+        """What a settled condition leaves out need not be known."""
+        if ir.is_call(value, "where") and (choice := table(value.operands[0])) is not None and len(choice) == 1:
+            return table(value.operands[1 if choice[0] else 2])
+        operands = [known for known in map(table, value.operands) if known is not None]
+        if ir.is_call(value, "and_") and value.dtype is DType.boolean and any(not o.any() for o in operands):
+            return np.array([False])
+        if len(operands) < len(value.operands):
             return None
-    table = np.broadcast_to(convert(known[root], root.dtype, DType.f64), _EVERY_BYTE.shape)
-    return (loads.pop(), table) if len(loads) == 1 else None
+        index = value.index.substitute(loops) if isinstance(value, ir.Indexed) else None
+        if isinstance(value, ir.Load) and index and value.dtype.bits == 8 and all(g.all() for g in operands):
+            loads.add(ir.Load(value.buffer, index, (), value.dtype))
+            return _EVERY_BYTE.view(numpy_type(value.dtype))
+        return _evaluated(value, operands, index)
+
+    if (result := table(root)) is None or len(loads) != 1:
+        return None
+    return loads.pop(), np.broadcast_to(convert(result, root.dtype, DType.f64), _EVERY_BYTE.shape)
 
 
 @np.errstate(all="ignore")
@@ -123,8 +131,9 @@ def _evaluated(value: Value, operands: list[Array], index: Index | None) -> Arra
             *(convert(a, v.dtype, wide) for a, v in zip(operands, value.operands, strict=True))
         )
         return result if value.primitive in COMPARISONS else convert(result, wide, value.dtype)
-    if index is None or index.terms or not isinstance(position := index.constant, int):
-        return None
-    if isinstance(value, ir.InRange) and all(isinstance(bound, int | None) for bound in (value.start, value.stop)):
-        return np.array([position in range(value.start or 0, value.stop or position + 1)])  # type: ignore[arg-type]
-    return np.array([position], np.int64) if isinstance(value, ir.Position) else None
+    if isinstance(value, ir.InRange) and index:
+        inside = ir.in_range(index, value.start or 0, index.high + 1 if value.stop is None else value.stop)
+        return np.array([inside is ir.TRUE]) if inside is ir.TRUE or inside is ir.FALSE else None
+    if isinstance(value, ir.Position) and index and not index.terms and isinstance(index.constant, int):
+        return np.array([index.constant], np.int64)
+    return None

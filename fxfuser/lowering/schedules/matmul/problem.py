@@ -20,6 +20,7 @@ from fxfuser.sizes import typical
 from fxfuser.sparse_format import EXPAND_SPARSE
 
 BYTES = (torch.int8, torch.uint8)
+HALVES = (torch.float16, torch.bfloat16)
 _PLAIN_VALUES = (ir.Constant, ir.Argument, ir.Apply, ir.Cast, ir.Bitcast, ir.Position, ir.InRange, ir.Load)
 
 
@@ -94,8 +95,10 @@ def read_problem(matmul: Node) -> Problem:
     x = right if weight is left else left
     rows, matrix = _along_k_last(x, x is left), _along_k_last(weight, weight is left)
     if len(matrix.sizes) == 3:
-        if matrix.sizes[0] != 1 and (matrix.strides[0] != 0 or weight is left):
+        if matrix.sizes[0] != 1 and matrix.strides[0] != 0:
             raise Unsupported("each matrix of its batch has a weight of its own")
+        if matrix.sizes[0] != 1 and weight is left:
+            raise Unsupported("the kernel takes a batch only on the left of its weight")
         matrix = Layout(matrix.sizes[1:], matrix.strides[1:], matrix.offset)
     if len(matrix.sizes) == 1:
         raise Unsupported("its weight is a vector")
@@ -114,7 +117,9 @@ def read_problem(matmul: Node) -> Problem:
 def _quantized(weight: Value, n: Var, k: Var) -> Quantized:
     values = ir.postorder([weight])
     loads = [value for value in values if isinstance(value, ir.Load)]
-    stored = [load.buffer for load in loads if load.buffer.tensor.dtype in BYTES]
+    # A formula that assigns to slices starts from an empty tensor, which holds no weight.
+    buffers = (load.buffer for load in loads if load.buffer.target is not torch.empty_strided)
+    stored = [buffer for buffer in buffers if buffer.tensor.dtype in BYTES]
     if not stored or not all(isinstance(value, _PLAIN_VALUES) for value in values):
         raise Unsupported("its weight is not a plain function of stored bytes")
     largest = max(stored, key=lambda buffer: typical(buffer.layout.numel))
