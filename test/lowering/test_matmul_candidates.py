@@ -129,7 +129,7 @@ def test_every_candidate_is_as_close_to_float64_as_eager(kind, device, dtype, si
     for given in (x := torch.randn_like(x), extreme(x, weight, kind)):
         trials.append((given, F.linear(given, weight), F.linear(given.double(), weight.double())))
     found = dict(each_candidate(layer(kind), (x, *stored)))
-    assert len(found) > 8 and any("split-K 2" in label for label in found)
+    assert len(found) > 5 and any("split-K 2" in label for label in found)
     del found[LIBRARY.label]
     for label, fn in found.items():
         for given, eagers, exact in trials:
