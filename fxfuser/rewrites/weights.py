@@ -32,10 +32,9 @@ def _with_views_and_copies(nodes: Iterable[fx.Node]) -> list[fx.Node]:
     found = list(nodes)
     seen = set(found)
     for node in found:
-        found += (
-            new := [user for user in node.users if user not in seen and (is_view(user) or user.target in _COPIES)]
-        )
-        seen.update(new)
+        users = [user for user in node.users if user not in seen and (is_view(user) or user.target in _COPIES)]
+        found += users
+        seen.update(users)
     return found
 
 
