@@ -175,10 +175,10 @@ class _Trial:
 
 def _agree(actual: torch.Tensor, expected: torch.Tensor, tolerance: float, rounded_apart: float) -> bool:
     if not actual.is_floating_point():
-        differs = actual != expected
-        if differs.count_nonzero() > rounded_apart * differs.numel():
-            return False
-        return bool(((actual[differs].long() - expected[differs].long()).abs() == 1).all())
+        if not rounded_apart:
+            return torch.equal(actual, expected)
+        gaps = (actual.long() - expected.long()).abs()
+        return bool((gaps <= 1).all() and gaps.count_nonzero() <= rounded_apart * gaps.numel())
     for ours, theirs in zip(actual.split(_COMPARED_AT_ONCE), expected.split(_COMPARED_AT_ONCE), strict=True):
         # A sum that cancels to nearly zero is as uncertain as its typical neighbour.
         typical = theirs.abs().nan_to_num_(0, 0).mean(dtype=torch.float64).item()
