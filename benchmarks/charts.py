@@ -1,6 +1,8 @@
 """The benchmarks' results as pictures."""
 
-from benchmarks.tables import LABELS, MEASURES, workloads_and_sweep
+from benchmarks.model_tables import device_ms, measured
+from benchmarks.networks import GROUPS
+from benchmarks.tables import LABELS, workloads_and_sweep
 
 COLOURS = {"eager": "#b8b8b8", "inductor": "#e69f00", "fxfuser": "#0072b2"}
 
@@ -40,7 +42,7 @@ def _shares(times):
 
 def draw_kernels(results, path):
     workloads, sweep = workloads_and_sweep(results)
-    figure = _figure(10, 5.4)
+    figure = _figure(10, max(5.4, 0.22 * len(workloads)))
     panels = iter(figure.subfigures(1, 2, width_ratios=(1, 1.1)) if workloads and sweep else [figure])
     if workloads:
         axes = next(panels).subplots()
@@ -61,19 +63,20 @@ def draw_kernels(results, path):
 
 
 def draw_models(results, path):
-    figure = _figure(10, 2.8)
-    for axes, key in zip(figure.subplots(1, 3), ("wall_ms", "peak_gib", "first_call_s"), strict=True):
-        measured = {name: model[key] for name, model in results["models"].items() if model.get(key, {}).get("fxfuser")}
+    models = {name: model for group in GROUPS for name, model in measured(results, group).items()}
+    measures = {
+        "device time, ms": {name: device_ms(model) for name, model in models.items()},
+        "wall time, ms": {name: model["wall_ms"] for name, model in models.items()},
+        "peak memory, GiB": {name: model["peak_gib"] for name, model in models.items() if "peak_gib" in model},
+    }
+    measures = {title: shown for title, shown in measures.items() if shown}
+    figure = _figure(10, 1 + 0.45 * len(models))
+    for axes, (title, shown) in zip(figure.subplots(1, len(measures), sharey=True), measures.items(), strict=True):
         # Models differ in size, so each is drawn relative to its longest bar.
-        shown = {name: {k: v for k, v in values.items() if k in COLOURS} for name, values in measured.items()}
-        if shown:
-            _bars(
-                axes, {name: {k: v / max(values.values()) for k, v in values.items()} for name, values in shown.items()}
-            )
-        for bars, label in zip(
-            axes.containers, (k for k in COLOURS if all(k in v for v in shown.values())), strict=False
-        ):
-            axes.bar_label(bars, [f"{values[label]:.3g}" for values in shown.values()], padding=2, fontsize=8)
+        _bars(axes, {name: {k: v / max(values.values()) for k, v in values.items()} for name, values in shown.items()})
+        labels = [label for label in COLOURS if all(label in values for values in shown.values())]
+        for bars, label in zip(axes.containers, labels, strict=True):
+            axes.bar_label(bars, [f"{values[label]:.3g}" for values in shown.values()], padding=2, fontsize=7)
         axes.set(xticks=[], xlim=(0, 1.15))
-        axes.set_title(MEASURES[key], fontsize=9)
+        axes.set_title(title, fontsize=9)
     _save(figure, f"Whole models; lower is better ({results['machine']})", path)

@@ -3,7 +3,7 @@
     python -m benchmarks.kernels [pattern ...] [--json kernels.json] [--chart kernels.svg]
     python -m benchmarks.kernels --load kernels.json --chart kernels.svg     # needs no GPU
 
-The cases are the workloads, and the points of a sweep of row widths, such as sweep/softmax/bf16/4097. A time is the
+The cases are the workloads, plain and hard, and a sweep of row widths, such as sweep/softmax/bf16/4097. A time is the
 device time of one call, summed over its kernels: the median of several rounds, in which the columns take turns. The
 floor is one copy of as many bytes as it takes to read each input and write each output once, in each pass.
 
@@ -31,6 +31,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from benchmarks.charts import draw_kernels
+from benchmarks.hard_workloads import HARD_WORKLOADS
 from benchmarks.measuring import fxfuser_backend, kernel_microseconds, machine, mismatches, refuse_debugging_options
 from benchmarks.tables import kernel_tables
 from benchmarks.workloads import DTYPES, ROW_OPS, WIDTHS, WORKLOADS, row_op
@@ -38,7 +39,8 @@ from fxfuser.core.torch_internals import backward_compiled_with_forward
 from fxfuser.inspection.report import Report
 
 POINTS = itertools.product(ROW_OPS, DTYPES, WIDTHS)
-CASES = WORKLOADS | {"sweep/{}/{}/{}".format(*point): functools.partial(row_op, *point) for point in POINTS}
+SWEEP = {"sweep/{}/{}/{}".format(*point): functools.partial(row_op, *point) for point in POINTS}
+CASES = WORKLOADS | HARD_WORKLOADS | SWEEP
 _BYTES_FOR_A_JOB = 4 << 30
 _MOST_TRIES, _STEADY = 4, 1.04
 
@@ -91,7 +93,7 @@ def floor_bytes(work, seeds, observed):
     written = [tensor for tensor in observed.values() if tensor.untyped_storage().data_ptr() not in storages]
     written += [new for old, new in zip(work.args, after, strict=True) if not torch.equal(old, new)]
     read = (sum(arg.nbytes for arg in work.args) - work.unread_bytes) * (2 if seeds else 1)
-    return read + sum(tensor.nbytes for tensor in (*seeds, *written))
+    return read + sum(tensor.nbytes for tensor in (*seeds, *written)) - work.unwritten_bytes
 
 
 def steadiest_rounds(calls, options):
@@ -226,7 +228,7 @@ def parse():
     options = parser.parse_args()
     options.names = [name for name in CASES if any(re.search(p, name) for p in options.patterns or [""])]
     if not options.names:
-        parser.error(f"no case matches; the workloads are {', '.join(WORKLOADS)}")
+        parser.error(f"no case matches; the workloads are {', '.join(WORKLOADS | HARD_WORKLOADS)}")
     if options.device == "cuda" and not options.load:
         if not torch.cuda.is_available():
             parser.error("this benchmark needs a CUDA GPU")

@@ -1,18 +1,16 @@
-"""Checks whole models against eager, then gives wall time, peak memory and compile time beside Inductor's.
+"""Checks whole models against eager, then gives device time by kind, wall time and peak memory beside Inductor's.
 
-    python -m benchmarks.models [name ...] [--top 12] [--json models.json] [--chart models.svg]
+    python -m benchmarks.models [group or name ...] [--top 12] [--json models.json] [--chart models.svg]
     python -m benchmarks.models --load models.json --chart models.svg     # needs no GPU
 
-gpt2 (8 x 1024 tokens) and llama (4 layers of width 2048, 4 x 2048 tokens) run forward and backward. bert (1 x 128
-tokens) and resnet (ResNet-50, 64 images, channels last) run inference.
-
-Each model and compiler has a process and empty caches of its own. Each compiler has half of the cores, and makes one
-first call at a time. Wall times are medians of rounds in which the processes take turns. The floor is the device time
-of what fxfuser leaves to libraries: matmul, convolution and attention.
+The default is the group `standard`. Each model has a process of its own, and all compile at once. Only one at a time
+runs anything on the GPU, Inductor's own tuning included, and nothing is timed until all have compiled. Times are
+medians of rounds in which the columns take turns.
 """
 
 import argparse
-import copy
+import contextlib
+import fcntl
 import functools
 import json
 import multiprocessing
@@ -20,12 +18,12 @@ import os
 import statistics
 import sys
 import tempfile
-import threading
 import time
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import torch
+from torch._dynamo.callback import CallbackTrigger, callback_handler
 
 from benchmarks.charts import draw_models
 from benchmarks.measuring import (
@@ -36,186 +34,164 @@ from benchmarks.measuring import (
     refuse_debugging_options,
     wall_seconds,
 )
-from benchmarks.networks import NETWORKS, build, step
-from benchmarks.tables import model_tables
+from benchmarks.model_tables import model_tables
+from benchmarks.networks import GROUPS, NETWORKS, build
+from fxfuser.core.torch_internals import backward_compiled_with_forward
+from fxfuser.inspection.report import Report
 
-_SECONDS_IN_A_ROUND = 0.15
+_SECONDS_IN_A_ROUND = 0.1
+_WARM_UP_STEPS = 3  # The last of them replays a CUDA graph.
+
+
+@contextlib.contextmanager
+def exclusive_unless_compiling(path):
+    """A lock on a file, which is given up while Dynamo and its backend work."""
+    with open(path) as file:
+
+        def lock(operation, event):
+            if event.callback_trigger is CallbackTrigger.DYNAMO:
+                fcntl.flock(file, operation)
+
+        start = callback_handler.register_start_callback(functools.partial(lock, fcntl.LOCK_UN))
+        end = callback_handler.register_end_callback(functools.partial(lock, fcntl.LOCK_EX))
+        fcntl.flock(file, fcntl.LOCK_EX)
+        try:
+            yield
+        finally:
+            callback_handler.remove_start_callback(start)
+            callback_handler.remove_end_callback(end)
 
 
 class Subject:
-    """One model under one compiler, in a process of its own."""
+    """One model under eager and each compiler, in a process of its own."""
 
-    def load(self, name, device, tiny):
-        self.device, self.graphs = device, []
-        self.model, self.inputs = build(name, device, tiny)
-        # Starting cuBLAS and cuDNN is no part of compiling.
-        step(self.model, self.model, {key: value[:1] for key, value in self.inputs.items()})
+    def compile(self, name, options, lock_path):
+        self.name, self.options, self.graphs = name, options, []
+        # Loading cuBLAS and cuDNN should not keep the others from the GPU.
+        tiny = build(name, options.device, tiny=True)
+        tiny.step(tiny.fn)
+        del tiny
+        self.network = network = build(name, options.device, options.tiny)
+        settings = {
+            "fxfuser": {"backend": fxfuser_backend(self.graphs, network.mode)},
+            "inductor": {"mode": network.mode},
+        }
+        self.runs = {c: torch.compile(network.fn, **settings[c]) for c in settings if c not in options.without}
+        self.kept_bytes = {"eager": self._allocated()}
+        for compiler, run in self.runs.items():
+            before = self._allocated()
+            with exclusive_unless_compiling(lock_path), backward_compiled_with_forward():
+                wall_seconds(functools.partial(network.step, run), options.device, _WARM_UP_STEPS)
+                self.kept_bytes[compiler] = self.kept_bytes["eager"] + self._allocated() - before
+                torch.cuda.empty_cache()
+        self.runs["eager"] = network.fn
 
-    def _step(self, eager=False):
-        return step(self.model, self.model if eager else self.compiled, self.inputs)
+    def _allocated(self):
+        self.network.module.zero_grad()
+        return torch.cuda.memory_allocated() if self.options.device == "cuda" else 0
 
-    def first_call(self, compiler):
-        start = time.perf_counter()
-        backend = fxfuser_backend(self.graphs) if compiler == "fxfuser" else compiler
-        self.compiled = torch.compile(self.model, backend=backend, fullgraph=True)
-        wall_seconds(self._step, self.device, 1)
-        return time.perf_counter() - start
-
-    def check(self):
-        def observe(model, run, inputs=self.inputs):
-            result = step(model, run, inputs)
-            return {"result": result} | {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
-
-        def wider():
-            model = copy.deepcopy(self.model).float()
-            return observe(model, model, {k: v.float() if v.is_floating_point() else v for k, v in self.inputs.items()})
-
-        return mismatches(observe(self.model, self.compiled), observe(self.model, self.model), wider)
-
-    def peak_gib(self, eager):
-        if self.device == "cpu":
-            return None
-        self.model.zero_grad()
+    def _peak_gib(self, label):
+        """The weights, what this column keeps between steps, and the most that a step adds."""
+        before = self._allocated()
         torch.cuda.reset_peak_memory_stats()
-        self._step(eager)
-        return torch.cuda.max_memory_allocated() / 2**30
+        self.network.step(self.runs[label])
+        return (self.kept_bytes[label] + torch.cuda.max_memory_allocated() - before) / 2**30
 
-    def milliseconds(self, eager):
-        call = functools.partial(self._step, eager)
-        call()
-        repeats = int(_SECONDS_IN_A_ROUND / wall_seconds(call, self.device, 1)) + 1
-        return wall_seconds(call, self.device, repeats) * 1e3
+    def _problems(self):
+        @functools.cache
+        def wider():
+            torch.cuda.empty_cache()
+            network = build(self.name, self.options.device, self.options.tiny).widened()
+            with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+                return network.observe(network.fn)
 
-    def profile(self):
-        return dict(kernel_microseconds([self._step], self.device, 3)[0].most_common())
+        # fxfuser is first, so that it cannot find a cache that another has already updated.
+        observed = {label: self.network.observe(run) for label, run in self.runs.items()}
+        expected = observed.pop("eager")
+        return {compiler: mismatches(tensors, expected, wider) for compiler, tensors in observed.items()}
 
-    def kernels_and_calls(self):
-        kernels = [launch.name for graph in self.graphs for launch in graph.lowered.launches.values()]
-        calls = (part.nodes[0] for graph in self.graphs for part in graph.plan.partitions if part.kind == "aten")
-        return kernels, sorted({str(call.target) for call in calls})
+    def measure(self):
+        device, rounds = self.options.device, self.options.rounds
+        result = {"problems": self._problems()}
+        steps = {label: functools.partial(self.network.step, run) for label, run in self.runs.items()}
+        repeats = {label: int(_SECONDS_IN_A_ROUND / wall_seconds(step, device, 1)) + 1 for label, step in steps.items()}
+        samples = [{k: wall_seconds(steps[k], device, repeats[k]) for k in steps} for _ in range(rounds)]
+        result["wall_ms"] = {label: statistics.median(sample[label] for sample in samples) * 1e3 for label in steps}
+        if device == "cuda":
+            result["peak_gib"] = {label: self._peak_gib(label) for label in steps}
+        # Last, since a profiler slows every later launch.
+        profiles = kernel_microseconds([*steps.values()] * rounds, device, 1)
+        result["kernel_us"] = {}
+        for k, label in enumerate(steps):
+            middle = sorted(profiles[k :: len(steps)], key=lambda profile: profile.total())[rounds // 2]
+            result["kernel_us"][label] = {kernel: round(time, 1) for kernel, time in middle.most_common()}
+        report = Report(self.graphs)
+        result["our_kernels"] = sorted({kernel.name for kernel in report.kernels})
+        result["left_to_pytorch"] = sorted(set(report.fallbacks))
+        if not report.kernels:
+            result["problems"]["fxfuser"].append("it made no kernel")
+        return result
 
 
 _subject = Subject()
 
 
 def _serve(method, *args):
-    result = getattr(_subject, method)(*args)
-    torch.cuda.empty_cache()  # The other processes need the memory.
-    return result
+    return getattr(_subject, method)(*args)
 
 
-def start(name, cores, caches, options):
-    """A function that has a new process call a method of its `Subject`, and returns the future."""
-    variables = ("FXFUSER_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
-    os.environ.update({variable: str(caches / variable) for variable in variables})
-    all_cores = os.sched_getaffinity(0)
-    os.sched_setaffinity(0, cores)  # Inherited, so that it holds from the first import on.
-    ask = functools.partial(ProcessPoolExecutor(1, multiprocessing.get_context("spawn")).submit, _serve)
-    loaded = ask("load", name, options.device, options.tiny)
-    os.sched_setaffinity(0, all_cores)
-    return ask, loaded
-
-
-def cubins(folder):
-    """An entry that is compiled again gets a new inode."""
-    return {(path.name, path.stat().st_ino) for path in folder.rglob("*.entry")}
-
-
-def measure(options, folder, note):
-    """Calls `note(model, measure, column, value)` with each figure."""
-    names, cores = options.names, sorted(os.sched_getaffinity(0))
-    halves = {"inductor": cores[len(cores) // 2 :], "fxfuser": cores[: len(cores) // 2] or cores}
-    compilers = [compiler for compiler in halves if compiler not in options.without]
-    lanes = {compiler: compiler for compiler in compilers} | {"again": "fxfuser"}
-    started = {(n, role): start(n, halves[c], folder / n / c, options) for n in names for role, c in lanes.items()}
-    ask = {key: function for key, (function, loaded) in started.items() if loaded.result() is None}
-
-    def first_calls(compiler):
-        compiled = []
-        for name in names:
-            if error := (call := ask[name, compiler]("first_call", compiler)).exception():
-                note(name, "problems", compiler, [f"its first call raised {error.__cause__ or error}"])
-            else:
-                note(name, "first_call_s", compiler, call.result())
-                compiled.append(name)
-        if compiler == "fxfuser":
-            before = {name: cubins(folder / name) for name in compiled}
-            for name, call in [(name, ask[name, "again"]("first_call", compiler)) for name in compiled]:
-                note(name, "first_call_s", "again", call.result())
-                note(name, "kernels_compiled", "fxfuser", len(before[name]))
-                note(name, "kernels_compiled", "again", len(cubins(folder / name) - before[name]))
-        return compiled
-
-    with ThreadPoolExecutor() as threads:
-        compiled = list(threads.map(first_calls, compilers))
-    names = [name for name in names if all(name in done for done in compiled)]
-    for compiler in compilers:
-        for name, check in [(name, ask[name, compiler]("check")) for name in names]:
-            note(name, "problems", compiler, check.result())
-    for name in names:
-        columns = {"eager": (ask[name, "fxfuser"], True)} | {c: (ask[name, c], False) for c in compilers}
-        rounds = [
-            {label: subject("milliseconds", eager).result() for label, (subject, eager) in columns.items()}
-            for _ in range(options.rounds)
-        ]
-        for label, (subject, eager) in columns.items():
-            note(name, "wall_ms", label, statistics.median(times[label] for times in rounds))
-            note(name, "peak_gib", label, subject("peak_gib", eager).result())
-    for name in names:  # Last, since a profiler slows every later launch.
-        profiles = {compiler: ask[name, compiler]("profile").result() for compiler in compilers}
-        ours, left = ask[name, "fxfuser"]("kernels_and_calls").result()
-        note(name, "wall_ms", "floor", sum(t for kernel, t in profiles["fxfuser"].items() if kernel not in ours) / 1e3)
-        note(name, "left_to_pytorch", "fxfuser", left)
-        for compiler, profile in profiles.items():
-            note(name, "device_ms", compiler, sum(profile.values()) / 1e3)
-            note(name, "kernel_us", compiler, {kernel: round(time, 1) for kernel, time in profile.items()})
+def measure_all(options):
+    """Each name with its result, in turn."""
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # Each model would start a process for each core.
+    processes = {name: ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) for name in options.names}
+    with tempfile.NamedTemporaryFile() as lock:
+        compiling = {name: processes[name].submit(_serve, "compile", name, options, lock.name) for name in processes}
+        errors = {name: future.exception() for name, future in compiling.items()}
+    for name, process in processes.items():
+        error = errors[name] or (measured := process.submit(_serve, "measure")).exception()
+        process.shutdown(wait=False)
+        yield name, {"problems": {"fxfuser": [f"it raised {error.__cause__ or error}"]}} if error else measured.result()
 
 
 def parse():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("names", nargs="*", metavar="name", help=f"any of: {', '.join(NETWORKS)}")
-    parser.add_argument("--rounds", type=int, default=5)
+    groups = "\n".join(f"{group}: {', '.join(names)}" for group, names in GROUPS.items())
+    parser = argparse.ArgumentParser(
+        description=__doc__, epilog=groups, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("names", nargs="*", metavar="name", default=["standard"], help="a group or a model, as below")
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--top", type=int, default=0, help="also list this many kernels of each compiler, by time")
     parser.add_argument("--without", nargs="+", choices=["inductor"], default=[], help="a column to leave out")
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda", help="cpu only tests the benchmark")
     parser.add_argument("--tiny", action="store_true", help="models that the emulator can run")
-    parser.add_argument("--json", type=Path, help="write the results here, as they come")
+    parser.add_argument("--json", type=Path, help="write the results here, after each model")
     parser.add_argument("--chart", type=Path, help="draw them here, as SVG or PNG")
     parser.add_argument("--load", type=Path, help="show the results in this file, and measure nothing")
     options = parser.parse_args()
+    options.names = list(dict.fromkeys(member for name in options.names for member in GROUPS.get(name, [name])))
     if unknown := set(options.names) - set(NETWORKS):
         parser.error(f"no such model: {', '.join(sorted(unknown))}")
     if options.device == "cuda" and not options.load and not torch.cuda.is_available():
         parser.error("this benchmark needs a CUDA GPU")
-    options.names = list(dict.fromkeys(options.names or NETWORKS))
     return options
 
 
 def main():
-    options, begun, lock = parse(), time.monotonic(), threading.Lock()
-
-    def note(name, measure, column, value):
-        with lock:
-            results["models"][name].setdefault(measure, {})[column] = value
-            print(f"{time.monotonic() - begun:4.0f} s", name, measure, column, f"{value!s:.80}", file=sys.stderr)
-            if options.json:
-                options.json.write_text(json.dumps(results, indent=1))
-
+    options = parse()
     if options.load:
         results = json.loads(options.load.read_text())
     else:
         refuse_debugging_options()
-        results = {"machine": machine(options.device), "models": {name: {} for name in options.names}}
-        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-            measure(options, Path(folder), note)
+        results, start = {"machine": machine(options.device), "models": {}}, time.monotonic()
+        for name, result in measure_all(options):
+            results["models"][name] = result
+            print(f"{time.monotonic() - start:4.0f} s", name, *result["problems"]["fxfuser"][:1], file=sys.stderr)
+            if options.json:
+                options.json.write_text(json.dumps(results, indent=1))
     print(model_tables(results, options.top), flush=True)
     if options.chart:
         draw_models(results, options.chart)
-    failed = (
-        m.get("problems", {}).get("fxfuser") or m.get("kernels_compiled", {}).get("again")
-        for m in results["models"].values()
-    )
-    return int(any(failed))
+    return int(any(model["problems"]["fxfuser"] for model in results["models"].values()))
 
 
 if __name__ == "__main__":

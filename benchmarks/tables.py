@@ -3,6 +3,9 @@
 from collections import defaultdict
 from statistics import geometric_mean
 
+from benchmarks.hard_workloads import HARD_WORKLOADS
+from benchmarks.workloads import WORKLOADS
+
 LABELS = {"eager": "eager", "inductor": "Inductor", "fxfuser": "fxfuser", "dynamic": "dynamic=True", "floor": "floor"}
 
 
@@ -23,20 +26,21 @@ def workloads_and_sweep(results):
     return workloads, sweep
 
 
-def _workload_table(workloads):
+def _workload_table(workloads, rival):
+    """`rival` names the columns whose least time ours is compared with."""
     labels = [*next(iter(workloads.values()))]
-    means = {label: geometric_mean(times[label] for times in workloads.values()) for label in labels}
-    ratios = {"speed / Inductor's": ("inductor", "fxfuser"), "dynamic / static speed": ("fxfuser", "dynamic")}
-    ratios = {title: pair for title, pair in ratios.items() if set(pair) <= set(labels)}
-    rows = [
-        [
-            name,
-            *(f"{times[label]:.1f}" for label in labels),
-            *(f"{times[a] / times[b]:.2f}" for a, b in ratios.values()),
-        ]
-        for name, times in (workloads | {"geometric mean": means}).items()
-    ]
-    return table(["workload", *map(LABELS.get, labels), *ratios], rows)
+    title = "speed / Inductor's" if rival == ["inductor"] else "speed / the faster's"
+    ratios = {title: (rival, "fxfuser"), "dynamic / static speed": (["fxfuser"], "dynamic")}
+    speeds = {
+        title: [min(times[label] for label in others) / times[ours] for times in workloads.values()]
+        for title, (others, ours) in ratios.items()
+        if {*others, ours} <= set(labels)
+    }
+    columns = [([times[label] for times in workloads.values()], ".1f") for label in labels]
+    columns += [(values, ".2f") for values in speeds.values()]
+    cells = [[format(value, digits) for value in (*values, geometric_mean(values))] for values, digits in columns]
+    rows = zip([*workloads, "geometric mean"], *cells, strict=True)
+    return table(["workload", *map(LABELS.get, labels), *speeds], rows)
 
 
 def _sweep_table(sweep):
@@ -59,45 +63,9 @@ def _notes(cases):
 def kernel_tables(results):
     workloads, sweep = workloads_and_sweep(results)
     parts = [results["machine"]]
-    if workloads:
-        parts += ["Device time in µs", _workload_table(workloads)]
+    for names, rival in ((WORKLOADS, ["inductor"]), (HARD_WORKLOADS, ["eager", "inductor"])):
+        if chosen := {name: times for name, times in workloads.items() if name in names}:
+            parts += ["Device time in µs", _workload_table(chosen, rival)]
     if sweep:
         parts += ["fxfuser's share of copy bandwidth (and its speed / Inductor's)", _sweep_table(sweep)]
     return "\n\n".join([*parts, "\n".join(_notes(results["cases"]))]).strip()
-
-
-MEASURES = {
-    "wall_ms": "wall time, ms",
-    "device_ms": "device time, ms",
-    "peak_gib": "peak memory, GiB",
-    "first_call_s": "first call, s",
-    "kernels_compiled": "kernels compiled",
-}
-_MODEL_COLUMNS = {label: LABELS[label] for label in ("eager", "inductor", "fxfuser", "floor")} | {
-    "again": "second process"
-}
-
-
-def _model_row(name, title, values):
-    cells = ["" if values.get(label) is None else f"{values[label]:.3g}" for label in _MODEL_COLUMNS]
-    return [
-        f"{name}: {title}",
-        *cells,
-        f"{values['fxfuser'] / values['inductor']:.2f}" if values.get("inductor") and values.get("fxfuser") else "",
-    ]
-
-
-def model_tables(results, top=0):
-    models = results["models"].items()
-    rows = [_model_row(name, title, m[key]) for key, title in MEASURES.items() for name, m in models if key in m]
-    parts = [results["machine"], table(["", *_MODEL_COLUMNS.values(), "fxfuser / Inductor"], rows)]
-    for name, model in models:
-        for compiler, times in model.get("kernel_us", {}).items() if top else ():
-            rows = [[kernel[:80], time] for kernel, time in times.items()][:top]
-            parts.append(table([f"{name} under {LABELS[compiler]}", "µs"], rows))
-        if "left_to_pytorch" in model:
-            parts.append(f"{name} leaves to PyTorch: {', '.join(model['left_to_pytorch']['fxfuser'])}")
-        for compiler, problems in model.get("problems", {}).items():
-            text = "WRONG:" if compiler == "fxfuser" else "Inductor differs from eager in"
-            parts += [f"{text} {name}, {len(problems)} tensors: {'; '.join(problems[:3])}"] if problems else []
-    return "\n\n".join(parts)

@@ -21,6 +21,8 @@ class Work(NamedTuple):
     args: tuple
     unread_bytes: int = 0
     """Of the arguments, what no result depends on."""
+    unwritten_bytes: int = 0
+    """Of the updated arguments, what stays as it is."""
 
 
 def workload(build):

@@ -51,18 +51,25 @@ def test_the_kernel_benchmark_measures_and_its_results_can_be_shown_later(tmp_pa
 def test_the_model_benchmark_measures_and_its_results_can_be_shown_later(tmp_path):
     saved, chart = tmp_path / "models.json", tmp_path / "models.svg"
     tiny = ["--device", "cpu", "--tiny", "--rounds", 1, "--without", "inductor"]
-    measured = run("models", "gpt2", *tiny, "--json", saved)
+    measured = run("models", "graph_network_train", *tiny, "--json", saved)
     assert measured.returncode == 0, measured.stdout + measured.stderr
     results = json.loads(saved.read_text())
-    gpt2 = results["models"]["gpt2"]
-    assert gpt2["problems"] == {"fxfuser": []} and "aten.mm.default" in gpt2["left_to_pytorch"]["fxfuser"]
+    model = results["models"]["graph_network_train"]
+    assert model["problems"] == {"fxfuser": []} and "aten.mm.default" in model["left_to_pytorch"]
 
-    gpt2["wall_ms"] = {"eager": 40, "inductor": 25, "fxfuser": 20, "floor": 15}
-    gpt2["kernels_compiled"]["again"] = 1
+    model["wall_ms"] = {"eager": 40, "inductor": 25, "fxfuser": 20}
+    model["kernel_us"] = {
+        "eager": {"nvjet_tst": 9000},
+        "inductor": {"nvjet_tst": 2000, "triton_poi_fused_convolution_0": 4000},
+        "fxfuser": {"nvjet_tst": 2000, model["our_kernels"][0]: 1000, "at::native::sort": 1000},
+    }
+    model["problems"]["fxfuser"] = ["planted"]
     saved.write_text(json.dumps(results))
     shown = run("models", "--load", saved, "--chart", chart, "--top", 1)
-    assert "| gpt2: wall time, ms | 40 | 25 | 20 | 15 |  | 0.80 |" in shown.stdout and shown.returncode == 1
-    assert "first call" in chart.read_text()
+    assert "| graph_network_train | 1.50 | 9 / 6 / 4 | 40 / 25 / 20 |" in shown.stdout
+    assert "| graph_network_train | 2.00 / 2.00 |  |  | 0.00 / 1.00 | 4.00 / 1.00 |" in shown.stdout
+    assert "WRONG: graph_network_train, 1 tensors: planted" in shown.stdout and shown.returncode == 1
+    assert "device time" in chart.read_text()
 
 
 @pytest.mark.parametrize(
