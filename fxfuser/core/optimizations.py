@@ -6,6 +6,7 @@ To make a pass optional, add its name here, its row to docs/usage.md, and a case
 
 # By stage.
 OPTIMIZATIONS = {
+    "densify_attention_masks": "Copies a mask whose layout would send attention to torch's unfused math path.",
     "see_through_detaches": "Lets the backward recompute a result that autograd would save.",
     "merge_duplicates": "Computes equal expressions once.",
     "pad_matmuls": "Pads a large 16-bit matmul with zeros, so that its rows are multiples of 16 bytes.",

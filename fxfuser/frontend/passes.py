@@ -6,6 +6,7 @@ Each ATen graph that AOTAutograd then hands over goes through `rewrites/passes.p
 from torch import fx
 
 from fxfuser.core.passes import Pass
+from fxfuser.frontend.attention import densify_attention_masks
 from fxfuser.frontend.collective_tracing import functionalize_collectives, pin_collectives
 from fxfuser.frontend.draws import pin_draws
 from fxfuser.frontend.shortcuts import skip_dropouts, skip_resampling, skip_self_assignments
@@ -40,6 +41,7 @@ DYNAMO_PASSES: tuple[Pass[fx.GraphModule], ...] = (
     Pass(in_each_graph(keep_channels_last)),
     # These each rewrite calls that no later pass looks for, so their order is free.
     Pass(in_each_graph(check_one_hots)),
+    Pass(in_each_graph(densify_attention_masks)),
     Pass(in_each_graph(keep_strides)),
     Pass(in_each_graph(keep_addcmul_whole)),
     Pass(in_each_graph(functionalize_collectives)),

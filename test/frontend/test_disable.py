@@ -67,6 +67,11 @@ def update_a_row(x):
 
 # For each pass: a function, its arguments on a device, and whether a report shows that the pass ran.
 CASES = {
+    "densify_attention_masks": (
+        lambda x, bias: F.scaled_dot_product_attention(x, x, x, bias.t()) + 1,
+        lambda device: [matrix(device, shape=(4, 8)) / 8, matrix(device, shape=(4, 4))],
+        has("clone"),
+    ),
     "see_through_detaches": (lambda x: x.exp() * 2, trained, has("exp", 2)),
     "merge_duplicates": (lambda x: x.sin() + x.sin(), lambda device: [matrix(device)], has("sin")),
     "pad_matmuls": (torch.mm, odd_operands, has("constant_pad_nd", 2)),
