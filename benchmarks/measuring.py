@@ -37,12 +37,13 @@ def norm(tensor, order=2):
     return torch.linalg.vector_norm(tensor, order, dtype=torch.promote_types(tensor.dtype, torch.float32)).item()
 
 
-def mismatches(actual, expected, wider):
+def mismatches(actual, expected, wider, scalar_rtol=0.0):
     """What is wrong with the named tensors `actual`, beside eager's. `wider()` gives eager's in a wider dtype.
 
     A tensor is right if each element is within `assert_close`'s tolerance, whose absolute part shrinks for small
     values. Sums that cancel depend on their order, so it is also right if it is as near to the wider result as that
-    tolerance or twice eager's error, both in its worst element and as a whole.
+    tolerance or twice eager's error, both in its worst element and as a whole. Eager's error in a single number is a
+    single draw, which can be near zero by chance, so a scalar also gets `scalar_rtol`.
     """
     problems, exact = [], None
     for name, eagers in expected.items():
@@ -53,6 +54,7 @@ def mismatches(actual, expected, wider):
             problems += [f"{name} differs in {count} elements"] if (count := (ours != eagers).sum().item()) else []
         else:
             rtol, atol = RTOL[eagers.dtype], 1e-5 * min(1, norm(eagers) / eagers.numel() ** 0.5)
+            rtol = rtol if eagers.dim() else max(rtol, scalar_rtol)
             if not torch.allclose(ours.float(), eagers.float(), rtol, atol):
                 exact = exact or wider()
                 for order in (2, torch.inf):

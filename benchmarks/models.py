@@ -108,7 +108,9 @@ class Subject:
         # fxfuser is first, so that it cannot find a cache that another has already updated.
         observed = {label: self.network.observe(run) for label, run in self.runs.items()}
         expected = observed.pop("eager")
-        return {compiler: mismatches(tensors, expected, wider) for compiler, tensors in observed.items()}
+        # A loss is known no better than one rounding in the dtype that its model computes in.
+        rounding = torch.finfo(self.network.dtype).eps / 2
+        return {compiler: mismatches(tensors, expected, wider, rounding) for compiler, tensors in observed.items()}
 
     def measure(self):
         device, rounds = self.options.device, self.options.rounds

@@ -22,6 +22,12 @@ class Network:
     autocast: bool = False
     mode: str | None = None
 
+    @property
+    def dtype(self):
+        """The dtype that most of the work is in."""
+        first = next(t for t in (*self.module.parameters(), *self.args) if t.is_floating_point())
+        return torch.bfloat16 if self.autocast else first.dtype
+
     def step(self, run):
         """Calls `run`, which is `fn` or its compiled form."""
         self.module.zero_grad()
@@ -42,8 +48,7 @@ class Network:
 
     def widened(self):
         """Turns 16-bit work into float32 and float32 work into float64, in place."""
-        floats = [t for t in (*self.module.parameters(), *self.args) if t.is_floating_point()]
-        dtype = torch.float32 if self.autocast or any(t.itemsize < 4 for t in floats) else torch.float64
+        dtype = torch.float32 if self.dtype.itemsize < 4 else torch.float64
         self.args = tuple(arg.to(dtype) if arg.is_floating_point() else arg for arg in self.args)
         self.module.to(dtype)
         self.autocast = False
