@@ -31,6 +31,7 @@ setup(
             "hypothesis",
             "transformers>=5.17,<6",
             "playwright",
+            *("accelerate", "diffusers", "lightning", "peft", "torchao"),  # For the recipes in the docs.
             "setuptools>=70.1",
             THUNDER,
         ],

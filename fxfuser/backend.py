@@ -1,5 +1,6 @@
 """The `torch.compile` backend, which runs graphs in PyTorch if torch lacks a name that the compiler needs."""
 
+import dataclasses
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from importlib.metadata import entry_points
@@ -57,6 +58,8 @@ def fxfuser(
 ) -> Callable[..., Any]:
     """Compiles one graph from Dynamo. `mode`, `options` and the unused label `name` come from `torch.compile`."""
     chosen = read_options(mode, options)
+    if chosen.cpu is None and torch.cuda.is_available():
+        chosen = dataclasses.replace(chosen, cpu="pytorch")
     if torch_problem is None:
         return compile_module(module, example_inputs, chosen, lambda graph: graph.executable.run)
     if chosen.strict:

@@ -41,17 +41,22 @@ class CompiledGraph:
 
 def pass_runner(options: Options) -> PassRunner:
     """A runner that skips what `options` disable, and keeps snapshots only if they will be dumped."""
-    return PassRunner(options.disable, [] if options.dump else None)
+    # Attention's fused kernels draw other dropout masks than its math path.
+    disabled = options.disable | ({"densify_attention_masks"} if options.eager_random else set())
+    return PassRunner(disabled, [] if options.dump else None)
 
 
-def kernel_rules(module: fx.GraphModule, strict: bool = True, disabled: Collection[str] = ()) -> KernelRules:
-    """The partitioner's rules for the GPUs that `module` uses, or for the emulator if it uses none.
+def kernel_rules(
+    module: fx.GraphModule, strict: bool = True, disabled: Collection[str] = (), emulates: bool = True
+) -> KernelRules:
+    """The partitioner's rules for the GPUs that `module` uses, or if it uses none and `emulates`, for the emulator.
 
     Beside a GPU, CPU tensors are PyTorch's job: the emulator would only slow them down.
     """
     values = [node.meta.get("val") for node in module.graph.nodes]
     gpus = dict.fromkeys(value.device for value in tree_leaves(values) if getattr(value, "is_cuda", False))
-    return KernelRules({device: target_of(device) for device in gpus or [torch.device("cpu")]}, strict, disabled)
+    devices = [*gpus] or ([torch.device("cpu")] if emulates else [])
+    return KernelRules({device: target_of(device) for device in devices}, strict, disabled)
 
 
 def plan_graph(
@@ -59,7 +64,7 @@ def plan_graph(
 ) -> tuple[Plan, KernelRules]:
     """Rewrites and partitions a copy of `module`'s graph. No kernel is generated."""
     passes = passes or PassRunner(options.disable)
-    rules = kernel_rules(module, options.strict, options.disable)
+    rules = kernel_rules(module, options.strict, options.disable, options.cpu != "pytorch")
     return partition(rewritten(module, passes), module, rules, options.skip_unused, frees_arguments, passes), rules
 
 

@@ -16,6 +16,7 @@ from fxfuser.runtime import tuning
 def fresh_and_strict(monkeypatch, tmp_path_factory):
     """A kernel that cannot be built fails its test, and no test sees another's compiled code."""
     monkeypatch.setenv("FXFUSER_STRICT", "1")
+    monkeypatch.setenv("FXFUSER_CPU", "emulator")  # Also beside a GPU.
     monkeypatch.setenv("FXFUSER_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "kernel cache"))
     for name in ("FXFUSER_SKIP_UNUSED", "FXFUSER_EAGER_RANDOM", "FXFUSER_DUMP", "FXFUSER_MODE", "FXFUSER_DISABLE"):
         monkeypatch.delenv(name, raising=False)

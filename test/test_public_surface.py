@@ -134,8 +134,8 @@ def test_options_and_their_variables(monkeypatch, name):
     assert getattr(read_options(None, {name: default}), name) == default
 
 
-def test_the_only_option_added_since_is_disable():
-    assert {field.name for field in dataclasses.fields(read_options())} - {"disable"} == OPTIONS.keys()
+def test_the_only_options_added_since_are_disable_and_cpu():
+    assert {field.name for field in dataclasses.fields(read_options())} - {"disable", "cpu"} == OPTIONS.keys()
 
 
 @pytest.mark.parametrize("mode", ["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"])

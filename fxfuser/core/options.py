@@ -6,12 +6,14 @@ import os
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
+from fxfuser.core import inductor_options
 from fxfuser.core.optimizations import OPTIMIZATIONS
 from fxfuser.core.passes import PASS_NAMES
 from fxfuser.core.warnings import warn_once
 
 _SWITCH = {"1": True, "true": True, "on": True, "0": False, "false": False, "off": False}
-MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
+MODES = tuple(inductor_options.MODE_OF.values())
+_CPU_CHOICES = ("emulator", "pytorch")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,6 +36,8 @@ class Options:
     """One of `MODES`. It is an option too, because `torch.compile` does not take a mode and options together."""
     disable: frozenset[str] = frozenset()
     """The names of the `OPTIMIZATIONS` to switch off."""
+    cpu: str | None = None
+    """What runs a graph of CPU tensors: "pytorch", or else the emulator. The backend picks PyTorch beside a GPU."""
 
     @property
     def replays(self) -> bool:
@@ -44,7 +48,7 @@ class Options:
         return self.mode.startswith("max-autotune")
 
     def without_replay(self) -> "Options":
-        return dataclasses.replace(self, mode="max-autotune-no-cudagraphs" if self.tunes else "default")
+        return dataclasses.replace(self, mode=inductor_options.MODE_OF[False, self.tunes])
 
 
 def _nearest(name: object, valid: Iterable[str]) -> str:
@@ -79,6 +83,13 @@ def _disabled(value: object) -> frozenset[str]:
     return frozenset(names)
 
 
+def _check_type(name: str, value: object, default: object) -> None:
+    if isinstance(default, bool) and not isinstance(value, bool):
+        raise TypeError(f"fxfuser's option {name!r} must be True or False, not {value!r}")
+    if name == "dump" and not isinstance(value, (str, os.PathLike, type(None))):
+        raise TypeError(f"fxfuser's option 'dump' must be a path, not {value!r}")
+
+
 def read_options(mode: str | None = None, given: Mapping[str, Any] | None = None) -> Options:
     """Checks and merges `torch.compile`'s `mode` and `options` with the environment, which they override."""
     defaults = dataclasses.asdict(Options())
@@ -90,20 +101,24 @@ def read_options(mode: str | None = None, given: Mapping[str, Any] | None = None
             if isinstance(default, bool) and text.lower() not in _SWITCH:
                 raise ValueError(f"{variable} must be 0 or 1, not {text!r}")
             values[name] = _SWITCH[text.lower()] if isinstance(default, bool) else text
+    inductors: dict[str, Any] = {}
     for name, value in (given or {}).items():
-        if name not in defaults:
-            raise ValueError(f"fxfuser has no option {name!r}; the nearest is {_nearest(name, defaults)!r}")
-        is_switch = isinstance(defaults[name], bool)
-        kinds = bool if is_switch else (str, os.PathLike, type(None))
-        if name not in ("mode", "disable") and not isinstance(value, kinds):
-            raise TypeError(
-                f"fxfuser's option {name!r} must be {'True or False' if is_switch else 'a path'}, not {value!r}"
-            )
-        values[name] = value
-    if mode not in (None, "default"):
-        values["mode"] = mode
-    if (chosen := values.get("mode", "default")) not in MODES:
+        if name in defaults:
+            _check_type(name, value, defaults[name])
+            values[name] = value
+        elif spelt := inductor_options.inductors_name(name):
+            inductors[spelt] = value
+        else:
+            nearest = _nearest(name, [*defaults, *inductor_options.HONOURED])
+            raise ValueError(f"fxfuser has no option {name!r}; the nearest is {nearest!r}")
+    chosen = inductor_options.without_inductors_mode(
+        values.get("mode", "default") if mode in (None, "default") else mode
+    )
+    if chosen not in MODES:
         raise ValueError(f"fxfuser has no mode {chosen!r}; the nearest is {_nearest(chosen, MODES)!r}")
+    values |= inductor_options.translated(inductors, str(chosen))
+    if values.get("cpu") not in (None, *_CPU_CHOICES):
+        raise ValueError(f"fxfuser's option 'cpu' must be 'emulator' or 'pytorch', not {values['cpu']!r}")
     if values.get("dump"):
         values["dump"] = os.path.expanduser(values["dump"])
     values["disable"] = _disabled(values.get("disable"))

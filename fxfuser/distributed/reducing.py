@@ -132,7 +132,7 @@ def peer_kernel_options() -> Options:
 @functools.cache
 def _options(*variables: str | None) -> Options:
     """Reads the options once for each set of values of their `variables`."""
-    return dataclasses.replace(read_options(), mode="default")
+    return dataclasses.replace(read_options(), mode="default", cpu="emulator")
 
 
 @functools.lru_cache(_REMEMBERED_CALLS)

@@ -28,7 +28,7 @@ from fxfuser.decompositions import decompositions
 from fxfuser.frontend.arguments import save_before_set, saved_for_recomputing, updated_in_callers_mode
 from fxfuser.frontend.autocast import refuse_autocast_in_control_flow
 from fxfuser.frontend.draws import draws_have_effects
-from fxfuser.frontend.fallbacks import CannotCompile, Fallbacks
+from fxfuser.frontend.fallbacks import CannotCompile, Fallbacks, uses_a_gpu
 from fxfuser.frontend.forward_ad import skip_frame_with_own_tangents
 from fxfuser.frontend.list_arguments import flat, taking_lists, with_flat_arguments
 from fxfuser.frontend.min_cut import split_joint_graph
@@ -67,6 +67,8 @@ def compile_module(
             return taking_lists(compile_module(flat_module, flat(example_inputs), options, runner, on_fallback), module)
         skip_frame_with_streams(module, fallbacks)
         skip_frame_with_own_tangents(fallbacks)
+        if options.cpu == "pytorch" and not uses_a_gpu(module):
+            return fallbacks.by_choice("its tensors are on the CPU")
         refuse_autocast_in_control_flow(module)
         if any(map(is_zero_tensor, example_inputs)):  # Dynamo guards on this, but traces an ordinary tensor.
             raise CannotCompile("it takes one of autograd's zero tensors, which have no memory")

@@ -34,7 +34,7 @@ def graphs_of_call(
     """The graphs that one call of `fn` runs, in order, and then the backward graphs that it did not run."""
     if not callable(fn):
         raise TypeError(f"expected a function or a module to compile, got {type(fn).__name__}")
-    options = read_options().without_replay()  # A replay would bypass `logged`.
+    options = read_options(None, {"cpu": "emulator"}).without_replay()  # A replay would bypass `logged`.
     ran: list[CompiledGraph] = []
     backward_of: dict[CompiledGraph, CompiledGraph] = {}
 

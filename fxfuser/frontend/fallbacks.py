@@ -13,8 +13,10 @@ from fxfuser.core.torch_internals import (
     hidden_from_dynamo,
     no_function_modes,
     skip_frame_signal,
+    tree_leaves,
 )
 from fxfuser.core.warnings import FallbackWarning, warn_once
+from fxfuser.frontend.subgraphs import graphs_of
 from fxfuser.inspection.dump import UnwritableFolder
 from fxfuser.runtime.cudagraphs.replay import Runner
 
@@ -45,6 +47,11 @@ class Fallbacks:
         """Runs one call through Dynamo's graph."""
         self._note("a call", reason)
         return self._run("a call", reason, args)
+
+    def by_choice(self, reason: str) -> Callable[..., Any]:
+        """Returns Dynamo's graph as it is. The options ask for that, so there is no warning."""
+        self._note("a graph", reason)
+        return hidden_from_dynamo(self._run_silently)
 
     def compiled(self, compiler: Callable[[], Callable[..., Any]]) -> Callable[..., Any]:
         """Returns what `compiler` does. If that fails, returns Dynamo's graph as it was before any pass."""
@@ -90,9 +97,12 @@ class Fallbacks:
         self._note(what, reason, error)
         return reason
 
-    def _run(self, what: str, reason: str, args: tuple[Any, ...]) -> Any:
+    def _run_silently(self, *args: Any) -> Any:
         with no_function_modes():  # The graph already holds what they did.
-            results = self._module(*args)
+            return self._module(*args)
+
+    def _run(self, what: str, reason: str, args: tuple[Any, ...]) -> Any:
+        results = self._run_silently(*args)
         _warn(what, reason)  # Only now: if the program itself is wrong, eager's error says all.
         return results
 
@@ -100,6 +110,12 @@ class Fallbacks:
         log.info("%s runs in PyTorch: %s", what, reason, exc_info=error)
         if self._listener:
             self._listener(f"{what} runs in PyTorch: {reason}")
+
+
+def uses_a_gpu(module: fx.GraphModule) -> bool:
+    """Whether any tensor of Dynamo's graph, or of its subgraphs, is on a GPU."""
+    values = [node.meta.get("example_value") for part in graphs_of(module) for node in part.graph.nodes]
+    return any(getattr(value, "is_cuda", False) for value in tree_leaves(values))
 
 
 def _warn(what: str, reason: str) -> None:

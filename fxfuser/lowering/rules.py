@@ -104,6 +104,8 @@ class KernelRules:
         numbers = [argument for argument in (*node.args, *node.kwargs.values()) if isinstance(argument, HostNumber)]
         if unknown := [holder.dtype for holder in (*types, *numbers) if holder.dtype not in FROM_TORCH]:  # type: ignore[attr-defined]
             return f"kernels have no {unknown[0]}"
+        if not self.targets:
+            return "CPU tensors run in PyTorch"
         if node.tensor.device not in self.targets or any(type.device != node.tensor.device for type in types):
             return f"not all its tensors are on one {next(iter(self.targets)).type} device"
         if node.kwargs.get("pin_memory") or node.layout.numel == 0:

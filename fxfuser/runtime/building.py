@@ -23,7 +23,11 @@ def build(kernel: Kernel, device: torch.device) -> Built:
     """
     if device.type == "cuda":
         return _load_on_gpu(kernel, device.index)
-    warn_once(EmulatorWarning, "fxfuser runs CPU tensors in its emulator, which is for checking and not for speed")
+    warn_once(
+        EmulatorWarning,
+        "fxfuser runs CPU tensors in its emulator, which is for checking and not for speed; "
+        "options={'cpu': 'pytorch'} or FXFUSER_CPU=pytorch runs them in PyTorch",
+    )
     return EmulatedKernel(kernel)
 
 
