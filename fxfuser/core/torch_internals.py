@@ -320,6 +320,11 @@ def decline_saved_buffers() -> None:
         metadata.bw_donated_idxs = []
 
 
+def on_real_tensors() -> contextlib.AbstractContextManager[Any]:
+    """Switches off fake tensors, tracing and every other dispatch mode."""
+    return torch._C._DisableTorchDispatch()
+
+
 def fake_mode_of(tensor: torch.Tensor) -> contextlib.AbstractContextManager[Any]:
     return tensor.fake_mode  # type: ignore[attr-defined]
 
