@@ -12,7 +12,10 @@ if TYPE_CHECKING:
 
 
 class DType(enum.Enum):
-    """An element type. Its name is also the primitive that converts to it."""
+    """An element type. Its name is also the primitive that converts to it.
+
+    No primitive does arithmetic on the kind "float8". It is only moved, selected and converted.
+    """
 
     boolean = ("bool", 8, "bool")
     u8 = ("uint", 8, "uint8")
@@ -23,6 +26,9 @@ class DType(enum.Enum):
     i16 = ("int", 16, "int16")
     i32 = ("int", 32, "int32")
     i64 = ("int", 64, "int64")
+    e4m3 = ("float8", 8, "float8_e4m3fn")
+    e5m2 = ("float8", 8, "float8_e5m2")
+    e8m0 = ("float8", 8, "float8_e8m0fnu")
     f16 = ("float", 16, "float16")
     bf16 = ("float", 16, "bfloat16")
     f32 = ("float", 32, "float32")
@@ -35,7 +41,8 @@ class DType(enum.Enum):
         self.bits = bits
         self.itemsize = bits // 8
         self._torch_name = torch_name
-        self.is_float = kind == "float"
+        self.is_float = kind in ("float", "float8")
+        self.is_float8 = kind == "float8"
         self.is_integer = kind in ("int", "uint")
         self.is_half = self.is_float and bits == 16
 
@@ -53,8 +60,8 @@ class DType(enum.Enum):
 
     @property
     def wide(self) -> "DType":
-        """The type that arithmetic runs in: 16-bit floats compute in 32 bits, as in eager."""
-        return DType.f32 if self.is_half else self
+        """The type that arithmetic runs in: narrow floats compute in 32 bits, as in eager."""
+        return DType.f32 if self.is_half or self.is_float8 else self
 
     @property
     def unsigned(self) -> "DType":

@@ -1,5 +1,6 @@
 """What conversions and elementwise primitives compute, on NumPy arrays. The emulator and constant folding use it."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -7,26 +8,31 @@ import numpy as np
 import torch
 
 from fxfuser.language.dtypes import DType
+from fxfuser.language.float8 import E8M0_NAN, FORMATS, NAN, SIGN, WIDENED_NAN
 from fxfuser.language.primitives import PHILOX
 
 Array = np.ndarray[Any, Any]
 
 
 def numpy_type(dtype: DType) -> np.dtype[Any]:
-    """The NumPy type that holds `dtype`. NumPy has no bf16, so that is held as its bits."""
+    """The NumPy type that holds `dtype`. NumPy has no bf16 or float8, so those are held as their bits."""
     if dtype is DType.boolean:
         return np.dtype(np.bool_)
-    return np.dtype(np.uint16 if dtype is DType.bf16 else f"{dtype.kind}{dtype.bits}")
+    return np.dtype(f"{'uint' if dtype is DType.bf16 or dtype.is_float8 else dtype.kind}{dtype.bits}")
 
 
 def convert(array: Array, source: DType, target: DType) -> Array:
-    """Converts as the GPU does: 16-bit floats go through f32, and floats saturate on the way to integers."""
+    """Converts as the GPU does: narrow floats go through f32, and floats saturate on the way to integers."""
     if source is target:
         return array
     if source is DType.bf16:
         return convert((array.astype(np.uint32) << 16).view(np.float32), DType.f32, target)
     if source is DType.f16:
         return convert(array.astype(np.float32), DType.f32, target)
+    if source.is_float8:
+        return convert(_float8_values(source)[array], DType.f32, target)
+    if target.is_float8:
+        return _round_to_float8(convert(array, source, DType.f32), target)
     if target.is_half:
         single = convert(array, source, DType.f32)
         return single.astype(np.float16) if target is DType.f16 else _round_to_bf16(single)
@@ -39,6 +45,42 @@ def _round_to_bf16(single: Array) -> Array:
     bits = single.view(np.uint32)
     nearest_even = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
     return np.where(np.isnan(single), 0x7FFF, nearest_even).astype(np.uint16)
+
+
+def _float8_magnitudes(dtype: DType, count: int) -> Array:
+    """The numbers of the first `count` codes, as if none were set aside for infinity or NaN."""
+    if dtype is DType.e8m0:
+        return np.ldexp(1.0, np.arange(count) - 127)
+    mantissa_bits, bias, _ = FORMATS[dtype]
+    exponent, mantissa = np.divmod(np.arange(count), 1 << mantissa_bits)
+    return np.ldexp(mantissa / (1 << mantissa_bits) + (exponent > 0), np.maximum(exponent, 1) - bias)
+
+
+@functools.cache
+def _float8_values(dtype: DType) -> Array:
+    """The f32 of each of the 256 codes."""
+    count = E8M0_NAN if dtype is DType.e8m0 else FORMATS[dtype].overflow + 1
+    numbers = _float8_magnitudes(dtype, count).astype(np.float32)
+    if dtype is DType.e5m2:
+        numbers[-1] = np.inf
+    bits = np.full(256, WIDENED_NAN[dtype], np.uint32)
+    bits[:count] = numbers.view(np.uint32)
+    if dtype is not DType.e8m0:
+        bits[SIGN:] = bits[:SIGN] | 1 << 31
+    return bits.view(np.float32)
+
+
+def _round_to_float8(single: Array, dtype: DType) -> Array:
+    """Picks the nearest code, and of two the even one. e8m0 drops the sign, and rounds ties up."""
+    magnitude = np.abs(single)
+    if dtype is DType.e8m0:
+        # As in eager, all that lies above the least number rounds away from it.
+        code = np.searchsorted(1.5 * _float8_magnitudes(dtype, E8M0_NAN)[1:], magnitude, side="right") + 1
+        return np.where(magnitude <= 2.0**-127, 0, code).astype(np.uint8)
+    numbers = _float8_magnitudes(dtype, FORMATS[dtype].overflow + 1)
+    below, above = (np.searchsorted((numbers[:-1] + numbers[1:]) / 2, magnitude, side) for side in ("left", "right"))
+    code = np.where(np.isnan(single), NAN, np.where(below & 1, above, below))
+    return (code | np.signbit(single) * SIGN).astype(np.uint8)
 
 
 def _saturate(array: Array, target: DType) -> Array:

@@ -1,6 +1,5 @@
 """The lowerings of the elementwise primitives, one element at a time."""
 
-import functools
 import math
 
 from llvmlite import ir
@@ -71,22 +70,17 @@ def divide_by_few(assembler: Assembler, dividends: list[ir.Value], divisors: lis
             builder.icmp_unsigned(">=", magnitude, I32(127 - 80 << 24)),
             op("le", op("absolute", x), single(2.0**80)),
         ]
-    with builder.if_else(functools.reduce(builder.and_, safe), likely=True) as (usually, otherwise):
-        with usually:
-            inverses = {key: assembler.ptx("rcp.rn.f32 $0, $1;", [single], d)[0] for key, d in distinct.items()}
-            quick = []
-            for x, divisor in zip(dividends, divisors, strict=True):
-                guess = op("mul", x, inverses[id(divisor)])
-                excess = op("fma", divisor, guess, op("neg", x))  # In this sign, it keeps that of a zero.
-                quick.append(op("fma", op("neg", excess), inverses[id(divisor)], guess))
-            quick_end = builder.block
-        with otherwise:
-            plain, plain_end = list(map(builder.fdiv, dividends, divisors)), builder.block
-    quotients = [builder.phi(single) for _ in dividends]
-    for quotient, first, second in zip(quotients, quick, plain, strict=True):
-        quotient.add_incoming(first, quick_end)
-        quotient.add_incoming(second, plain_end)
-    return quotients
+
+    def by_reciprocals() -> list[ir.Value]:
+        inverses = {key: assembler.ptx("rcp.rn.f32 $0, $1;", [single], d)[0] for key, d in distinct.items()}
+        quotients = []
+        for x, divisor in zip(dividends, divisors, strict=True):
+            guess = op("mul", x, inverses[id(divisor)])
+            excess = op("fma", divisor, guess, op("neg", x))  # In this sign, it keeps that of a zero.
+            quotients.append(op("fma", op("neg", excess), inverses[id(divisor)], guess))
+        return quotients
+
+    return assembler.usually(safe, by_reciprocals, lambda: list(map(builder.fdiv, dividends, divisors)))
 
 
 def paired_op(assembler: Assembler, name: str, dtype: DType, a: list[ir.Value], b: list[ir.Value]) -> list[ir.Value]:

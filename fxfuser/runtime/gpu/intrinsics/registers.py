@@ -1,5 +1,6 @@
 """Fragments as lists of LLVM values, and the instructions that convert between their types."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
@@ -13,10 +14,10 @@ _CONSTRAINTS = {"i16": "h", "i32": "r", "i64": "l", "float": "f", "double": "d"}
 
 
 def llvm_type(dtype: DType) -> ir.Type:
-    """The LLVM type that holds `dtype`. 16-bit floats are held as their bits, since NVVM's LLVM has no bfloat."""
+    """The LLVM type that holds `dtype`. Narrow floats are held as their bits, since NVVM's LLVM has no bfloat."""
     if dtype is DType.boolean:
         return BIT
-    if dtype.is_float and not dtype.is_half:
+    if dtype.is_float and dtype.bits >= 32:
         return ir.FloatType() if dtype is DType.f32 else ir.DoubleType()
     return ir.IntType(dtype.bits)
 
@@ -68,6 +69,21 @@ class Assembler:
             return [call]
         return [self.builder.extract_value(call, position) for position in range(len(results))]
 
+    def usually(
+        self, conditions: Sequence[ir.Value], quick: Callable[[], list[ir.Value]], general: Callable[[], list[ir.Value]]
+    ) -> list[ir.Value]:
+        """The values that `quick` emits, if all of `conditions` hold, as is likely; or else those of `general`."""
+        builder, arms = self.builder, []
+        with builder.if_else(functools.reduce(builder.and_, conditions), likely=True) as branches:
+            for branch, emit in zip(branches, (quick, general), strict=True):
+                with branch:
+                    arms.append((emit(), builder.block))
+        merged = [builder.phi(value.type) for value in arms[0][0]]
+        for values, block in arms:
+            for phi, value in zip(merged, values, strict=True):
+                phi.add_incoming(value, block)
+        return merged
+
     def resize(self, value: ir.Value, target: ir.IntType, signed: bool = False) -> ir.Value:
         if value.type.width > target.width:
             return self.builder.trunc(value, target)
@@ -107,12 +123,12 @@ class Assembler:
         if source is target:
             return fragment
         if source.is_half:
-            return self.convert(fragment.map(DType.f32, lambda value: self._widen(value, source)), target)
+            return self.convert(fragment.map(DType.f32, lambda value: self.widen_half(value, source)), target)
         if target.is_half:
             return self._round(self.convert(fragment, DType.f32), target)
         return fragment.map(target, lambda value: self._convert(value, source, target))
 
-    def _widen(self, value: ir.Value, source: DType) -> ir.Value:
+    def widen_half(self, value: ir.Value, source: DType) -> ir.Value:
         if source is DType.f16:
             return self.ptx("cvt.f32.f16 $0, $1;", [ir.FloatType()], value)[0]
         return self.builder.bitcast(self.builder.shl(self.builder.zext(value, I32), I32(16)), ir.FloatType())
