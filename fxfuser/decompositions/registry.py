@@ -23,10 +23,14 @@ DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {}
 Decomposition = TypeVar("Decomposition", bound=Callable[..., Any])
 
 
+def _has_arithmetic(dtype: torch.dtype) -> bool:
+    return dtype in FROM_TORCH and not FROM_TORCH[dtype].is_float8
+
+
 def _kernels_can_hold(argument: Any) -> bool:
     if isinstance(argument, Tensor):
-        return argument.dtype in FROM_TORCH and argument.layout is torch.strided and not argument.is_nested
-    return argument in FROM_TORCH if isinstance(argument, torch.dtype) else not isinstance(argument, complex)
+        return _has_arithmetic(argument.dtype) and argument.layout is torch.strided and not argument.is_nested
+    return _has_arithmetic(argument) if isinstance(argument, torch.dtype) else not isinstance(argument, complex)
 
 
 def decomposes(*overloads: Any, floats_only: bool = False) -> Callable[[Decomposition], Decomposition]:

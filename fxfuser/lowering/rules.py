@@ -19,6 +19,7 @@ from fxfuser.lowering.ir.index import Index, Lookup, Var, image, walk
 from fxfuser.lowering.ir.size_class import GENERAL, SizeClass
 from fxfuser.lowering.ops import OPS
 from fxfuser.lowering.ops.element import Element, dtype_of
+from fxfuser.lowering.ops.float8 import refusal_of_float8
 from fxfuser.lowering.ops.table import TRIVIAL, aten
 from fxfuser.lowering.schedules import MOST_OPS, schedule
 from fxfuser.partition.graph import Group, HostNumber, Node, Refusal
@@ -104,6 +105,8 @@ class KernelRules:
         numbers = [argument for argument in (*node.args, *node.kwargs.values()) if isinstance(argument, HostNumber)]
         if unknown := [holder.dtype for holder in (*types, *numbers) if holder.dtype not in FROM_TORCH]:  # type: ignore[attr-defined]
             return f"kernels have no {unknown[0]}"
+        if refusal := refusal_of_float8(node.target, (type.dtype for type in types[: 1 + len(node.inputs)])):
+            return refusal
         if node.tensor.device not in self.targets or any(type.device != node.tensor.device for type in types):
             return f"not all its tensors are on one {next(iter(self.targets)).type} device"
         if node.kwargs.get("pin_memory") or node.layout.numel == 0:

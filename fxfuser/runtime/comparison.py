@@ -16,6 +16,11 @@ class Tolerance(NamedTuple):
     absolute: float = 0.0
 
 
+def is_float8(tensor: torch.Tensor) -> bool:
+    """Whether `tensor` holds float8, which like an integer is only ever rounded to, and never computed in."""
+    return tensor.is_floating_point() and tensor.itemsize == 1
+
+
 def pieces(length: int) -> Iterator[slice]:
     return (slice(start, start + _PIECE) for start in range(0, length or 1, _PIECE))
 
@@ -67,4 +72,6 @@ class Differences:
 
 def _comparable(tensor: torch.Tensor) -> torch.Tensor:
     """Flattens `tensor`, in a dtype that torch can order."""
+    if is_float8(tensor):
+        return tensor.flatten().float()
     return tensor.flatten().long() if tensor.dtype in (torch.uint16, torch.uint32, torch.uint64) else tensor.flatten()

@@ -12,7 +12,7 @@ import torch
 from fxfuser.language.kernel import LIBRARY, Choice, Kernel, Variant
 from fxfuser.runtime import buffers
 from fxfuser.runtime.building import compile_side_by_side
-from fxfuser.runtime.comparison import Differences, Tolerance, pieces
+from fxfuser.runtime.comparison import Differences, Tolerance, is_float8, pieces
 from fxfuser.runtime.guards import Values
 from fxfuser.runtime.launch_function import Runner
 from fxfuser.runtime.program import Launch
@@ -170,10 +170,14 @@ class _Trial:
 
 
 def _agree(actual: torch.Tensor, expected: torch.Tensor, relative: float, rounded_apart: float) -> bool:
-    """Whether two flat results agree: floats within `relative`, and integers but for a share that is off by one."""
-    if not actual.is_floating_point():
+    """Whether two flat results agree: floats within `relative`, and others but for a share that is one step off."""
+    if not actual.is_floating_point() or is_float8(actual):
+        step = Tolerance(0, 1)
+        if is_float8(actual):
+            limits = torch.finfo(actual.dtype)
+            step, rounded_apart = Tolerance(limits.eps, limits.tiny * limits.eps), _ROUNDED_APART
         unequal = Differences(actual, expected, Tolerance()).count
-        return unequal <= rounded_apart * len(actual) and not Differences(actual, expected, Tolerance(0, 1)).count
+        return unequal <= rounded_apart * len(actual) and not Differences(actual, expected, step).count
     for piece in pieces(len(actual)):
         # A sum that cancels to nearly zero is as uncertain as its typical neighbour.
         typical = expected[piece].abs().nan_to_num_(0, 0).mean(dtype=torch.float64).item()

@@ -45,6 +45,8 @@ ULPS["fma"] = 1  # The emulator rounds twice.
 
 def values(dtype, count):
     """Every pair of edge values, as two tensors, and then random ones."""
+    if dtype.is_float8:
+        return [torch.randperm(count).to(torch.uint8).view(dtype.torch) for _ in range(2)]
     plain = DType[f"i{dtype.bits}"] if dtype.kind == "uint" else dtype
     edges = edge_values(plain.torch)
     pairs = edges.repeat_interleave(len(edges)), edges.repeat(len(edges))
@@ -69,8 +71,8 @@ def elementwise(dtype):
             else:
                 results[name] = (f"{name}({', '.join('aba'[:arity])})", result)
     results.update({f"to_{target}": (f"{target}(a)", target) for target in DType})
-    results["where"] = ("where(a < b, a, b)", dtype)
-    if dtype is not DType.boolean:
+    results["where"] = ("where(f32(a) < 1, a, b)" if dtype.is_float8 else "where(a < b, a, b)", dtype)
+    if dtype is not DType.boolean and not dtype.is_float8:
         results["literals"] = ("(3 - a) * 0.1" if dtype.is_float else "(3 - a) * -7", dtype)
         results["bitcast"] = (f'bitcast(a, "{dtype.unsigned}")', dtype.unsigned)
     lines += [f"store(out_{name}, i, {expression}, 2)" for name, (expression, _) in results.items()]
@@ -282,6 +284,7 @@ CASES = {
     f"{make.__name__}-{dtype}": functools.partial(make, dtype)
     for make in (elementwise, accesses, collectives)
     for dtype in DType
+    if make is not collectives or not dtype.is_float8
 }
 CASES.update({f"scatters-{dtype}": functools.partial(scatters, dtype) for dtype in DType})
 CASES.update({make.__name__: make for make in (last_block, waiting_block, random_block, shared_divisor_block)})
@@ -292,7 +295,9 @@ CASES.update({f"cluster of {n}": functools.partial(cluster_exchange, dtype, n) f
 
 
 def disagreement(name, emulated, real):
-    if emulated.is_floating_point():
+    if emulated.is_floating_point() and emulated.itemsize == 1:
+        same = (emulated.view(torch.uint8) == real.view(torch.uint8)) | (emulated.isnan() & real.isnan())
+    elif emulated.is_floating_point():
         limits = torch.finfo(emulated.dtype)
         ulps = min(ULPS.get(name, 0), 1 if emulated.itemsize == 2 else 1000)
         a, b = emulated.double(), real.double()

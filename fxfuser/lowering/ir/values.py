@@ -11,8 +11,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 
 from fxfuser.core.sizes import Size, Symbolic, at_most, greatest
+from fxfuser.core.torch_internals import on_real_tensors
 from fxfuser.language.dtypes import DType
 from fxfuser.language.primitives import COMPARISONS, ELEMENTWISE, OPERATORS
 from fxfuser.language.semantics import convert
@@ -21,6 +23,9 @@ from fxfuser.partition.graph import HostNumber, Node
 
 Scalar = bool | int | float
 Number = Scalar | Symbolic | HostNumber
+
+# Halfway from the largest e4m3 to the next step, which stands for NaN.
+_E4M3_LIMIT = 464.0
 
 _interned: "weakref.WeakValueDictionary[tuple[Any, ...], Any]" = weakref.WeakValueDictionary()
 _interning = threading.Lock()
@@ -74,7 +79,12 @@ class Value(metaclass=_Interned):
         if dtype is self.dtype:
             return self
         if isinstance(self, Constant):
-            return constant(self.value, dtype)
+            overflows = dtype is DType.e4m3 and abs(self.value) > _E4M3_LIMIT and _overflow_gives_nan()
+            return constant(math.nan if overflows else self.value, dtype)
+        if dtype is DType.e4m3 and _overflow_gives_nan():
+            single = self.to(DType.f32)
+            overflows_here = apply("absolute", single) > _E4M3_LIMIT
+            return Cast(where(overflows_here, apply("copysign", math.nan, single), single), dtype)
         if self.dtype is dtype.wide and dtype.is_half:
             return _narrowed(self, dtype) or Cast(self, dtype)
         return Cast(self, dtype)
@@ -212,6 +222,13 @@ class Store:
     index: Index
     value: Value
     variables: frozenset[Var]
+
+
+@functools.cache
+def _overflow_gives_nan() -> bool:
+    """Whether this torch casts too large a number to e4m3 as NaN. Newer ones saturate, as the primitive does."""
+    with on_real_tensors():
+        return math.isnan(torch.tensor(2 * _E4M3_LIMIT, device="cpu").to(DType.e4m3.torch).item())
 
 
 @functools.lru_cache(maxsize=1024)

@@ -88,7 +88,9 @@ def fitting(value: Number, dtype: DType) -> Value:
     if not isinstance(value, Scalar):
         return ir.number(value, dtype)
     result = ir.constant(value, dtype)
-    if dtype.is_float:
+    if dtype.is_float8:  # Some have no infinity, and one has no sign.
+        fits = math.isnan(value) or torch.finfo(dtype.torch).min <= value <= torch.finfo(dtype.torch).max
+    elif dtype.is_float:
         fits = not math.isfinite(value) or abs(value) <= torch.finfo(dtype.torch).max
     else:
         fits = dtype is DType.boolean or (math.isfinite(value) and result.value == int(value))

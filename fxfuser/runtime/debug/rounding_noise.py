@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from fxfuser.core.torch_internals import TorchDispatchMode, argument_names, storage_identity, tree_leaves
+from fxfuser.runtime.comparison import is_float8
 
 aten = torch.ops.aten
 
@@ -99,7 +100,7 @@ class RoundingNoise(TorchDispatchMode):
 
 def _is_inexact(name: str, result: torch.Tensor, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
     operands = [leaf for leaf in tree_leaves(args) if isinstance(leaf, torch.Tensor)]
-    if not result.is_floating_point() or name in _EXACT.split():
+    if not result.is_floating_point() or is_float8(result) or name in _EXACT.split():
         return False
     # Beside 16 bits, a CPU rounds a Python number sooner than a GPU does.
     is_uniform = [tensor.dtype for tensor in operands] == [result.dtype] * len(args)

@@ -10,7 +10,7 @@ import torch
 
 from fxfuser.core.torch_internals import storage_identity
 from fxfuser.runtime.buffers import flattened, poisoned
-from fxfuser.runtime.comparison import Differences, Tolerance
+from fxfuser.runtime.comparison import Differences, Tolerance, is_float8
 from fxfuser.runtime.debug.rounding_noise import RoundingNoise, least_error, relative_error
 
 log = logging.getLogger(__name__)
@@ -106,7 +106,7 @@ def _parts(args: Sequence[Any], result: Result) -> list[torch.Tensor]:
 
 
 def _differences(actual: torch.Tensor, expected: torch.Tensor) -> Differences:
-    if not actual.is_floating_point():
+    if not actual.is_floating_point() or is_float8(actual):
         return Differences(actual, expected, Tolerance())
     relative = 2 * relative_error(actual.dtype)
     # A result that cancels to nearly zero is as uncertain as its neighbours.

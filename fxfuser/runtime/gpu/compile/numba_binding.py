@@ -28,6 +28,7 @@ from fxfuser.language.primitives import (
 )
 from fxfuser.runtime.gpu.access_record import first_slots
 from fxfuser.runtime.gpu.intrinsics.checked_lowerings import CheckedLowerings
+from fxfuser.runtime.gpu.intrinsics.float8 import CAPABILITY
 from fxfuser.runtime.gpu.intrinsics.lowerings import KERNEL_NAME, Address, Lowerings, Scalar
 from fxfuser.runtime.gpu.intrinsics.matrix_lowerings import MatrixLowerings
 from fxfuser.runtime.gpu.intrinsics.registers import I64, Registers, llvm_type
@@ -293,6 +294,7 @@ def compile_ptx(kernel: Kernel, capability: tuple[int, int]) -> str:
         tree = ast.fix_missing_locations(_WithChecks().visit(tree))
     exec(compile(_OperatorsAsCalls().visit(tree), filename, "exec"), namespace)
     function, signature = namespace[kernel.name], _signature(kernel)
+    CAPABILITY.set(capability)
     # numba-cuda registers an overload of `np.row_stack` at its first compile; NumPy 2.5 has none.
     lacks_row_stack = "row_stack" not in vars(np)
     if lacks_row_stack:

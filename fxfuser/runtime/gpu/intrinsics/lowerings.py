@@ -24,7 +24,8 @@ from fxfuser.language.primitives import (
     common_dtype,
 )
 from fxfuser.runtime.gpu.intrinsics.arithmetic import divide_by_few, float_op, integer_op, paired_op
-from fxfuser.runtime.gpu.intrinsics.registers import BIT, I32, I64, Assembler, Registers, llvm_type
+from fxfuser.runtime.gpu.intrinsics.float8 import Float8Assembler
+from fxfuser.runtime.gpu.intrinsics.registers import BIT, I32, I64, Registers, llvm_type
 
 # Stands for the kernel's name in inline PTX, until that is known.
 KERNEL_NAME = "fxfuser_this_kernel"
@@ -60,7 +61,7 @@ class Access:
     enabled: ir.Value | None
 
 
-class Lowerings(Assembler):
+class Lowerings(Float8Assembler):
     """Lowers each primitive in the method of its name, which takes the result's type and then the arguments."""
 
     def emit(self, name: str, result: Any, arguments: Sequence[Any]) -> Registers | Address | None:
