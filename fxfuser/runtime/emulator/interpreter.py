@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import ctypes
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
@@ -154,7 +155,9 @@ def _narrow(value: Any, blocks: Array) -> Any:
 def _memory(name: str, type: PointerType, tensor: torch.Tensor, clock: Clock) -> Memory:
     """Wraps a tensor's storage, from its first element to its last, without a copy."""
     flat = tensor.detach().as_strided((extent(tensor.shape, tensor.stride()),), (1,))
-    data = flat.view(torch.uint8).numpy().view(numpy_type(type.dtype))
+    # By its address, as on a GPU: `Tensor.numpy` would hold the storage, and mark it as shared for good.
+    raw = (ctypes.c_uint8 * flat.nbytes).from_address(flat.data_ptr())
+    data = np.frombuffer(memoryview(raw), numpy_type(type.dtype))
     return Memory(name, type, data, len(data), clock)
 
 
