@@ -73,6 +73,7 @@ def read_graph(fx_graph: fx.Graph, module: fx.GraphModule, rules: Rules, frees_a
         {collective: tuple(w for w in waits if waits[w] is collective) for collective in reader.collectives},
         waits,
         frozenset(node for fx_node, node in reader.nodes.items() if fx_node.meta.get("in_flight")),
+        frozenset(node for fx_node, node in reader.nodes.items() if fx_node.meta.get("is_held")),
     )
 
 

@@ -169,6 +169,8 @@ class Graph:
     """The waits, each with its collective, if that is in this graph."""
     in_flight: frozenset[Node] = frozenset()
     """Results that are still being written when their call returns. Only views and waits take them."""
+    held: frozenset[Node] = frozenset()
+    """With `frees_arguments`, those that others are known to hold, as they do a parameter."""
 
     def can_evaluate(self, layout: Layout) -> bool:
         """Whether `layout` is known from the arguments alone, before any step has run."""
