@@ -25,7 +25,12 @@ from fxfuser.core.torch_internals import (
     wrapper_work,
 )
 from fxfuser.decompositions import decompositions
-from fxfuser.frontend.arguments import save_before_set, saved_for_recomputing, updated_in_callers_mode
+from fxfuser.frontend.arguments import (
+    mark_held_arguments,
+    save_before_set,
+    saved_for_recomputing,
+    updated_in_callers_mode,
+)
 from fxfuser.frontend.autocast import refuse_autocast_in_control_flow
 from fxfuser.frontend.draws import draws_have_effects
 from fxfuser.frontend.fallbacks import CannotCompile, Fallbacks
@@ -103,6 +108,7 @@ def _compile_with_aot(
         save_before_set(joint.graph)
         forward, backward = split_joint_graph(passes, shards, joint, *args, **kwargs)
         recomputed_from.extend(saved_for_recomputing(forward, backward, kwargs["num_fwd_outputs"]))
+        mark_held_arguments(forward, backward, kwargs["num_fwd_outputs"])
         return forward, backward
 
     def compile_aten(role: str, aten_module: fx.GraphModule) -> Runner:

@@ -1,12 +1,14 @@
 """Finds the arguments that need care at each call: those that a graph updates, and those that it recomputes from."""
 
 import logging
+from typing import Any
 
 import torch
 from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
 from fxfuser.core.torch_internals import argument_position, enters_inference_mode, inlined_code, is_of_backward
+from fxfuser.rewrites.editing import storage_of
 from fxfuser.rewrites.views import is_view
 
 aten = torch.ops.aten
@@ -29,6 +31,15 @@ def saved_for_recomputing(forward: fx.GraphModule, backward: fx.GraphModule, fir
     positions = {node: k for k, node in enumerate(forward.graph.find_nodes(op="placeholder")) if node.name in names}
     results: list[fx.Node] = forward.graph.output_node().args[0]  # type: ignore[assignment]
     return [(positions[node], k) for k, node in enumerate(results) if k >= first_saved and node in positions]
+
+
+def mark_held_arguments(forward: fx.GraphModule, backward: fx.GraphModule, first_saved: int) -> None:
+    """Marks the backward's arguments that outlive it: gradients, and aliases of the forward's arguments and results."""
+    results: list[Any] = forward.graph.output_node().args[0]  # type: ignore[assignment]
+    visible = set(map(storage_of, (*forward.graph.find_nodes(op="placeholder"), *results[:first_saved])))
+    private = {node.name for node in results[first_saved:] if storage_of(node) not in visible}
+    for node in backward.graph.find_nodes(op="placeholder"):
+        node.meta = node.meta | {"is_held": node.name not in private}  # The forward's node shares the old one.
 
 
 def save_before_set(joint: fx.Graph) -> None:

@@ -35,7 +35,7 @@ class MemoryModel:
         """The buffers that are live before the first step."""
         self.results = {buffer_of(output) for output in graph.returned}
         """The buffers that are live after the last step."""
-        always_live = set() if graph.frees_arguments else self.arguments
+        always_live = graph.held if graph.frees_arguments else self.arguments
         self.buffers = [node for node in graph.nodes if node.new_bytes and node not in always_live]
         self.touched: dict[Node, tuple[Node, ...]] = {}
         """For each node, the `buffers` that it touches."""

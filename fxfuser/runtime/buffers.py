@@ -2,13 +2,20 @@
 
 import contextlib
 import functools
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any
 
 import torch
 
-from fxfuser.core.torch_internals import current_stream_handle, empty_on_current_gpu, is_lazy
+from fxfuser.core.torch_internals import (
+    current_stream_handle,
+    empty_on_current_gpu,
+    is_lazy,
+    reinterpret,
+    storage_users,
+)
 from fxfuser.language.primitives import VECTOR_BYTES
 
 _tickets: dict[tuple[torch.device, int, int, int], torch.Tensor] = {}
@@ -40,6 +47,28 @@ def allocate(
     else:
         tensor = torch.empty_strided(sizes, strides, dtype=dtype, device=device)
     return poisoned(tensor) if device.type == "cpu" else tensor
+
+
+def reuse_if_unshared(operand: torch.Tensor, sizes: tuple[int, ...], strides: tuple[int, ...]) -> torch.Tensor:
+    """A buffer on the memory of the dense `operand`, or a new one if anything but `operand` can see that memory.
+
+    For a saved tensor, that may be a graph that is retained, a hook's copy of the reference, or a CUDA graph.
+    """
+    is_unshared = _holders(operand) == _SOLE_HOLDER
+    storage = operand.untyped_storage()
+    # A storage that cannot be resized is borrowed from another library or process.
+    if is_unshared and storage.resizable() and storage.nbytes() == operand.nbytes:
+        return reinterpret(operand, sizes, strides, 0)
+    return allocate(sizes, strides, 0, operand.dtype, operand.device)
+
+
+def _holders(tensor: torch.Tensor) -> tuple[int, int]:
+    """Counts the tensors on a tensor's storage, and Python's references to that storage itself."""
+    storage = tensor.untyped_storage()
+    return storage_users(storage), sys.getrefcount(storage)
+
+
+_SOLE_HOLDER = _holders(torch.empty(1, device="cpu"))
 
 
 def poisoned(tensor: torch.Tensor) -> torch.Tensor:

@@ -8,8 +8,8 @@ import torch
 from fxfuser.compiler import compile_graph
 from fxfuser.core.options import Options
 from fxfuser.inspection.report import Report
+from fxfuser.lowering.overwriting import find_in_place_reuse
 from fxfuser.partition.graph import Kind
-from fxfuser.partition.in_place_reuse import find_in_place_reuse
 from fxfuser.runtime import buffers
 from fxfuser.runtime.program import Allocate, Call
 

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from fxfuser.lowering.overwriting import find_in_place_reuse
 from fxfuser.partition import in_place_reuse
 
 from support import check_calls, plan_of
@@ -23,14 +24,16 @@ TAKES_OVER = {
     "through other types and shapes": lambda y, x: (y.double().flatten() * 3).float().view(y.shape),
     "beside a reduction": lambda y, x: y - x.amax(1, keepdim=True),
     "read twice": lambda y, x: y * y.sin(),
+    "reduced": lambda y, x: y - y.amax(1, keepdim=True),
+    "two results": lambda y, x: y.sin() @ y.cos(),
 }
 KEEPS_APART = {
     "transposed": lambda y, x: y + y.t(),
     "shifted": lambda y, x: y + y.roll(1, 1),
     "one row": lambda y, x: y + y[0],
-    "reduced": lambda y, x: y - y.amax(1, keepdim=True),
+    "read by a later pass": lambda y, x: y.sin() @ (y - y.amax(1, keepdim=True)).abs().sum(1).diag(),
+    "one element of each row": lambda y, x: y.softmax(1) * y.gather(1, x[:, :1].long().abs()),
     "read by a later call": lambda y, x: y.relu() @ y,
-    "two results": lambda y, x: y.sin() @ y.cos(),
     "another layout": lambda y, x: y.t().contiguous(),
     "seen by a custom op": lambda y, x: y + look(y),
 }
@@ -43,13 +46,13 @@ def between_matmuls(middle):
 @pytest.mark.parametrize("name", TAKES_OVER | KEEPS_APART)
 def test_which_results_take_over_an_operand(name):
     plan = plan_of(between_matmuls((TAKES_OVER | KEEPS_APART)[name]), LARGE)
-    reused = [buffer.name for buffer in in_place_reuse.find_in_place_reuse(plan).values()]
+    reused = [buffer.name for buffer in find_in_place_reuse(plan).values()]
     assert reused == (["mm"] if name in TAKES_OVER else [])
 
 
 def test_arguments_and_returned_tensors_are_not_overwritten():
-    assert not in_place_reuse.find_in_place_reuse(plan_of(lambda x: x.relu() @ x.new_ones(LARGE), LARGE))
-    assert not in_place_reuse.find_in_place_reuse(plan_of(lambda x: ((y := x @ x)[1:], y.relu() @ x), LARGE))
+    assert not find_in_place_reuse(plan_of(lambda x: x.relu() @ x.new_ones(LARGE), LARGE))
+    assert not find_in_place_reuse(plan_of(lambda x: ((y := x @ x)[1:], y.relu() @ x), LARGE))
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
