@@ -14,6 +14,7 @@ from fxfuser.lowering.provenance import provenance
 from fxfuser.lowering.steps import allocation, call_of, filling_call, for_each_member, refs_of
 from fxfuser.lowering.variants import Variants, sizes_of
 from fxfuser.partition.graph import Group, Kind, Node, in_program_order
+from fxfuser.partition.in_place_reuse import fills_its_buffer
 from fxfuser.runtime.guards import Values
 from fxfuser.runtime.program import Call, Launch, Program, Ref, Step, Stored
 
@@ -112,7 +113,9 @@ def _stored(op: Node, regions: Sequence[Layout]) -> list[Stored]:
 def _in_pytorch(group: Group, args: tuple[Ref, ...], fresh: list[Node]) -> Program:
     """Returns the group's ops as ATen calls, which fill the buffers that its kernel would."""
     views = {view for op in group.ops for tensor in op.inputs for view in tensor.view_chain()}
-    steps: list[Step] = []
+    # A result may overwrite an operand that a later op still reads.
+    overwritten = filter(fills_its_buffer, group.aliased - {op.storage for op in group.ops if op.updates_in_place})
+    steps: list[Step] = [Call(n.name, aten.clone.default, (Ref(n.name),)) for n in in_program_order(overwritten)]
     for node in in_program_order({*group.with_inlined, *views}):
         call = call_of(node)
         shapes = {k: arg for k, arg in enumerate(call.args) if isinstance(arg, TensorType)}

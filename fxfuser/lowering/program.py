@@ -12,10 +12,10 @@ from fxfuser.core.sizes import Symbol, free_symbols, static
 from fxfuser.core.torch_internals import is_builtin
 from fxfuser.language.target import Target
 from fxfuser.lowering.launches import Specializer
+from fxfuser.lowering.overwriting import find_in_place_reuse, is_own_buffer
 from fxfuser.lowering.passes import PROGRAM_PASSES
 from fxfuser.lowering.steps import BINDINGS_WITH_OUT, allocation, call_of, filling_call, refs_of
 from fxfuser.partition.graph import Group, Kind, Node
-from fxfuser.partition.in_place_reuse import find_in_place_reuse
 from fxfuser.partition.plan import Partition, Plan
 from fxfuser.runtime import buffers
 from fxfuser.runtime.overlap import OverlapCheck, refuse_offsets, refuse_strides
@@ -170,9 +170,14 @@ class _Lowering:
             self.steps.append(Call(symbol, query or int, (Ref(node.name), *arguments), is_optional=True))
             self.defined.add(symbol)
 
-    def _buffer_for(self, op: Node) -> Step:
-        operand = self.reused.get(op)
-        return View(op.name, Ref(operand.name), *op.layout) if operand else allocation(op.name, op.tensor)
+    def _buffer_for(self, op: Node) -> list[Step]:
+        if not (operand := self.reused.get(op)):
+            return [allocation(op.name, op.tensor)]
+        if is_own_buffer(operand):
+            return [View(op.name, Ref(operand.name), *op.layout)]
+        # The program trades the operand for an alias. Whoever else holds it then counts as a user of its storage.
+        alias = View(operand.name, Ref(operand.name), *operand.layout)
+        return [alias, Call(op.name, buffers.reuse_if_unshared, (Ref(operand.name), *op.layout[:2]))]
 
     def _aliased(self, group: Group) -> frozenset[Node]:
         """The operands that a result overwrites, and the arguments that were traced on an updated storage."""
@@ -183,7 +188,7 @@ class _Lowering:
         return frozenset([*(self.reused[op] for op in stored if op in self.reused), *beside])
 
     def _launch(self, partition: Partition, group: Group) -> None:
-        self.steps += [self._buffer_for(op) for op, _ in group.stores if not op.updates_in_place]
+        self.steps += [step for op, _ in group.stores if not op.updates_in_place for step in self._buffer_for(op)]
         group = replace(group, aliased=self._aliased(group))
         self.launches[partition] = launch = self.specializer.launch_of(group, self.targets[group.ops[0].tensor.device])
         self.steps.append(launch)
