@@ -39,7 +39,9 @@ def _join(element: Element, dim: int, pieces: Sequence[tuple[Node, Size]], stack
             is_even = None not in (quotient(start, length), quotient(element.layout.sizes[dim], length))
             along = at[dim] % length if is_even else at[dim] - start
             within = at[:dim] + at[dim + 1 :] if stacked else _replaced(at, dim, along)
-            choices.append((inside, element.read_at(piece, within, inside).to(element.dtype)))
+            # Neighbours read the same place of each piece, so a guard would save nothing, and rule out vector loads.
+            when = ir.TRUE if stacked and element.layout.strides[dim] == 1 else inside
+            choices.append((inside, element.read_at(piece, within, when).to(element.dtype)))
         start += length
     value = choices.pop()[1] if choices else ir.constant(0, element.dtype)
     for inside, choice in reversed(choices):
