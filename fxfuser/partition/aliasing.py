@@ -330,8 +330,6 @@ class _Reader:
                 # An argument's own offset changes from call to call, and so does what an absolute one means.
                 if own.dtype != base.tensor.dtype or _packet(fx_node) is aten.as_strided:
                     return self._pointer_of_its_own(parent, fields)
-            elif value.is_complex():
-                return self._pointer_of_its_own(parent, fields)
             distance = own.storage_offset * own.dtype.itemsize - base.tensor.storage_offset * base.tensor.dtype.itemsize
             offset = quotient(distance, own.dtype.itemsize)
             if offset is None or not self.symbols.are_known(offset, *own.layout.numbers):
