@@ -37,13 +37,12 @@ def test_any_other_op_runs_between_kernels(device):
     assert [p.kind for p in report.partitions] == ["kernel", "aten", "kernel"]
 
 
-def test_complex_tensors_are_left_to_pytorch(device):
+def test_a_lazily_negated_tensor_is_left_to_pytorch(device):
     def fn(x):
         z = torch.view_as_complex(x * 2)
         return (z * z.conj()).real + 1, z.conj().imag * 3
 
-    report = check(fn, torch.randn(6, 2, device=device), fallbacks=None)
-    assert report.kernels and "aten.mul.Tensor" in report.fallbacks
+    assert check(fn, torch.randn(6, 2, device=device), fallbacks=["aten.clone.default"]).kernels
 
 
 @torch.library.custom_op("fxfuser_test::halve_", mutates_args=["x"])

@@ -8,6 +8,7 @@ To make a pass optional, add its name here, its row to docs/usage.md, and a case
 OPTIMIZATIONS = {
     "densify_attention_masks": "Copies a mask whose layout would send attention to torch's unfused math path.",
     "see_through_detaches": "Lets the backward recompute a result that autograd would save.",
+    "cancel_complex_views": "Drops a conjugate of a conjugate, and a real view of a complex view, so that ops fuse.",
     "merge_duplicates": "Computes equal expressions once.",
     "pad_matmuls": "Pads a large 16-bit matmul with zeros, so that its rows are multiples of 16 bytes.",
     "mask_relus_by_their_operands": "After a norm, has a ReLU's backward test its recomputed operand, not its result.",

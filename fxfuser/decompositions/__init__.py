@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from fxfuser.decompositions import borrowed, dropout, indexing, losses, norms, reductions, strides
+from fxfuser.decompositions.complex_numbers import with_complex
 from fxfuser.decompositions.registry import DECOMPOSITIONS, aten
 
 __all__ = ["borrowed", "decompositions", "dropout", "indexing", "losses", "norms", "reductions", "strides"]
@@ -11,4 +12,5 @@ __all__ = ["borrowed", "decompositions", "dropout", "indexing", "losses", "norms
 
 def decompositions(eager_random: bool = False) -> dict[Any, Callable[..., Any]]:
     """The table to trace with. Under `eager_random` it leaves dropout to PyTorch."""
-    return {op: f for op, f in DECOMPOSITIONS.items() if not (eager_random and op is aten.native_dropout.default)}
+    table = {op: f for op, f in DECOMPOSITIONS.items() if not (eager_random and op is aten.native_dropout.default)}
+    return with_complex(table)

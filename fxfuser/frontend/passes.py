@@ -21,6 +21,7 @@ from fxfuser.frontend.workarounds import (
     mask_index_fills,
     save_what_reads_updated_arguments,
 )
+from fxfuser.rewrites.complex_views import cancel_complex_views
 from fxfuser.rewrites.duplicates import merge_duplicates
 from fxfuser.rewrites.masks import mask_relus_by_their_operands
 from fxfuser.rewrites.matmuls import pad_matmuls
@@ -61,6 +62,8 @@ JOINT_PASSES: tuple[Pass[fx.Graph], ...] = (
     Pass(share_seeds),
     # Before mask_relus_by_their_operands, which looks through an alias but not through a detach.
     Pass(see_through_detaches),
+    # Before merge_duplicates, as in each ATen graph.
+    Pass(cancel_complex_views),
     # Before pad_matmuls, so that equal operands share one pad. It stands in for the min cut's own merging.
     Pass(merge_duplicates),
     # Before recompute_dense_weights, so that the padded copy of a weight is recomputed too.

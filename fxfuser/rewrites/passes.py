@@ -8,6 +8,7 @@ from torch import fx
 
 from fxfuser.core.graph_text import graph_text
 from fxfuser.core.passes import Pass, PassRunner
+from fxfuser.rewrites.complex_views import cancel_complex_views
 from fxfuser.rewrites.duplicates import merge_duplicates
 from fxfuser.rewrites.foreach import batch_foreach_ops
 from fxfuser.rewrites.matmuls import pad_matmuls, store_into_padding
@@ -27,6 +28,8 @@ ATEN_PASSES: tuple[Pass[fx.Graph], ...] = (
     Pass(read_through_waits),
     # Before merge_duplicates: two fills with the same number then have equal arguments.
     Pass(inline_fill_values),
+    # Before merge_duplicates, which then sees one view where there were several.
+    Pass(cancel_complex_views),
     # Before the passes that add updates in place, since it leaves alone whatever is updated.
     Pass(merge_duplicates),
     #

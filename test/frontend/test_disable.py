@@ -73,6 +73,11 @@ CASES = {
         has("clone"),
     ),
     "see_through_detaches": (lambda x: x.exp() * 2, trained, has("exp", 2)),
+    "cancel_complex_views": (
+        lambda x: torch.view_as_real(torch.view_as_complex(x * 2)) + 1,
+        lambda device: [matrix(device, shape=(4, 2))],
+        has("view_as_real", 0),
+    ),
     "merge_duplicates": (lambda x: x.sin() + x.sin(), lambda device: [matrix(device)], has("sin")),
     "pad_matmuls": (torch.mm, odd_operands, has("constant_pad_nd", 2)),
     "mask_relus_by_their_operands": (lambda x: (x * x).relu() * 2, trained, has("relu")),

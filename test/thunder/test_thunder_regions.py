@@ -120,7 +120,7 @@ def test_ops_outside_the_table_go_to_other_executors(device):
 
     compiled, x = jit(fn), torch.randn(4, 9, device=device)
     check_call(compiled, fn, x)
-    assert outside(*last_traces(compiled)) >= {"sort", "digamma", "complex", "abs"}
+    assert outside(*last_traces(compiled)) >= {"sort", "digamma", "abs"}
 
 
 def test_indexing(device):
