@@ -230,6 +230,17 @@ def window(low: FragmentType, high: FragmentType, start: FragmentType) -> Fragme
 
 
 @_primitive
+def pick(*arguments: Operand) -> FragmentType:
+    """Takes fragments and then positions. Joins the fragments' vectors end to end, and gives the elements there."""
+    pieces = [argument for argument in arguments if isinstance(argument, FragmentType)]
+    positions = [_literal(argument) for argument in arguments[len(pieces) :]]
+    width = sum(piece.width for piece in pieces)
+    _require(positions and all(0 <= at < width for at in positions), f"cannot pick {positions} of {width} elements")
+    shape = broadcast(common_dtype(*pieces), *(replace(piece, width=1) for piece in pieces))
+    return replace(shape, width=len(positions))
+
+
+@_primitive
 def where(condition: FragmentType, chosen: Operand, otherwise: Operand) -> FragmentType:
     """Selects `chosen` where `condition` holds, and `otherwise` elsewhere."""
     _require(condition.dtype is DType.boolean, f"a condition must be boolean, got {condition}")
@@ -398,6 +409,13 @@ def reduce_unrolled(kind: str, value: FragmentType) -> FragmentType:
 def reduce_vector(kind: str, value: FragmentType) -> FragmentType:
     """Reduces each vector to one element, first to last."""
     return replace(_combinable(kind, value), width=1)
+
+
+@_primitive
+def reduce_windows(kind: str, value: FragmentType, width: Number, stride: Number) -> FragmentType:
+    """Reduces each `width` neighbouring vectors of a thread to one, starting at every `stride`-th."""
+    _require(0 < _literal(width) <= value.unroll and _literal(stride) > 0, f"{value} has no such windows")
+    return replace(_combinable(kind, value), unroll=(value.unroll - _literal(width)) // _literal(stride) + 1)
 
 
 @_primitive

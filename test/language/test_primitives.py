@@ -100,10 +100,12 @@ def accesses(dtype):
         "barrier()",
         "store(out_shared, thread * 8, load(table, (31 - thread) * 8, 8), 8)",
         "prefetch(data, thread * 64 + unroll(2), thread < 16)",
+        "picked = pick(load(data, thread * 4 + unroll(2) * 128, 4), load(loose, thread), 4, 0, 0, 3)",
+        "store(out_picked, thread * 4 + unroll(2) * 128, picked, 4)",
         "store(out_spread, thread * 4 + unroll(2) * 128, spread(load(data, thread), 2, 4), 4)",
     ]
     data, other = values(dtype, 1025)
-    outputs |= {"out_shared": blank(dtype, 256), "out_spread": blank(dtype, 256)}
+    outputs |= {f"out_{name}": blank(dtype, 256) for name in ("shared", "spread", "picked")}
     return handwritten("\n".join(lines), data=other, loose=data[1:], **outputs)
 
 
@@ -114,6 +116,7 @@ def collectives(dtype):
         results |= {
             f"{kind}_unrolled": f'reduce_unrolled("{kind}", x)',
             f"{kind}_vector": f'reduce_vector("{kind}", x)',
+            f"{kind}_windows": f'reduce_windows("{kind}", load(data, thread * 4 + unroll(5) * 64, 4), 3, 2)',
         }
         results |= {f"{kind}_warp": f'warp_reduce("{kind}", x, 32)', f"{kind}_apart": f'warp_reduce("{kind}", x, 4, 4)'}
     if dtype is not DType.boolean:

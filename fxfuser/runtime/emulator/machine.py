@@ -21,6 +21,7 @@ from fxfuser.language.primitives import (
     common_dtype,
 )
 from fxfuser.language.semantics import FUNCTIONS, Array, convert, numpy_type, philox
+from fxfuser.language.windows import window_totals
 from fxfuser.runtime.emulator.memory import Access, Clock, Memory
 from fxfuser.runtime.faults import KernelFault, bad_index, out_of_bounds, thread_name
 
@@ -128,6 +129,11 @@ class Machine:
     def window(self, result: FragmentType, low: Fragment, high: Fragment, start: Fragment) -> Array:
         *halves, first = np.broadcast_arrays(low.array, high.array, start.array.astype(np.intp) % result.width)
         return np.take_along_axis(np.concatenate(halves, axis=3), first + np.arange(result.width), axis=3)
+
+    def pick(self, result: FragmentType, *arguments: Fragment | int) -> Array:
+        pieces = [piece.array for piece in arguments if isinstance(piece, Fragment)]
+        elements = [piece[..., k] for piece in pieces for k in range(piece.shape[3])]
+        return np.stack(np.broadcast_arrays(*(elements[at] for at in arguments if isinstance(at, int))), axis=3)
 
     def where(self, result: FragmentType, condition: Fragment, chosen: Operand, otherwise: Operand) -> Array:
         return np.where(condition.array, as_array(chosen, result.dtype), as_array(otherwise, result.dtype))
@@ -257,6 +263,10 @@ class Machine:
 
     def reduce_unrolled(self, result: FragmentType, kind: str, value: Fragment) -> Array:
         return self._reduce(kind, value, axis=2)
+
+    def reduce_windows(self, result: FragmentType, kind: str, value: Fragment, width: int, stride: int) -> Array:
+        totals = window_totals(_split(value, 2), functools.partial(_elementwise, COMBINERS[kind]), width, stride)
+        return np.concatenate([total.array for total in totals], axis=2)
 
     def reduce_vector(self, result: FragmentType, kind: str, value: Fragment) -> Array:
         return self._reduce(kind, value, axis=3)

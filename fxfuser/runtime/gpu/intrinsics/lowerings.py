@@ -23,6 +23,7 @@ from fxfuser.language.primitives import (
     broadcast,
     common_dtype,
 )
+from fxfuser.language.windows import window_totals
 from fxfuser.runtime.gpu.intrinsics.arithmetic import divide_by_few, float_op, integer_op, paired_op
 from fxfuser.runtime.gpu.intrinsics.registers import BIT, I32, I64, Assembler, Registers, llvm_type
 
@@ -113,6 +114,12 @@ class Lowerings(Assembler):
                 words = [self.ptx("shf.r.wrap.b32 $0, $1, $2, $3;", [I32], *pair, bits)[0] for pair in pairs]
             values += self.unpack(words, dtype, count)
         return Registers(result, values)
+
+    def pick(self, result: FragmentType, *arguments: Registers) -> Registers:
+        pieces = [piece for piece in arguments if not isinstance(piece, Scalar)]
+        places = [(piece, element) for piece in pieces for element in range(piece.type.width)]
+        picked = [places[position.literal] for position in arguments if isinstance(position, Scalar)]
+        return Registers(result, [piece.at(vector, k) for vector in range(result.unroll) for piece, k in picked])
 
     def where(self, result: FragmentType, condition: Registers, *choices: Registers) -> Registers:
         columns = [
@@ -385,8 +392,14 @@ class Lowerings(Assembler):
         return functools.reduce(functools.partial(self._elementwise, COMBINERS[kind]), fragments)
 
     def reduce_unrolled(self, result: FragmentType, kind: str, value: Registers) -> Registers:
-        starts = range(0, len(value.values), result.width)
-        return self._combine(kind, [Registers(result, value.values[start : start + result.width]) for start in starts])
+        return self._combine(kind, _each_vector(value))
+
+    def reduce_windows(
+        self, result: FragmentType, kind: str, value: Registers, width: Scalar, stride: Scalar
+    ) -> Registers:
+        combine = functools.partial(self._elementwise, COMBINERS[kind])
+        totals = window_totals(_each_vector(value), combine, width.literal, stride.literal)
+        return Registers(result, [element for total in totals for element in total.values])
 
     def reduce_vector(self, result: FragmentType, kind: str, value: Registers) -> Registers:
         return self._combine(kind, _each_element(value))
@@ -440,6 +453,12 @@ def _load_space(pointer: PointerType) -> str:
 def _operands(first: int, count: int) -> str:
     names = ", ".join(f"${position}" for position in range(first, first + count))
     return names if count == 1 else f"{{{names}}}"
+
+
+def _each_vector(fragment: Registers) -> list[Registers]:
+    """Splits a fragment into its vectors."""
+    one, width = replace(fragment.type, unroll=1), fragment.type.width
+    return [Registers(one, fragment.values[start : start + width]) for start in range(0, len(fragment.values), width)]
 
 
 def _each_element(fragment: Registers) -> list[Registers]:
