@@ -33,12 +33,15 @@ from fxfuser.lowering.codegen.printer import INFIX, PREFIX, print_expr
 from fxfuser.lowering.ir import Store, Value
 from fxfuser.lowering.ir.index import ZERO, Atom, Digit, Index, Lookup, Var
 from fxfuser.lowering.loops.nests import LoopNest
+from fxfuser.lowering.loops.picks import within_vector
 from fxfuser.lowering.loops.vectors import Vector
 from fxfuser.lowering.ops.element import dtype_of
 from fxfuser.partition.graph import HostNumber
 
 # In characters. A longer expression gets a variable, which keeps the lines short.
 _LONGEST_INLINE = 44
+# The variable that runs along one vector.
+_ELEMENT = "element"
 _EXTENT_NAMES = {"i": "elements", "row": "rows", "col": "columns"}
 _VALUE_NAMES = {ir.CheckedIndex: "index", ir.InRange: "inside", ir.Position: "position", ir.RandomBits: "bits"}
 
@@ -201,7 +204,7 @@ class Renderer:
         if value in self.vector.windowed:
             return self._window(value)
         if isinstance(value, ir.Load):
-            return self.load(value, self._bounding(value))
+            return self._picked(value) if value in self.vector.picks else self.load(value, self._bounding(value))
         if isinstance(value, ir.RandomBits):
             index, width = self._address(value.index, value.dtype)
             return prim.random_bits(self.known[value.seed], value.stream, index, *width_and_mask(width, None))
@@ -234,6 +237,15 @@ class Renderer:
         skew = self.named("skew", (self._index(start) + head if start != ZERO else as_expr(head)) % width)
         first = self.named("aligned", self._index(value.index) - skew)
         return prim.window(load(pointer, first, width, live), load(pointer, first + width, width, live), skew)
+
+    def _picked(self, value: ir.Load) -> Expr:
+        """Loads the aligned pieces that hold a load's elements, and picks those from them."""
+        pieces, positions = self.vector.picks[value]
+        live, loaded = self.mask(value.variables, False, value.guard), []
+        for start, width in pieces:
+            index = self._offset(start, self._index(start))
+            loaded.append(self.named(self.hint(value), load(self.b.pointer(value.buffer, width), index, width, live)))
+        return prim.pick(*loaded, *positions)
 
     def _narrow_comparison(self, value: ir.Apply) -> Expr | None:
         """Compares positions with one number in 32 bits, as for a one-hot row. It takes a third of the work."""
@@ -272,6 +284,8 @@ class Renderer:
         return self.named(f"{print_expr(position)}_elems", position + self.b.vector(self.vector.width))
 
     def _atom(self, atom: Atom, per_element: bool) -> Expr:
+        if isinstance(atom, Var) and atom.name == _ELEMENT:
+            return self.b.vector(self.vector.width)
         if isinstance(atom, Var):
             is_spread = per_element and atom == self.vector.variable
             return self._element_positions(atom) if is_spread else as_expr(self.bindings[atom].position)
@@ -312,19 +326,32 @@ class Renderer:
         stride = self.vector.stride(index)
         if stride == 0:
             return self._index(index)
+        if stride is None and (split := self._split(index)):
+            return self._index(split)
         if stride is None or index == Index.of(self.vector.variable):
             return self._index(index, per_element=True)
         magnitude = _magnitude(stride)
         steps = self.b.vector(self.vector.width) * self.b.size(magnitude, "stride")
         return self._index(index) + steps if magnitude == stride else self._index(index) - steps
 
+    def _split(self, index: Index) -> Index | None:
+        """`index` as terms of the vector plus terms of the element, which are constants; None if it is no such sum."""
+        variable, width = self.vector.variable, self.vector.width
+        if self.vector.anchor is not None or any(isinstance(atom, Lookup) for atom in index.atoms()):
+            return None
+        element = Var(_ELEMENT, width)
+        split = within_vector(index, variable, width, Index.of(element))
+        return split if all(element not in a.variables or len(a.variables) == 1 for a, _ in split.terms) else None
+
     def _address(self, index: Index, dtype: DType) -> tuple[Expr, int]:
         """The index and width of an access: whole vectors if they are aligned, and single elements if not."""
         is_vector = self.vector.is_vector_access(index, dtype.itemsize)
         expr = self._index(index) if is_vector else self._element_indices(index)
-        if index.terms and (self._offsets[index] > 1 or _is_long(expr)):
-            expr = self.named("offset", expr)
-        return expr, self.vector.width if is_vector else 1
+        return self._offset(index, expr), self.vector.width if is_vector else 1
+
+    def _offset(self, index: Index, expr: Expr) -> Expr:
+        """`expr`, which stands for `index`, in a variable if it is reused or long."""
+        return self.named("offset", expr) if index.terms and (self._offsets[index] > 1 or _is_long(expr)) else expr
 
     def mask(
         self, variables: Iterable[Var], per_element: bool, guard: ir.Guard = (), spell_out: bool = False

@@ -12,6 +12,7 @@ from fxfuser.lowering import ir
 from fxfuser.lowering.ir.index import Axis, Digit, Index, Lookup, Var, axes, image
 from fxfuser.lowering.ir.size_class import SizeClass
 from fxfuser.lowering.loops.nests import LoopNest
+from fxfuser.lowering.loops.picks import Pick, find_picks
 from fxfuser.lowering.ops.element import dtype_of
 
 # The cache makes up for a shorter stride, and a tiled transpose gains nothing along a shorter axis.
@@ -69,9 +70,19 @@ class Vector:
             if self._varies(value):
                 self.varying.add(value)
         written = {store.buffer for store in nest.stores}
-        loads = nest.loads if has_windows else ()
-        self.windowed = {load for load in loads if load.buffer not in written and self._is_misaligned(load)}
+        self._read_only = [load for load in nest.loads if load.buffer not in written]
+        self.windowed = {load for load in self._read_only if has_windows and self._is_misaligned(load)}
         """The loads whose elements are adjacent but misaligned, as a norm's weights are beside rows of odd width."""
+
+    @functools.cached_property
+    def picks(self) -> dict[ir.Load, Pick]:
+        """The loads that are no vector accesses, but whose elements lie at known places in aligned vectors."""
+        if self.anchor is not None or quotient(self.variable.extent, self.width) is None:
+            return {}
+        loads = [load for load in self._read_only if load in self.varying and self.varying.isdisjoint(load.operands)]
+        aligned = [load for load in loads if self.is_vector_access(load.index, load.dtype.itemsize)]
+        near = (load for load in loads if abs(typical(self.stride(load.index) or 0)) < SHORTEST_AXIS)
+        return find_picks((load for load in near if load not in aligned), aligned, self.variable, self.width)
 
     def _is_misaligned(self, load: ir.Load) -> bool:
         size = load.dtype.itemsize
@@ -166,7 +177,9 @@ def _widest(moving: Sequence[Access]) -> int:
 
 
 def _scalar_accesses(vector: Vector, moving: Sequence[Access]) -> list[Access]:
-    return [a for a in moving if vector.stride(a.index) != 0 and not vector.is_vector_access(a.index, a.itemsize)]
+    found = [a for a in moving if vector.stride(a.index) != 0 and not vector.is_vector_access(a.index, a.itemsize)]
+    picked = {load.index for load in vector.picks} if found else ()
+    return [access for access in found if access.is_store or access.index not in picked]
 
 
 def _serves(vector: Vector, moving: Sequence[Access]) -> bool:
