@@ -8,7 +8,7 @@ import threading
 import weakref
 from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -201,6 +201,27 @@ class Scan(Value):
         super().__init__(body.dtype, (body,))
         self.body, self.column = body, column
         self.variables |= {column}
+
+
+class Slide(NamedTuple):
+    """The windows along one axis. Number `index // unit % outputs` starts at that times `stride`, less `padding`."""
+
+    variable: Var
+    """Runs over the elements that the windows cover."""
+    unit: Size
+    outputs: Size
+    width: int
+    stride: int
+    padding: Size
+
+
+class Windowed(Indexed):
+    """`body` combined over the window that `index` picks. Overlapping windows share each value of `body`."""
+
+    def __init__(self, kind: str, body: Value, slides: tuple[Slide, ...], index: Index) -> None:
+        super().__init__(body.dtype, (body,), index)
+        self.kind, self.body, self.slides = kind, body, slides
+        self.variables -= {slide.variable for slide in slides}
 
 
 @dataclass(frozen=True, eq=False)

@@ -57,6 +57,10 @@ class LoopNest:
         return [value for value in self.values if isinstance(value, (ir.Reduce, ir.Scan))]
 
     @functools.cached_property
+    def windows(self) -> list[ir.Windowed]:
+        return [value for value in self.values if isinstance(value, ir.Windowed)]
+
+    @functools.cached_property
     def loads(self) -> list[ir.Load]:
         return [value for value in self.values if isinstance(value, ir.Load)]
 
@@ -148,6 +152,8 @@ class _Builder:
 
     def _adopt(self, target: _Target, nests: list[LoopNest], which: int) -> bool:
         """Moves a pointwise store into a nest that already walks one of its tensors, element for element."""
+        if target.flat.windows:
+            return False
         nest = nests[which]
         walked: dict[Node, list[Index]] = defaultdict(list)
         for node, offset, _ in nest.evaluations:

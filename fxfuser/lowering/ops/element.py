@@ -15,7 +15,7 @@ from fxfuser.partition.graph import Node
 
 # A reduction this short is written out, so that it needs no schedule of its own.
 _UNROLLED = 4
-_UNROLLED_WINDOW = 27
+UNROLLED_WINDOW = 27
 
 
 class Source(Protocol):
@@ -174,7 +174,7 @@ class Element:
 
     def reduce_window(self, kind: str, count: Size, term: Callable[["Element", Index], Value], dtype: DType) -> Value:
         """Reduces `count` terms that belong to this element alone. `term` must read through the element it is given."""
-        return self._reduce(kind, _rows(self.layout, (), self.layout), count, term, dtype, _UNROLLED_WINDOW)
+        return self._reduce(kind, _rows(self.layout, (), self.layout), count, term, dtype, UNROLLED_WINDOW)
 
     def _reduce(
         self,

@@ -19,6 +19,7 @@ from fxfuser.lowering.schedules.pointwise import as_rows, schedule_pointwise
 from fxfuser.lowering.schedules.reduction import schedule_reduction
 from fxfuser.lowering.schedules.row_and_column import find_pairing, schedule_row_and_column
 from fxfuser.lowering.schedules.transpose import schedule_transpose
+from fxfuser.lowering.schedules.window import schedule_window
 from fxfuser.partition.graph import Group, Node
 
 MOST_OPS = 128
@@ -90,6 +91,8 @@ def _beside(first: Schedule, nest: LoopNest) -> Choices:
 
 def _schedule(nest: LoopNest, target: Target, choices: Choices, must_accept: bool, role: Role) -> Schedule:
     """The first schedule that suits `nest`. A new schedule for single nests gets its line here."""
+    if nest.windows:
+        return schedule_window(nest, target, choices, role)
     if nest.stores[0].op.tensor.batch:
         return schedule_foreach(nest, target, choices)
     if nest.columns:
@@ -109,7 +112,7 @@ def _check_repeated_work(nests: Sequence[LoopNest], group: Group) -> None:
     for nest in nests:
         row_lengths.update(nest.row_lengths)
         for node, offset, _ in nest.evaluations:
-            if node in members:
+            if node in members and not nest.windows:
                 loops = offset.variables | {nest.outer} if node in row_lengths else offset.variables
                 counts[node] += typical(product(variable.extent for variable in loops))
     repeats = {op: max(0, count - typical(OPS[op.target].domain(op).numel)) for op, count in counts.items()}

@@ -46,7 +46,7 @@ def epilogue_of(group: Group, matmul: Node, sizes: SizeClass) -> LoopNest:
     nest, *others = build_nests(group, sizes)
     products = {value for value in nest.values if isinstance(value, ir.Product)}
     is_flat = not (others or nest.columns or nest.scatters) and nest.outer == Var("i", matmul.layout.numel)
-    if not is_flat or products != {ir.Product(Index.of(nest.outer))}:
+    if not is_flat or nest.windows or products != {ir.Product(Index.of(nest.outer))}:
         raise Unsupported(f"the kernel of {matmul.name} takes only ops that follow its result element by element")
     check_updates([nest, operands])
     moved = reindexed(nest, {nest.outer: problem.position}, problem.m)
