@@ -4,18 +4,26 @@ A backward visits the windows that cover each element, so it needs no atomics an
 """
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple, TypeGuard
 
-from fxfuser.core.sizes import Size, ceil_div, product, quotient
+from fxfuser.core.sizes import Size, at_most, ceil_div, least, product, quotient, static, typical
+from fxfuser.custom_ops.pooling import MAX_POOL_GRADIENT, MAX_POOL_OFFSETS
 from fxfuser.language.dtypes import DType
 from fxfuser.lowering import ir
 from fxfuser.lowering.ir import Value, apply, in_range, where
-from fxfuser.lowering.ir.index import Index, address, coordinates, dense
-from fxfuser.lowering.ops.element import Element, dtype_of, identity
+from fxfuser.lowering.ir.index import Index, Var, address, coordinates, dense
+from fxfuser.lowering.ops.element import UNROLLED_WINDOW, Element, dtype_of, identity
 from fxfuser.lowering.ops.table import MODERATE, Result, aten, op
 from fxfuser.partition.graph import Node
+
+# Up to this many taps, writing them out is as fast as a tile in shared memory, and fuses with any neighbour.
+_MOST_UNTILED = 16
+# A thread of the window schedule holds one axis of a window in registers, and its block a face in shared memory.
+_WIDEST_TILED = 256
+_LARGEST_FACE = 1024
 
 
 @dataclass(frozen=True)
@@ -31,9 +39,18 @@ class _Sliding:
     counts_padding: bool = True
 
     @property
+    def span(self) -> Size:
+        return (self.width - 1) * self.dilation + 1
+
+    @property
     def overlap(self) -> Size:
         """The most windows that cover one element."""
-        return ceil_div((self.width - 1) * self.dilation + 1, self.stride)
+        return ceil_div(self.span, self.stride)
+
+    @property
+    def transposed(self) -> "_Sliding":
+        """For each element, the places where a window that covers it could start."""
+        return _Sliding(self.outputs * self.stride, self.inputs, self.width, 1, self.width - 1 - self.padding)
 
     def member(self, window: Index, k: Index) -> tuple[Index, Value]:
         """A window's `k`-th element, and whether there is one."""
@@ -41,16 +58,21 @@ class _Sliding:
         return at, in_range(at, 0, self.inputs)
 
     def cover(self, at: Index, k: Index) -> tuple[Index, Value]:
-        """The `k`-th window that spans an element, and whether there is one."""
-        window, distance = (at + self.padding) // self.stride - k, (at + self.padding) % self.stride + k * self.stride
-        return window, in_range(window, 0, self.outputs) & in_range(distance, 0, (self.width - 1) * self.dilation + 1)
+        """The `k`-th window that an element is a member of, and whether there is one."""
+        window, distance = (at + (self.padding - self.span)) // self.stride + k + 1, self.distance(at, k)
+        is_member = in_range(distance, 0, self.span) & in_range(distance % self.dilation, 0, 1)
+        return window, in_range(window, 0, self.outputs) & is_member
+
+    def distance(self, at: Index, k: Index) -> Index:
+        """How far an element lies from the start of the `k`-th window that reaches it."""
+        return (at + (self.padding - self.span)) % self.stride + (self.span - self.stride) - k * self.stride
 
     def count(self, window: Index) -> Value:
         """The divisor of a window's sum."""
         start, margin = window * self.stride - self.padding, self.padding * self.counts_padding
         if in_range(start, -margin, self.inputs + margin - self.width + 1) is ir.TRUE:
             return ir.number(self.width, DType.i64)
-        first = ir.position(start)
+        first = ir.position(start).to(DType.i32 if at_most(self.inputs + self.width, 2**30) else DType.i64)
         return apply("minimum", first + self.width, self.inputs + margin) - apply("maximum", first, -margin)
 
 
@@ -105,7 +127,7 @@ def _sliding(
     padding: Any,
     dilation: Any,
     counts_padding: bool = True,
-) -> Axes:
+) -> list[_Sliding]:
     def each(setting: Any) -> list[Size]:
         values = list(setting) if isinstance(setting, Sequence) else [setting]
         return values * (rank // len(values))
@@ -119,56 +141,158 @@ def _adaptive(rank: int, x: Sequence[Size], pooled: Sequence[Size]) -> Axes:
     return [_Sliding(n, m, step, step) if (step := quotient(n, m)) else _Adaptive(n, m) for n, m in pairs]
 
 
+class _Tap(NamedTuple):
+    """One member of a window, or one of the windows that cover an element."""
+
+    reader: Element
+    at: list[Index]
+    """Its coordinates."""
+    steps: list[Index]
+    """Which it is, along each pooled axis."""
+    exists: Value
+    guard: Value
+    """Where `at` lies inside the tensor."""
+
+    def read(self, tensor: Node) -> Value:
+        return self.reader.read_at(tensor, self.at, self.guard).widened()
+
+
+def _tap(element: Element, reader: Element, axes: Axes, is_forward: bool, number: Index) -> _Tap:
+    outer, own = element.coordinates[: -len(axes)], element.coordinates[-len(axes) :]
+    steps = coordinates(number, dense(_counts(axes, is_forward)))
+    found = [(axis.member if is_forward else axis.cover)(at, k) for axis, at, k in zip(axes, own, steps, strict=True)]
+    exists = ir.all_of(exists for _, exists in found)
+    if number.terms or exists is ir.FALSE:
+        return _Tap(reader, [*outer, *(at for at, _ in found)], steps, exists, exists)
+    # A tap that is written out wraps around at the edges, and so needs no guard. Its loads can then be shared and
+    # vectorized, and the index algebra can tell that it stays in its channel.
+    extents = (axis.inputs if is_forward else axis.outputs for axis in axes)
+    wrapped = (at if is_in is ir.TRUE else at % extent for (at, is_in), extent in zip(found, extents, strict=True))
+    return _Tap(reader, [*outer, *wrapped], steps, exists, ir.TRUE)
+
+
+def _counts(axes: Axes, is_forward: bool) -> list[Size]:
+    """How many taps there are along each axis."""
+    return [axis.width if is_forward else axis.overlap for axis in axes]
+
+
 def _visit(
-    element: Element,
-    kind: str,
-    axes: Axes,
-    is_forward: bool,
-    dtype: DType,
-    term: Callable[[Element, list[Index], Value], Value],
+    element: Element, kind: str, axes: Axes, is_forward: bool, dtype: DType, term: Callable[[_Tap], Value]
 ) -> Value:
     """Combines `term` over this window's members, or over the windows that cover this element."""
-    steps = dense([axis.width if is_forward else axis.overlap for axis in axes])
-    outer, own = element.coordinates[: -len(axes)], element.coordinates[-len(axes) :]
 
-    def visited(reader: Element, position: Index) -> Value:
-        triples = zip(axes, own, coordinates(position, steps), strict=True)
-        found = [(axis.member if is_forward else axis.cover)(at, k) for axis, at, k in triples]
-        exists = ir.all_of(exists for _, exists in found)
-        return where(exists, term(reader, [*outer, *(at for at, _ in found)], exists), identity(kind, dtype))
+    def visited(reader: Element, number: Index) -> Value:
+        tap = _tap(element, reader, axes, is_forward, number)
+        return where(tap.exists, term(tap), identity(kind, dtype))
 
-    return element.reduce_window(kind, steps.numel, visited, dtype)
+    return element.reduce_window(kind, product(_counts(axes, is_forward)), visited, dtype)
+
+
+def _are_tiled(axes: Axes, element: Element) -> TypeGuard[Sequence[_Sliding]]:
+    """Whether these windows are for the window schedule: they are large, and a loop visits all of them in order."""
+    widths, strides = [], []
+    for axis in axes:
+        if not (isinstance(axis, _Sliding) and isinstance(axis.width, int) and isinstance(axis.stride, int)):
+            return False
+        if axis.dilation != 1 or not axis.stride <= axis.width <= _WIDEST_TILED or (axis.outputs == 1 < axis.width):
+            return False
+        widths.append(axis.width)
+        strides.append(axis.stride)
+    taps, spacing = math.prod(widths), math.prod(strides)
+    is_large = taps > UNROLLED_WINDOW or (taps > _MOST_UNTILED and taps > 2 * spacing)
+    fits = spacing <= _WIDEST_TILED and math.prod(sorted(widths)[1:] if min(widths) > 1 else [1]) <= _LARGEST_FACE
+    return is_large and fits and not element.guard and element.offset == Index.of(Var("i", element.layout.numel))
+
+
+def _windowed(element: Element, kind: str, axes: Sequence[_Sliding], term: Callable[[list[Index]], Value]) -> Value:
+    """Combines `term`, a function of the input's coordinates, over this element's window."""
+    at, slides = list(element.coordinates), []
+    for dim, axis in enumerate(axes, -len(axes)):
+        if axis.width != 1:
+            covered = least(axis.inputs, (axis.outputs - 1) * axis.stride + axis.width - axis.padding)
+            variable, unit = Var("zyx"[dim], covered), element.layout.strides[dim]
+            slides.append(ir.Slide(variable, unit, axis.outputs, static(axis.width), static(axis.stride), axis.padding))
+            at[dim] = Index.of(variable)
+    return ir.Windowed(kind, term(at), tuple(slides), element.offset)
+
+
+def _pooled(element: Element, kind: str, x: Node, axes: Axes) -> Value:
+    """Combines the members of this element's window."""
+    if _are_tiled(axes, element):
+        return _windowed(element, kind, axes, lambda at: element.read_at(x, at).widened())
+    return _visit(element, kind, axes, True, dtype_of(x).wide, lambda tap: tap.read(x))
+
+
+def _maximum(element: Element, x: Node, axes: Axes) -> Value:
+    return _pooled(element, "max", x, axes)
+
+
+def _labelled_maximum(
+    element: Element, x: Node, axes: Axes, label: Callable[[_Tap], Value], dtype: DType
+) -> tuple[Value, Value]:
+    """A window's maximum, and the `label` of the tap that has it: the first of equals, but the last NaN."""
+    count, lowest = product(_counts(axes, True)), identity("max", dtype_of(x).wide)
+    if isinstance(count, int) and count <= UNROLLED_WINDOW:
+        taps = [_tap(element, element, axes, True, Index.of(number)) for number in range(count)]
+        first = functools.reduce(lambda later, tap: where(tap.exists, label(tap), later), taps[::-1], label(taps[-1]))
+        peak, winner = where(taps[0].exists, taps[0].read(x), lowest), first
+        for tap in taps[1:]:
+            value = where(tap.exists, tap.read(x), lowest)
+            winner = where((value > peak) | value.ne(value), label(tap), winner)
+            peak = apply("maximum", peak, value)
+        return peak, winner
+    peak = _visit(element, "max", axes, True, lowest.dtype, lambda tap: tap.read(x))
+
+    def rank(tap: _Tap) -> Value:
+        """The least wins, so a NaN's label is negated."""
+        value = tap.read(x)
+        return where(value.ne(value), ~label(tap), where(value.eq(peak), label(tap), identity("min", dtype)))
+
+    best = _visit(element, "min", axes, True, dtype, rank)
+    return peak, where(best < 0, ~best, best)
 
 
 def _in_plane(at: Sequence[Index], axes: Axes) -> Value:
     return ir.position(address(at[-len(axes) :], dense([axis.inputs for axis in axes])))
 
 
-def _maximum(element: Element, x: Node, axes: Axes) -> Value:
-    return _visit(
-        element, "max", axes, True, dtype_of(x).wide, lambda e, at, exists: e.read_at(x, at, exists).widened()
-    )
-
-
 def _position_of_maximum(element: Element, x: Node, axes: Axes) -> Value:
-    """The position of a window's maximum: the first of equals, but the last NaN. Negation makes a NaN's win."""
-    peak = _maximum(element, x, axes)
-
-    def rank(reader: Element, at: list[Index], exists: Value) -> Value:
-        value, position = reader.read_at(x, at, exists).widened(), _in_plane(at, axes)
-        return where(value.ne(value), ~position, where(value.eq(peak), position, identity("min", DType.i64)))
-
-    best = _visit(element, "min", axes, True, DType.i64, rank)
-    return where(best < 0, ~best, best)
+    dtype = DType.i32 if at_most(product(axis.inputs for axis in axes), 2**30) else DType.i64
+    return _labelled_maximum(element, x, axes, lambda tap: _in_plane(tap.at, axes).to(dtype), dtype)[1]
 
 
 def _maximum_backward(element: Element, gradient: Node, positions: Node, axes: Axes) -> Value:
     own = _in_plane(element.coordinates, axes)
 
-    def share(reader: Element, at: list[Index], exists: Value) -> Value:
-        return where(reader.read_at(positions, at, exists).eq(own), reader.read_at(gradient, at, exists).widened(), 0)
+    def share(tap: _Tap) -> Value:
+        return where(tap.read(positions).eq(own), tap.read(gradient), 0)
 
     return _visit(element, "sum", axes, False, element.dtype.wide, share)
+
+
+def _in_window(steps: Sequence[Index], axes: Axes) -> Value:
+    return ir.position(address(steps, dense(_counts(axes, True)))).to(DType.i32)
+
+
+@op(MAX_POOL_OFFSETS, cost=MODERATE)
+def max_pool_offsets(element: Element, x: Node, width: Sequence[int], *settings: Any) -> Value:
+    stride, padding, dilation, _, rectified = settings
+    axes = _sliding(len(width), x.layout.sizes, element.layout.sizes, width, stride, padding, dilation)
+    peak, offset = _labelled_maximum(element, x, axes, lambda tap: _in_window(tap.steps, axes), DType.i32)
+    return where(peak <= 0, math.prod(width), offset) if rectified else offset
+
+
+@op(MAX_POOL_GRADIENT, cost=MODERATE)
+def max_pool_gradient(element: Element, gradient: Node, offsets: Node, size: Sequence[Size], *settings: Any) -> Value:
+    axes = _sliding(len(size), element.layout.sizes, gradient.layout.sizes, *settings)
+
+    def share(reader: Element, number: Index) -> Value:
+        tap = _tap(element, reader, axes, False, number)
+        triples = zip(axes, element.coordinates[-len(axes) :], tap.steps, strict=True)
+        own = _in_window([axis.distance(at, k) // axis.dilation for axis, at, k in triples], axes)
+        return where(tap.exists & tap.read(offsets).to(DType.i32).eq(own), tap.read(gradient), 0)
+
+    return element.reduce_window("sum", product(_counts(axes, False)), share, element.dtype.wide)
 
 
 def _divided(value: Value, at: Sequence[Index], axes: Axes, divisor: int | None) -> Value:
@@ -176,27 +300,37 @@ def _divided(value: Value, at: Sequence[Index], axes: Axes, divisor: int | None)
     return apply(
         "truediv" if value.dtype.is_float else "div_trunc",
         value,
-        divisor or functools.reduce(_times, counts).to(value.dtype),
+        divisor or functools.reduce(_times, (count.to(value.dtype) for count in counts)),
     )
 
 
 def _times(a: Value, b: Value) -> Value:
-    is_known = isinstance(a, ir.Constant) and isinstance(b, ir.Constant)
-    return ir.constant(product((a.value, b.value)), DType.i64) if is_known else a * b  # type: ignore[attr-defined,arg-type]
+    if isinstance(a, ir.Constant) and isinstance(b, ir.Constant):
+        return ir.constant(a.value * b.value, a.dtype)
+    return a * b
 
 
 def _average(element: Element, x: Node, axes: Axes, divisor: int | None = None) -> Value:
-    total = _visit(
-        element, "sum", axes, True, element.dtype.wide, lambda e, at, exists: e.read_at(x, at, exists).widened()
-    )
-    return _divided(total, element.coordinates, axes, divisor)
+    return _divided(_pooled(element, "sum", x, axes), element.coordinates, axes, divisor)
 
 
 def _average_backward(element: Element, gradient: Node, axes: Axes, divisor: int | None = None) -> Value:
-    def share(reader: Element, at: list[Index], exists: Value) -> Value:
-        return _divided(reader.read_at(gradient, at, exists).widened(), at, axes, divisor)
+    sliding = [axis for axis in axes if isinstance(axis, _Sliding)]
+    covering = [axis.transposed for axis in sliding]
+    is_dense = len(sliding) == len(axes) and typical(product(_counts(axes, False))) > _MOST_UNTILED
+    if not (is_dense and _are_tiled(covering, element)):
+        return _visit(
+            element, "sum", axes, False, element.dtype.wide, lambda t: _divided(t.read(gradient), t.at, axes, divisor)
+        )
 
-    return _visit(element, "sum", axes, False, element.dtype.wide, share)
+    def share(at: list[Index]) -> Value:
+        """The gradient's share for each member of the window that starts here, if one does."""
+        pairs = list(zip(at[-len(axes) :], sliding, strict=True))
+        window = [*at[: -len(axes)], *(start // axis.stride for start, axis in pairs)]
+        starts = ir.all_of(in_range(start % axis.stride, 0, 1) for start, axis in pairs)
+        return where(starts, _divided(element.read_at(gradient, window).widened(), window, axes, divisor), 0)
+
+    return _windowed(element, "sum", covering, share)
 
 
 def _register(rank: int) -> None:
