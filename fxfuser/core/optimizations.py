@@ -8,6 +8,7 @@ To make a pass optional, add its name here, its row to docs/usage.md, and a case
 OPTIMIZATIONS = {
     "see_through_detaches": "Lets the backward recompute a result that autograd would save.",
     "merge_duplicates": "Computes equal expressions once.",
+    "narrow_pool_indices": "Has max pooling save a byte for each window, in place of its input and int64 indices.",
     "pad_matmuls": "Pads a large 16-bit matmul with zeros, so that its rows are multiples of 16 bytes.",
     "mask_relus_by_their_operands": "After a norm, has a ReLU's backward test its recomputed operand, not its result.",
     "recompute_dense_weights": "Saves a sparse or quantized weight as stored, and expands it again in the backward.",

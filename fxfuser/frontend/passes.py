@@ -23,6 +23,7 @@ from fxfuser.frontend.workarounds import (
 from fxfuser.rewrites.duplicates import merge_duplicates
 from fxfuser.rewrites.masks import mask_relus_by_their_operands
 from fxfuser.rewrites.matmuls import pad_matmuls
+from fxfuser.rewrites.pooling import narrow_pool_indices
 from fxfuser.rewrites.seeds import share_seeds
 from fxfuser.rewrites.views import see_through_detaches
 from fxfuser.rewrites.weights import recompute_dense_weights
@@ -61,6 +62,8 @@ JOINT_PASSES: tuple[Pass[fx.Graph], ...] = (
     Pass(see_through_detaches),
     # Before pad_matmuls, so that equal operands share one pad. It stands in for the min cut's own merging.
     Pass(merge_duplicates),
+    # Before mask_relus_by_their_operands, since it takes over the mask of a ReLU before a max pooling.
+    Pass(narrow_pool_indices),
     # Before recompute_dense_weights, so that the padded copy of a weight is recomputed too.
     Pass(pad_matmuls),
     # After see_through_detaches.

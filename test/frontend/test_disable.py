@@ -69,6 +69,7 @@ def update_a_row(x):
 CASES = {
     "see_through_detaches": (lambda x: x.exp() * 2, trained, has("exp", 2)),
     "merge_duplicates": (lambda x: x.sin() + x.sin(), lambda device: [matrix(device)], has("sin")),
+    "narrow_pool_indices": (lambda x: F.max_pool1d(x, 2), trained, has("max_pool_offsets")),
     "pad_matmuls": (torch.mm, odd_operands, has("constant_pad_nd", 2)),
     "mask_relus_by_their_operands": (lambda x: (x * x).relu() * 2, trained, has("relu")),
     "recompute_dense_weights": (
