@@ -6,6 +6,7 @@ To make a pass optional, add its name here, its row to docs/usage.md, and a case
 
 # By stage.
 OPTIMIZATIONS = {
+    "densify_attention_masks": "Copies a mask whose layout would send attention to torch's unfused math path.",
     "see_through_detaches": "Lets the backward recompute a result that autograd would save.",
     "merge_duplicates": "Computes equal expressions once.",
     "narrow_pool_indices": "Has max pooling save a byte for each window, in place of its input and int64 indices.",
