@@ -79,6 +79,7 @@ CASES = {
         has("view_as_real", 0),
     ),
     "merge_duplicates": (lambda x: x.sin() + x.sin(), lambda device: [matrix(device)], has("sin")),
+    "narrow_pool_indices": (lambda x: F.max_pool1d(x, 2), trained, has("max_pool_offsets")),
     "pad_matmuls": (torch.mm, odd_operands, has("constant_pad_nd", 2)),
     "mask_relus_by_their_operands": (lambda x: (x * x).relu() * 2, trained, has("relu")),
     "recompute_dense_weights": (
