@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
+from torch.utils.checkpoint import CheckpointPolicy
 
 from fxfuser.core.torch_internals import fake_mode_of, storage_identity
 
@@ -18,6 +19,21 @@ def insert(
         node = before.graph.call_function(target, args, dict(kwargs or {}))
     node.meta.update(val=value, stack_trace=before.meta.get("stack_trace"))
     return node
+
+
+def insert_call(before: fx.Node, target: Any, *args: Any, **kwargs: Any) -> fx.Node:
+    """Inserts a call that belongs where `before` does: forward or backward, and in its checkpointed region."""
+    node = insert(before, target, args, fake_call(target, args, kwargs), kwargs)
+    node.meta = {key: item for key, item in before.meta.items() if key != "tensor_meta"} | node.meta
+    if "recompute" in node.meta and target is not before.target:
+        node.meta["recompute"] = CheckpointPolicy.PREFER_RECOMPUTE
+    return node
+
+
+def insert_sizes(before: fx.Node, tensor: fx.Node, shape: torch.Size) -> list[Any]:
+    """`shape` as arguments of a call. Its symbolic sizes are read from `tensor`."""
+    size = torch.ops.aten.sym_size.int
+    return [n if isinstance(n, int) else insert_call(before, size, tensor, dim) for dim, n in enumerate(shape)]
 
 
 def fake_call(target: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:

@@ -10,11 +10,10 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch.utils.checkpoint import CheckpointPolicy
 
 from fxfuser.core.torch_internals import typical_value
 from fxfuser.lowering.ops import OPS
-from fxfuser.rewrites.editing import fake_call, insert, same_shape_and_strides, same_storage, storage_of
+from fxfuser.rewrites.editing import insert, insert_call, insert_sizes, same_shape_and_strides, same_storage, storage_of
 from fxfuser.rewrites.views import is_view, retrace_views
 
 aten = torch.ops.aten
@@ -47,14 +46,14 @@ def pad_matmuls(graph: fx.Graph) -> None:
         log.info("%s is padded: M by %d, K by %d and N by %d", matmul, m, k, n)
         paddings = [(m, n), (m, k), (k, n)] if bias else [(m, k), (k, n)]
         operands = tuple(_pad(matmul, *pair, padded) for pair in zip(operands, paddings, strict=True))
-        result = _call(matmul, matmul.target, *operands, **matmul.kwargs)
+        result = insert_call(matmul, matmul.target, *operands, **matmul.kwargs)
         for dim, extra in ((-2, m), (-1, n)):
-            result = _call(matmul, aten.slice.Tensor, result, dim, 0, -extra) if extra else result
+            result = insert_call(matmul, aten.slice.Tensor, result, dim, 0, -extra) if extra else result
         if not same_shape_and_strides(result.meta["val"], matmul.meta["val"]):
-            result = _call(matmul, aten.clone.default, result, memory_format=torch.contiguous_format)
+            result = insert_call(matmul, aten.clone.default, result, memory_format=torch.contiguous_format)
         elif m:  # Autograd would refuse an update of a result that it takes for a view.
             shape = result.meta["val"].shape
-            result = _call(matmul, aten._unsafe_view.default, result, _sizes(matmul, result, shape))
+            result = insert_call(matmul, aten._unsafe_view.default, result, insert_sizes(matmul, result, shape))
         matmul.replace_all_uses_with(result)
         graph.erase_node(matmul)
         retrace_views(graph)
@@ -94,8 +93,8 @@ def _pad(matmul: fx.Node, matrix: Any, padding: Padding, padded: dict[str, fx.No
     """
     value = matrix.meta["val"]
     if _is_transposed(value) and any(padding):
-        rows = _pad(matmul, _call(matmul, aten.transpose.int, matrix, -2, -1), (padding[1], padding[0]), padded)
-        return _call(matmul, aten.transpose.int, rows, -2, -1)
+        rows = _pad(matmul, insert_call(matmul, aten.transpose.int, matrix, -2, -1), (padding[1], padding[0]), padded)
+        return insert_call(matmul, aten.transpose.int, rows, -2, -1)
     # A bias may lack a dimension, or broadcast along it.
     sizes = zip(reversed(value.shape), reversed(padding), strict=False)
     ends = [end for size, extra in sizes for end in (0, 0 if typical_value(size) == 1 else extra)]
@@ -103,7 +102,7 @@ def _pad(matmul: fx.Node, matrix: Any, padding: Padding, padded: dict[str, fx.No
         return matrix
     key = f"{_elements(matrix)} {ends}"
     if key not in padded:
-        padded[key] = _call(matmul, aten.constant_pad_nd.default, matrix, ends)
+        padded[key] = insert_call(matmul, aten.constant_pad_nd.default, matrix, ends)
         padded[key].meta["pads_for_matmul"] = True
     return padded[key]
 
@@ -123,33 +122,19 @@ def store_into_padding(graph: fx.Graph) -> None:
         log.info("the kernel that computes %s stores it in its padded buffer", matrix)
         value = pad.meta["val"]
         kind = {"dtype": value.dtype, "device": value.device}
-        sizes = _sizes(pad, matrix, value.shape)
+        sizes = insert_sizes(pad, matrix, value.shape)
         inside = buffer = insert(pad, aten.empty.memory_format, (sizes,), value, kind)
         margins = []
         for dim, extra in zip((-1, -2), ends[1::2], strict=False):
             if extra:
-                margins.append(_call(pad, aten.slice.Tensor, inside, dim, -extra, value.shape[dim]))
-                inside = _call(pad, aten.slice.Tensor, inside, dim, 0, -extra)
-        _call(pad, aten.copy_.default, inside, matrix)
+                margins.append(insert_call(pad, aten.slice.Tensor, inside, dim, -extra, value.shape[dim]))
+                inside = insert_call(pad, aten.slice.Tensor, inside, dim, 0, -extra)
+        insert_call(pad, aten.copy_.default, inside, matrix)
         for margin in margins:
-            _call(pad, aten.copy_.default, margin, _call(pad, aten.new_zeros.default, margin, []))
+            insert_call(pad, aten.copy_.default, margin, insert_call(pad, aten.new_zeros.default, margin, []))
         # A bias's gradient sums the same matrix. It reads the padded buffer too, so that no second copy is stored.
         for total in graph.find_nodes(op="call_function", target=aten.sum.dim_IntList):
             if total > pad and same_storage(total.args[0], matrix) and _elements(total.args[0]) == _elements(matrix):
                 total.update_arg(0, inside)
         pad.replace_all_uses_with(buffer)
         graph.erase_node(pad)
-
-
-def _sizes(before: fx.Node, tensor: fx.Node, shape: torch.Size) -> list[Any]:
-    """`shape` as arguments of a call. Its symbolic sizes are read from `tensor`."""
-    return [n if isinstance(n, int) else _call(before, aten.sym_size.int, tensor, dim) for dim, n in enumerate(shape)]
-
-
-def _call(before: fx.Node, target: Any, *args: Any, **kwargs: Any) -> fx.Node:
-    """Inserts a call that belongs where `before` does: forward or backward, and in its checkpointed region."""
-    node = insert(before, target, args, fake_call(target, args, kwargs), kwargs)
-    node.meta = {key: item for key, item in before.meta.items() if key != "tensor_meta"} | node.meta
-    if "recompute" in node.meta and target is not before.target:
-        node.meta["recompute"] = CheckpointPolicy.PREFER_RECOMPUTE
-    return node
