@@ -329,6 +329,12 @@ def fake_mode_of(tensor: torch.Tensor) -> contextlib.AbstractContextManager[Any]
     return tensor.fake_mode  # type: ignore[attr-defined]
 
 
+def no_new_guards(tensor: torch.Tensor) -> contextlib.AbstractContextManager[Any]:
+    """Answers questions about a fake tensor's symbols from their hints, and keeps no guard for the answers."""
+    shapes = tensor.fake_mode.shape_env  # type: ignore[attr-defined]
+    return shapes.suppress_guards() if shapes else contextlib.nullcontext()
+
+
 def torch_decomposition(op: OpOverload) -> Callable[..., Any] | None:
     return decomposition_table.get(op)
 
@@ -341,6 +347,12 @@ def functional_overloads(packet: Any) -> list[OpOverload]:
 def memory_format_of(tensor: torch.Tensor) -> torch.memory_format:
     """Returns the memory format that eager's convolutional kernels give a result for this input."""
     return suggest_memory_format(tensor)
+
+
+def convolution_backend(x: torch.Tensor, weight: torch.Tensor, *settings: Any) -> str:
+    """Returns the name of the code that eager runs a convolution with, such as `Cudnn` or `CudaDepthwise2d`."""
+    with fake_mode_of(x), no_new_guards(x):
+        return torch._C._select_conv_backend(x, weight, None, *settings).name
 
 
 def parameters_and_result_count() -> tuple[list[int], int]:
@@ -591,7 +603,7 @@ def _require_names() -> None:
     """Looks up the names that the functions above use, so that a missing one shows at import, not in a call."""
     _require(torch, "_foreach_copy_")
     _require(torch._C, "_DisableAutocast", "_dispatch_get_all_op_names", "_has_storage", "_is_any_autocast_enabled")
-    _require(torch._C, "_storage_Use_Count")
+    _require(torch._C, "_select_conv_backend", "_storage_Use_Count")
     _require(torch._C._functorch, "is_functorch_wrapped_tensor")
     _require(torch.Tensor, "_is_zerotensor", "_version")
     _require(torch.UntypedStorage, "_cdata")
@@ -620,6 +632,7 @@ def _require_names() -> None:
     _require(TracingContext, "try_get")
     _require(ShapeEnv, "bound_sympy", "create_symbol", "create_symintnode", "ignore_fresh_unbacked_symbols")
     _require(ShapeEnv, "create_unbacked_symbool", "create_unbacked_symfloat", "create_unbacked_symint")
+    _require(ShapeEnv, "suppress_guards")
     _require_fields(ShapeEnv, "backed_var_to_val", "divisible")
     _require_fields(FakeTensor, "fake_mode")
     _require_fields(TracingContext, "ddp_optimizer_ctx", "fw_metadata", "traced_code")
