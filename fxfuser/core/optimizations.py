@@ -9,6 +9,8 @@ OPTIMIZATIONS = {
     "densify_attention_masks": "Copies a mask whose layout would send attention to torch's unfused math path.",
     "see_through_detaches": "Lets the backward recompute a result that autograd would save.",
     "merge_duplicates": "Computes equal expressions once.",
+    "choose_layouts": "Runs convolutions channels-last, and lays inner tensors out to be transposed least.",
+    "split_convolution_biases": "Fuses a convolution's bias, and its gradient, with the ops beside them.",
     "pad_matmuls": "Pads a large 16-bit matmul with zeros, so that its rows are multiples of 16 bytes.",
     "mask_relus_by_their_operands": "After a norm, has a ReLU's backward test its recomputed operand, not its result.",
     "recompute_dense_weights": "Saves a sparse or quantized weight as stored, and expands it again in the backward.",

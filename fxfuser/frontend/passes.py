@@ -21,7 +21,9 @@ from fxfuser.frontend.workarounds import (
     mask_index_fills,
     save_what_reads_updated_arguments,
 )
+from fxfuser.rewrites.convolutions import split_convolution_biases
 from fxfuser.rewrites.duplicates import merge_duplicates
+from fxfuser.rewrites.layouts import choose_layouts
 from fxfuser.rewrites.masks import mask_relus_by_their_operands
 from fxfuser.rewrites.matmuls import pad_matmuls
 from fxfuser.rewrites.seeds import share_seeds
@@ -63,6 +65,10 @@ JOINT_PASSES: tuple[Pass[fx.Graph], ...] = (
     Pass(see_through_detaches),
     # Before pad_matmuls, so that equal operands share one pad. It stands in for the min cut's own merging.
     Pass(merge_duplicates),
+    # After merge_duplicates, so that equal operands share one copy. Before pad_matmuls, whose pads keep their order.
+    Pass(choose_layouts),
+    # After choose_layouts: a convolution's layout decides which library runs it, and so who adds its bias.
+    Pass(split_convolution_biases),
     # Before recompute_dense_weights, so that the padded copy of a weight is recomputed too.
     Pass(pad_matmuls),
     # After see_through_detaches.

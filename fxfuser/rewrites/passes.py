@@ -8,8 +8,10 @@ from torch import fx
 
 from fxfuser.core.graph_text import graph_text
 from fxfuser.core.passes import Pass, PassRunner
+from fxfuser.rewrites.convolutions import split_convolution_biases
 from fxfuser.rewrites.duplicates import merge_duplicates
 from fxfuser.rewrites.foreach import batch_foreach_ops
+from fxfuser.rewrites.layouts import choose_layouts
 from fxfuser.rewrites.matmuls import pad_matmuls, store_into_padding
 from fxfuser.rewrites.overflows import check_varying_numbers
 from fxfuser.rewrites.results import split_results
@@ -32,6 +34,10 @@ ATEN_PASSES: tuple[Pass[fx.Graph], ...] = (
     #
     # A new rewrite of pure ops goes here, where equal ops are one node. The user's own updates are in the graph.
     #
+    # After the rewrites of pure ops, so that it sees their tensors. A training graph's were chosen before the min cut.
+    Pass(choose_layouts),
+    # After choose_layouts: a convolution's layout decides which library runs it, and so who adds its bias.
+    Pass(split_convolution_biases),
     # After merge_duplicates, so that a number is checked once. Before scatter_in_place: it knows scatters only by
     # their out-of-place ops.
     Pass(check_varying_numbers),

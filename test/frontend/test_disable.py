@@ -74,6 +74,16 @@ CASES = {
     ),
     "see_through_detaches": (lambda x: x.exp() * 2, trained, has("exp", 2)),
     "merge_duplicates": (lambda x: x.sin() + x.sin(), lambda device: [matrix(device)], has("sin")),
+    "choose_layouts": (
+        lambda x, w: F.conv2d(x + 1, w) * 2,
+        lambda device: [matrix(device, BF16, (2, 16, 4, 6)), matrix(device, BF16, (16, 16, 3, 3)).sign()],
+        lambda report: "clone" in ops(report),
+    ),
+    "split_convolution_biases": (
+        lambda x, w, bias: F.conv1d(x, w, bias) * 2,
+        lambda device: [matrix(device, torch.float64, shape) for shape in ((2, 4, 6), (4, 4, 3), (4,))],
+        has("add_tensor"),
+    ),
     "pad_matmuls": (torch.mm, odd_operands, has("constant_pad_nd", 2)),
     "mask_relus_by_their_operands": (lambda x: (x * x).relu() * 2, trained, has("relu")),
     "recompute_dense_weights": (
