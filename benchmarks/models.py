@@ -12,6 +12,7 @@ import argparse
 import contextlib
 import fcntl
 import functools
+import gc
 import json
 import multiprocessing
 import os
@@ -134,6 +135,13 @@ class Subject:
             result["problems"]["fxfuser"].append("it made no kernel")
         return result
 
+    def release(self):
+        """Gives the GPU's memory to the models that are yet to be checked."""
+        vars(self).clear()
+        torch.compiler.reset()
+        gc.collect()
+        torch.cuda.empty_cache()
+
 
 _subject = Subject()
 
@@ -151,7 +159,7 @@ def measure_all(options):
         errors = {name: future.exception() for name, future in compiling.items()}
     for name, process in processes.items():
         error = errors[name] or (measured := process.submit(_serve, "measure")).exception()
-        process.shutdown(wait=False)
+        process.submit(_serve, "release").exception()  # Its exit could stall the driver while the next is timed.
         yield name, {"problems": {"fxfuser": [f"it raised {error.__cause__ or error}"]}} if error else measured.result()
 
 
