@@ -326,10 +326,10 @@ class _Reader:
         if base.type is None or (own is None and not isinstance(value, (list, tuple))):
             return self._pointer_of_its_own(parent, fields)
         if own is not None:
-            if base.kind is not Kind.COMPUTE:
-                # An argument's own offset changes from call to call, and so does what an absolute one means.
-                if own.dtype != base.tensor.dtype or _packet(fx_node) is aten.as_strided:
-                    return self._pointer_of_its_own(parent, fields)
+            # An argument's own offset changes from call to call, and so does what an absolute one means.
+            needs_offset = own.dtype != base.tensor.dtype or _packet(fx_node) is aten.as_strided
+            if needs_offset and base.kind is not Kind.COMPUTE:
+                return self._pointer_of_its_own(parent, fields)
             distance = own.storage_offset * own.dtype.itemsize - base.tensor.storage_offset * base.tensor.dtype.itemsize
             offset = quotient(distance, own.dtype.itemsize)
             if offset is None or not self.symbols.are_known(offset, *own.layout.numbers):
