@@ -100,6 +100,8 @@ OPERATORS: dict[str, Callable[..., Any]] = {
 }
 COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 COMBINERS = {"sum": "add", "prod": "mul", "max": "maximum", "min": "minimum"}
+ASSOCIATIVE = {**COMBINERS, "logsumexp": "logaddexp"}
+"""The kinds of reductions and scans. Only `COMBINERS` have atomics."""
 # Philox's multipliers, the steps of its key, and its rounds.
 PHILOX = (0xD2511F53, 0xCD9E8D57), (0x9E3779B9, 0xBB67AE85), 10
 MATH = (
@@ -123,7 +125,7 @@ ELEMENTWISE: dict[str, tuple[int, tuple[str, ...]]] = {
     **dict.fromkeys(("and_", "or_", "xor"), (2, _BITS)),
     **dict.fromkeys(("lshift", "rshift", "div_trunc"), (2, _INTEGERS)),
     **dict.fromkeys((*COMPARISONS, "maximum", "minimum"), (2, _ANY)),
-    **dict.fromkeys(("truediv", "atan2", "copysign"), (2, _FLOATS)),
+    **dict.fromkeys(("truediv", "atan2", "copysign", "logaddexp"), (2, _FLOATS)),
     **dict.fromkeys(("fmod", "power"), (2, _NUMBERS)),
     **dict.fromkeys((*MATH, "fast_exp", "fast_sigmoid"), (1, _FLOATS)),
     "invert": (1, _BITS),
@@ -383,9 +385,31 @@ def wait_until_all_taken(pointer: PointerType, index: Operand, mask: FragmentTyp
     all_taken(pointer, index, mask)
 
 
+def mailbox_words(dtype: DType) -> int:
+    """The u32 words that one element takes in a mailbox. Each 32 bits travel in one access with their flag."""
+    return 2 * max(1, dtype.bits // 32)
+
+
+@_primitive
+def post(mailbox: PointerType, index: Operand, value: FragmentType, width: Number, mask: FragmentType) -> None:
+    """Posts `width` adjacent elements to other blocks. `index` counts elements, whose words must all be zero before."""
+    _require(wait_for_post(mailbox, index, value.dtype.name, width, mask) == value, f"cannot post {value}")
+
+
+@_primitive
+def wait_for_post(mailbox: PointerType, index: Operand, dtype: str, width: Number, mask: FragmentType) -> FragmentType:
+    """Waits until `width` adjacent elements have been posted, and gives them. It orders no other accesses.
+
+    The block that posts them must be known to have started. A masked-off element reads zero.
+    """
+    _require(mailbox == PointerType(DType.u32, writable=True), f"expected a mailbox, got {mailbox}")
+    _require(_access(mailbox, index, None, mask) == FragmentType(DType.u32), "expected one index and one boolean")
+    return FragmentType(DType[dtype], 1, _literal(width))
+
+
 def _combinable(kind: str, value: FragmentType) -> FragmentType:
-    _require(kind in COMBINERS, f"unknown reduction {kind!r}")
-    return _elementwise(COMBINERS[kind], value, value)
+    _require(kind in ASSOCIATIVE, f"unknown reduction {kind!r}")
+    return _elementwise(ASSOCIATIVE[kind], value, value)
 
 
 @_primitive
@@ -408,16 +432,35 @@ def warp_reduce(kind: str, value: FragmentType, threads: Number, stride: Number 
     return _combinable(kind, value)
 
 
-@_primitive
-def vector_cumsum(value: FragmentType) -> FragmentType:
-    """The inclusive prefix sums of each vector."""
-    return _combinable("sum", value)
+def _starts(start: FragmentType, value: FragmentType) -> bool:
+    return broadcast(common_dtype(start, value), start, value) == value
 
 
 @_primitive
-def warp_prefix(value: FragmentType, threads: Number) -> FragmentType:
-    """The sum of `value` over the earlier threads, in each group of `threads` within a warp."""
-    return warp_reduce("sum", value, threads)  # type: ignore[return-value]
+def scan_vector(kind: str, value: FragmentType, start: FragmentType, step: Number | None = None) -> FragmentType:
+    """Combines each element with `start` and all before it in its vector. A `step` of -1 goes from the last."""
+    _require(start.width == 1 and _starts(start, _combinable(kind, value)), f"cannot start {value} from {start}")
+    return value
+
+
+@_primitive
+def prefix_unrolled(kind: str, value: FragmentType, start: FragmentType, step: Number | None = None) -> FragmentType:
+    """Gives each of a thread's vectors `start`, combined with the vectors before it. A `step` of -1 means after it."""
+    _require(start.unroll == 1 and _starts(start, _combinable(kind, value)), f"cannot start {value} from {start}")
+    return value
+
+
+@_primitive
+def warp_scan(kind: str, value: FragmentType, threads: Number, stride: Number | None = None) -> FragmentType:
+    """Combines `value` with that of the earlier of `threads` threads of a warp, `stride` apart, up or down."""
+    return warp_reduce(kind, value, threads, stride)  # type: ignore[return-value]
+
+
+@_primitive
+def from_lane(value: FragmentType, lane: FragmentType) -> FragmentType:
+    """Reads `value` from the thread of this warp whose place in it is `lane % 32`."""
+    _require(lane == FragmentType(DType.u32), f"expected one u32, got {lane}")
+    return value
 
 
 @_primitive

@@ -175,6 +175,7 @@ FUNCTIONS: dict[str, Callable[..., Array]] = {
     "fmod": _fmod,
     "div_trunc": _div_trunc,
     "power": _power,
+    "logaddexp": np.logaddexp,
     "fma": _fma,
     "and_": np.bitwise_and,
     "or_": np.bitwise_or,

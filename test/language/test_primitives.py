@@ -36,7 +36,7 @@ SIGNS = {
 # CUDA documents errors of up to 5 units in the last place for its math functions, and NumPy up to 4.
 # The fast ones also lose what rounding their exponent loses. All other primitives must agree exactly.
 ULPS = {
-    **dict.fromkeys({*MATH, "atan2", "power"} - {"sqrt", "floor", "ceil", "trunc", "rint"}, 9),
+    **dict.fromkeys({*MATH, "atan2", "power", "logaddexp"} - {"sqrt", "floor", "ceil", "trunc", "rint"}, 9),
     "fast_sigmoid": 64,
     "fast_exp": 64,
 }
@@ -118,8 +118,14 @@ def collectives(dtype):
             f"{kind}_vector": f'reduce_vector("{kind}", x)',
         }
         results |= {f"{kind}_warp": f'warp_reduce("{kind}", x, 32)', f"{kind}_apart": f'warp_reduce("{kind}", x, 4, 4)'}
-    if dtype is not DType.boolean:
-        results |= {"cumsum": "vector_cumsum(x)", "prefix": "warp_prefix(x, 32)", "short_prefix": "warp_prefix(x, 8)"}
+    for kind, step in [("max", 1), ("min", -1)] if dtype is DType.boolean else [("sum", 1), ("prod", -1)]:
+        results |= {
+            f"{kind}_scan": f'scan_vector("{kind}", x, load(data, thread), {step})',
+            f"{kind}_prefix": f'prefix_unrolled("{kind}", x, load(data, thread), {step})',
+            f"{kind}_warp_scan": f'warp_scan("{kind}", x, 32, {step})',
+            f"{kind}_scan_apart": f'warp_scan("{kind}", x, 4, {-2 * step})',
+        }
+    results["lane"] = "from_lane(x, thread * 5 - 3)"
     for name, expression in results.items():
         lines.append(f"store(out_{name}, i, {expression}, 4)")
         outputs[f"out_{name}"] = blank(dtype, 4096)
@@ -161,6 +167,20 @@ def waiting_block():
     """
     outputs = {name: blank(DType.u32, 256) for name in ("out_tickets", "out_partials", "out_mirrored")}
     return handwritten(body, blocks=8, out_started=blank(DType.boolean, 256), **outputs)
+
+
+def posting_block():
+    """Each block reads what the one before it posts."""
+    lines, buffers = ["place = (block * 32 + thread) * 2"], {}
+    for dtype in (DType.i8, DType.f32, DType.f64):
+        lines += [
+            f"post(out_mailbox_{dtype}, place, load(data_{dtype}, place, 2), 2, thread != 3)",
+            f'got_{dtype} = wait_for_post(out_mailbox_{dtype}, place - 64, "{dtype}", 2, (block > 0) & (thread > 3))',
+            f"store(out_{dtype}, place, got_{dtype}, 2)",
+        ]
+        buffers |= {f"data_{dtype}": values(dtype, 512)[1], f"out_{dtype}": blank(dtype, 512)}
+        buffers[f"out_mailbox_{dtype}"] = blank(DType.u32, 2048)
+    return handwritten("\n".join(lines), blocks=8, **buffers)
 
 
 def cluster_exchange(dtype, size):
@@ -287,7 +307,9 @@ CASES = {
     if make is not collectives or not dtype.is_float8
 }
 CASES.update({f"scatters-{dtype}": functools.partial(scatters, dtype) for dtype in DType})
-CASES.update({make.__name__: make for make in (last_block, waiting_block, random_block, shared_divisor_block)})
+CASES.update(
+    {make.__name__: make for make in (last_block, waiting_block, posting_block, random_block, shared_divisor_block)}
+)
 for make, dtype in itertools.product((widening, tensor_cores), (DType.f16, DType.bf16)):
     CASES[f"{make.__name__}-{dtype}"] = functools.partial(make, dtype)
 CLUSTERS = {DType.f32: 16, DType.f64: 8, DType.i16: 4, DType.u8: 2}
@@ -301,7 +323,8 @@ def disagreement(name, emulated, real):
         limits = torch.finfo(emulated.dtype)
         ulps = min(ULPS.get(name, 0), 1 if emulated.itemsize == 2 else 1000)
         a, b = emulated.double(), real.double()
-        close = (a - b).abs() <= ulps * limits.eps * a.abs().clamp(min=limits.tiny) if ulps else False
+        least = 1 if name == "logaddexp" else limits.tiny  # Its last sum can cancel.
+        close = (a - b).abs() <= ulps * limits.eps * a.abs().clamp(min=least) if ulps else False
         same = ((a == b) & (a.signbit() == b.signbit())) | (a.isnan() & b.isnan()) | (close & (a != b) & a.isfinite())
     else:
         same = (emulated.view(torch.uint8) == real.view(torch.uint8)).view(len(real), -1).all(1)

@@ -1,6 +1,7 @@
 """The emulator's implementation of each primitive, over all the threads of a batch of blocks at once."""
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -9,16 +10,18 @@ import numpy as np
 
 from fxfuser.language.dtypes import DType
 from fxfuser.language.primitives import (
-    COMBINERS,
+    ASSOCIATIVE,
     COMPARISONS,
     ELEMENTWISE,
     OPERATORS,
     RULES,
+    WARP,
     FragmentType,
     Number,
     PointerType,
     TableType,
     common_dtype,
+    mailbox_words,
 )
 from fxfuser.language.semantics import FUNCTIONS, Array, convert, numpy_type, philox
 from fxfuser.runtime.emulator.memory import Access, Clock, Memory
@@ -253,7 +256,7 @@ class Machine:
             raise KernelFault("deadlock: a block waits for the ticket of one that may not have started")
 
     def _reduce(self, kind: str, value: Fragment, axis: int) -> Array:
-        return functools.reduce(functools.partial(_elementwise, COMBINERS[kind]), _split(value, axis)).array
+        return functools.reduce(functools.partial(_elementwise, ASSOCIATIVE[kind]), _split(value, axis)).array
 
     def reduce_unrolled(self, result: FragmentType, kind: str, value: Fragment) -> Array:
         return self._reduce(kind, value, axis=2)
@@ -266,25 +269,60 @@ class Machine:
 
     def warp_reduce(self, result: FragmentType, kind: str, value: Fragment, threads: int, stride: int = 1) -> Array:
         for step in range(threads.bit_length() - 1):
-            value = _elementwise(COMBINERS[kind], value, self._shuffle(value, self._threads ^ (stride << step)))
+            value = _elementwise(ASSOCIATIVE[kind], value, self._shuffle(value, self._threads ^ (stride << step)))
         return value.array
 
-    def vector_cumsum(self, result: FragmentType, value: Fragment) -> Array:
-        totals = _split(value, axis=3)
-        for element in range(1, len(totals)):
-            totals[element] = _elementwise("add", totals[element - 1], totals[element])
-        return np.concatenate([total.array for total in totals], axis=3)
+    def _running(self, kind: str, value: Fragment, axis: int, start: Fragment, step: int) -> list[Array]:
+        """`start`, and then its combination with each more of the parts along `axis`, in the direction of `step`."""
+        combine = functools.partial(_elementwise, ASSOCIATIVE[kind])
+        totals = itertools.accumulate(_split(value, axis)[::step], combine, initial=start)
+        return list(np.broadcast_arrays(*(total.array for total in totals)))
 
-    def warp_prefix(self, result: FragmentType, value: Fragment, threads: int) -> Array:
-        def earlier(fragment: Fragment, distance: int) -> Fragment:
-            exists = Fragment(DType.boolean, self._threads % threads >= distance)
-            return Fragment(
-                result.dtype, self.where(result, exists, self._shuffle(fragment, self._threads - distance), 0)
-            )
+    def scan_vector(self, result: FragmentType, kind: str, value: Fragment, start: Fragment, step: int = 1) -> Array:
+        return np.concatenate(self._running(kind, value, 3, start, step)[1:][::step], axis=3)
 
+    def prefix_unrolled(
+        self, result: FragmentType, kind: str, value: Fragment, start: Fragment, step: int = 1
+    ) -> Array:
+        return np.concatenate(self._running(kind, value, 2, start, step)[:-1][::step], axis=2)
+
+    def warp_scan(self, result: FragmentType, kind: str, value: Fragment, threads: int, stride: int = 1) -> Array:
+        place = (self._threads if stride > 0 else ~self._threads) // abs(stride) % threads
         for step in range(threads.bit_length() - 1):
-            value = _elementwise("add", value, earlier(value, 1 << step))
-        return earlier(value, 1).array
+            exists = place >= 1 << step
+            earlier = self._shuffle(value, self._threads - exists * (stride << step))
+            joined = _elementwise(ASSOCIATIVE[kind], earlier, value)
+            value = Fragment(result.dtype, np.where(exists, joined.array, value.array))
+        return value.array
+
+    def from_lane(self, result: FragmentType, value: Fragment, lane: Fragment) -> Array:
+        sources, array = np.broadcast_arrays(self._threads // WARP * WARP + lane.array % WARP, value.array)
+        return np.take_along_axis(array, sources, axis=1)
+
+    def _slots(self, mailbox: Memory, index: Operand, dtype: DType, width: int, mask: Fragment) -> tuple[Access, Array]:
+        """The words of a mailbox's elements. Every other one is a flag."""
+        words = mailbox_words(dtype)
+        access, live = self._select(as_array(index, DType.i64) * words + np.arange(width * words), mask.array)
+        mailbox.check_bounds(self._primitive, access)
+        return access, live[..., :width]
+
+    def post(self, result: None, mailbox: Memory, index: Operand, value: Fragment, width: int, mask: Fragment) -> None:
+        access, live = self._slots(mailbox, index, value.type.dtype, width, mask)
+        if mailbox.data[access.elements].any():
+            raise KernelFault(f"a post to {mailbox.name} finds it full")
+        bits = np.broadcast_to(value.array, live.shape)[live].view(f"uint{value.type.dtype.bits}")
+        mailbox.data[access.elements[::2]] = bits.view(np.uint32) if bits.itemsize == 8 else bits
+        mailbox.data[access.elements[1::2]] = 1
+
+    def wait_for_post(
+        self, result: FragmentType, mailbox: Memory, index: Operand, dtype: str, width: int, mask: Fragment
+    ) -> Array:
+        access, live = self._slots(mailbox, index, result.dtype, width, mask)
+        if not mailbox.data[access.elements[1::2]].all():
+            raise KernelFault(f"deadlock: a block waits for a post to {mailbox.name} that no earlier block has made")
+        words, values = mailbox.data[access.elements[::2]], np.zeros(live.shape, numpy_type(result.dtype))
+        values[live] = (words if values.itemsize == 8 else words.astype(f"uint{result.dtype.bits}")).view(values.dtype)
+        return values
 
 
 def _split(fragment: Fragment, axis: int) -> list[Fragment]:

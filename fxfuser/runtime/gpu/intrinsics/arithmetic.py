@@ -33,6 +33,11 @@ def float_op(assembler: Assembler, name: str, dtype: DType, *operands: ir.Value)
         return builder.select(builder.fcmp_unordered("uno", *operands), first.type(math.nan), ptx(name[:3], *operands))
     if name == "truediv":
         return builder.fdiv(*operands)
+    if name == "logaddexp":
+        high, low = (float_op(assembler, extreme, dtype, *operands) for extreme in ("maximum", "minimum"))
+        # The difference of equal infinities would be NaN.
+        gap = builder.select(builder.fcmp_ordered("==", low, high), first.type(0), ptx("sub.rn", low, high))
+        return ptx("add.rn", high, float_op(assembler, "log1p", dtype, float_op(assembler, "exp", dtype, gap)))
     if name == "fast_exp":
         if not single:
             return float_op(assembler, "exp", dtype, first)

@@ -10,7 +10,7 @@ from llvmlite import ir
 
 from fxfuser.language.dtypes import DType
 from fxfuser.language.primitives import (
-    COMBINERS,
+    ASSOCIATIVE,
     COMPARISONS,
     ELEMENTWISE,
     LINE_BYTES,
@@ -22,6 +22,7 @@ from fxfuser.language.primitives import (
     TableType,
     broadcast,
     common_dtype,
+    mailbox_words,
 )
 from fxfuser.runtime.gpu.intrinsics.arithmetic import divide_by_few, float_op, integer_op, paired_op
 from fxfuser.runtime.gpu.intrinsics.float8 import Float8Assembler
@@ -30,7 +31,7 @@ from fxfuser.runtime.gpu.intrinsics.registers import BIT, I32, I64, Registers, l
 # Stands for the kernel's name in inline PTX, until that is known.
 KERNEL_NAME = "fxfuser_this_kernel"
 _SHARED_SPACE, _GLOBAL_SPACE = 3, 1
-_SHUFFLE_UP, _SHUFFLE_XOR = 1, 3
+_SHUFFLE_FROM, _SHUFFLE_UP, _SHUFFLE_DOWN, _SHUFFLE_XOR = range(4)
 _WORDS = {1: "u8", 2: "u16", 4: "b32", 8: "v2.b32", 16: "v4.b32"}
 
 
@@ -383,7 +384,7 @@ class Lowerings(Float8Assembler):
         builder.position_at_end(done)
 
     def _combine(self, kind: str, fragments: Sequence[Registers]) -> Registers:
-        return functools.reduce(functools.partial(self._elementwise, COMBINERS[kind]), fragments)
+        return functools.reduce(functools.partial(self._elementwise, ASSOCIATIVE[kind]), fragments)
 
     def reduce_unrolled(self, result: FragmentType, kind: str, value: Registers) -> Registers:
         starts = range(0, len(value.values), result.width)
@@ -392,11 +393,12 @@ class Lowerings(Float8Assembler):
     def reduce_vector(self, result: FragmentType, kind: str, value: Registers) -> Registers:
         return self._combine(kind, _each_element(value))
 
-    def _shuffle(self, mode: int, fragment: Registers, distance: int) -> Registers:
+    def _shuffle(self, mode: int, fragment: Registers, distance: int | ir.Value) -> Registers:
+        operand = I32(distance) if isinstance(distance, int) else distance
         dtype, returned = fragment.type.dtype, ir.LiteralStructType([I32, BIT])
         edge = I32(0 if mode == _SHUFFLE_UP else WARP - 1)
         calls = [
-            self.call("llvm.nvvm.shfl.sync.i32", returned, I32(-1), I32(mode), word, I32(distance), edge)
+            self.call("llvm.nvvm.shfl.sync.i32", returned, I32(-1), I32(mode), word, operand, edge)
             for word in self.pack(fragment.values, dtype)
         ]
         words = [self.builder.extract_value(call, 0) for call in calls]
@@ -411,21 +413,79 @@ class Lowerings(Float8Assembler):
             )
         return value
 
-    def vector_cumsum(self, result: FragmentType, value: Registers) -> Registers:
-        totals = list(itertools.accumulate(_each_element(value), functools.partial(self._elementwise, "add")))
+    def _running(self, kind: str, parts: Sequence[Registers], start: Registers, step: Scalar | None) -> list[Registers]:
+        """`start`, and then its combination with each more of `parts`, in the direction of `step`."""
+        combine = functools.partial(self._elementwise, ASSOCIATIVE[kind])
+        return list(itertools.accumulate(parts[:: step.literal if step else 1], combine, initial=start))
+
+    def scan_vector(
+        self, result: FragmentType, kind: str, value: Registers, start: Registers, step: Scalar | None = None
+    ) -> Registers:
+        totals = self._running(kind, _each_element(value), start, step)[1:][:: step.literal if step else 1]
         return Registers(result, [total.values[vector] for vector in range(result.unroll) for total in totals])
 
-    def warp_prefix(self, result: FragmentType, value: Registers, threads: Scalar) -> Registers:
-        place = self.builder.and_(self.thread_id(FragmentType(DType.u32)).values[0], I32(threads.literal - 1))
-        zero = Registers(FragmentType(result.dtype), [llvm_type(result.dtype)(0)])
+    def prefix_unrolled(
+        self, result: FragmentType, kind: str, value: Registers, start: Registers, step: Scalar | None = None
+    ) -> Registers:
+        shape = replace(result, unroll=1)
+        vectors = [
+            Registers(shape, value.values[k : k + shape.width]) for k in range(0, len(value.values), shape.width)
+        ]
+        totals = self._running(kind, vectors, start, step)[:-1][:: step.literal if step else 1]
+        return Registers(result, [element for total in totals for element in total.broadcast(shape)])
 
-        def earlier(fragment: Registers, distance: int) -> Registers:
-            exists = Registers(FragmentType(DType.boolean), [self.builder.icmp_unsigned(">=", place, I32(distance))])
-            return self.where(result, exists, self._shuffle(_SHUFFLE_UP, fragment, distance), zero)
-
+    def warp_scan(
+        self, result: FragmentType, kind: str, value: Registers, threads: Scalar, stride: Scalar | None = None
+    ) -> Registers:
+        builder, apart = self.builder, stride.literal if stride else 1
+        thread = self.thread_id(FragmentType(DType.u32)).values[0]
+        place = builder.and_(thread if apart > 0 else builder.not_(thread), I32((threads.literal - 1) * abs(apart)))
         for step in range(threads.literal.bit_length() - 1):
-            value = self._elementwise("add", value, earlier(value, 1 << step))
-        return earlier(value, 1)
+            exists = builder.icmp_unsigned(">=", place, I32(abs(apart) << step))
+            earlier = self._shuffle(_SHUFFLE_UP if apart > 0 else _SHUFFLE_DOWN, value, abs(apart) << step)
+            joined = self._combine(kind, [earlier, value])
+            value = self.where(result, Registers(FragmentType(DType.boolean), [exists]), joined, value)
+        return value
+
+    def from_lane(self, result: FragmentType, value: Registers, lane: Registers) -> Registers:
+        return self._shuffle(_SHUFFLE_FROM, value, lane.values[0])
+
+    def _slots(self, mailbox: Address, index: Registers, words: int, width: int, mask: Registers) -> list[Access]:
+        """The accesses of a mailbox's elements, each of 32 bits and their flag."""
+        first = self.builder.mul(self.convert(index, DType.i64).values[0], I64(words))
+        starts = [self.builder.add(first, I64(word)) for word in range(0, words * width, 2)]
+        places, pair = Registers(FragmentType(DType.i64, len(starts)), starts), Scalar(FragmentType(DType.i64), [], 2)
+        return list(self._accesses(mailbox, FragmentType(DType.u32, len(starts), 2), places, pair, mask))
+
+    def post(
+        self, result: None, mailbox: Address, index: Registers, value: Registers, width: Scalar, mask: Registers
+    ) -> None:
+        dtype = value.type.dtype
+        words = [word for element in value.values for word in self.pack([element], dtype)]
+        for access, word in zip(
+            self._slots(mailbox, index, mailbox_words(dtype), width.literal, mask), words, strict=True
+        ):
+            flagged = self.builder.or_(self.builder.zext(word, I64), I64(1 << 32))
+            self._predicated("st.relaxed.gpu.global.b64 [$0], $1;", 0, access.enabled, access.address, flagged)
+
+    def wait_for_post(
+        self, result: FragmentType, mailbox: Address, index: Registers, dtype: str, width: Scalar, mask: Registers
+    ) -> Registers:
+        builder, each = self.builder, mailbox_words(result.dtype) // 2
+        slots = self._slots(mailbox, index, 2 * each, width.literal, mask)
+        waiting, done = builder.append_basic_block("wait"), builder.append_basic_block("wait.done")
+        builder.branch(waiting)
+        builder.position_at_end(waiting)
+        read = "{ .reg .b64 slot; mov.b64 slot, 0x100000000; .reg .pred live; setp.ne.b32 live, $2, 0; "
+        read += "@live ld.relaxed.gpu.global.b64 slot, [$1]; mov.b64 $0, slot; }"
+        found = [self.ptx(read, [I64], s.address, builder.zext(s.enabled, I32), touches_memory=True)[0] for s in slots]
+        flags = builder.lshr(functools.reduce(builder.and_, found), I64(32))
+        builder.cbranch(builder.icmp_unsigned("==", flags, I64(0)), waiting, done)
+        builder.position_at_end(done)
+        words = [builder.trunc(slot, I32) for slot in found]
+        return Registers(
+            result, [self.unpack(words[k : k + each], result.dtype, 1)[0] for k in range(0, len(words), each)]
+        )
 
 
 def _load_space(pointer: PointerType) -> str:
