@@ -320,6 +320,26 @@ def decline_saved_buffers() -> None:
         metadata.bw_donated_idxs = []
 
 
+@contextlib.contextmanager
+def composite_traced_as(op: OpOverload, function: Callable[..., Any]) -> Iterator[None]:
+    """Has tracing expand `op` by `function`, unless that returns `NotImplemented`. Eager calls are not affected.
+
+    It is for an op that autograd expands before any table of decompositions sees it.
+    """
+    key = torch._C.DispatchKey.CompositeImplicitAutograd
+
+    def expand(*args: Any) -> Any:
+        result = function(*args)
+        return op._op_dk(key, *args) if result is NotImplemented else result
+
+    op._dispatch_cache.clear()
+    try:
+        with mock.patch.dict(op.py_kernels, {key: expand}):
+            yield
+    finally:
+        op._dispatch_cache.clear()
+
+
 def on_real_tensors() -> contextlib.AbstractContextManager[Any]:
     """Switches off fake tensors, tracing and every other dispatch mode."""
     return torch._C._DisableTorchDispatch()

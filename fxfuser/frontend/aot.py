@@ -25,6 +25,7 @@ from fxfuser.core.torch_internals import (
     wrapper_work,
 )
 from fxfuser.decompositions import decompositions
+from fxfuser.decompositions.scans import linear_cumprod_backward
 from fxfuser.frontend.arguments import (
     mark_held_arguments,
     save_before_set,
@@ -148,6 +149,7 @@ def _compile_with_aot(
         collectives_have_effects(),
         backward_traced_without_autocast(),
         draws_have_effects(module),
+        linear_cumprod_backward(),
     ):
         wrapped = aot_module_simplified(
             module,
