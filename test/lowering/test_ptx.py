@@ -24,7 +24,7 @@ PROGRAMS = {
     "row with a peeled edge": (lambda x, w: F.layer_norm(x, (1025,), w), [(4096, 1025), (1025,)]),
     "row_and_column": (lambda x, y: (x * (x * y).sum(1, keepdim=True), (x * y).sum(0)), [MATRIX, MATRIX]),
     "transpose": (lambda x, y: x + y.t(), [MATRIX, MATRIX[::-1]]),
-    "row scan": (lambda x: x.cumsum(1), [(64, 8192)]),
+    "scan": (lambda x: x.cumsum(1), [(64, 8192)]),
     "column": (lambda x: (x * x).mean(0), [MATRIX]),
     "full": (lambda x: (x - 0.5).square().mean(), [MATRIX]),
     "column beside other work": (lambda x, y: (x.sum(0), y.sigmoid()), [MATRIX, (300,)]),

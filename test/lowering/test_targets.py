@@ -61,7 +61,7 @@ PROGRAMS = {
     "pointwise": lambda x, y: F.gelu(x) + y,
     "transpose": lambda x, y: (x * y).t().contiguous(),
     "row": lambda x, y: (x + y).softmax(1),
-    "row scan": lambda x, y: x.cumsum(1),
+    "scan": lambda x, y: x.cumsum(1),
     "column": lambda x, y: torch.var_mean(x, 0),
     "full": lambda x, y: (x - y).square().mean(),
     "row_and_column": lambda x, y: (x * (x * y).sum(1, keepdim=True), (x * y).sum(0)),

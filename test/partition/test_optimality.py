@@ -25,7 +25,7 @@ SIDE = 192
 UNARY = [torch.neg, torch.relu, torch.exp, torch.sin, torch.Tensor.half, torch.Tensor.double, lambda x: x * 2]
 BINARY = [torch.add, torch.mul, torch.maximum, torch.div]
 REDUCTIONS = [lambda x, d=d, f=f: f(x, d, keepdim=True) for d in (0, 1, 0, 1, (0, 1)) for f in (torch.sum, torch.amax)]
-CALLS = [lambda x: x.sort(-1).values, lambda x: x.cumprod(0)]
+CALLS = [lambda x: x.sort(-1).values, lambda x: x.sort(0).values]
 VIEWS = [
     torch.t,
     lambda x: x.expand(SIDE, SIDE),

@@ -205,11 +205,11 @@ class Reduce(Value):
 
 
 class Scan(Value):
-    """The sum of `body` up to the current value of `column`."""
+    """`body` combined up to the current value of `column`, or from there to its end if it `is_reversed`."""
 
-    def __init__(self, body: Value, column: Var) -> None:
+    def __init__(self, kind: str, body: Value, column: Var, is_reversed: bool) -> None:
         super().__init__(body.dtype, (body,))
-        self.body, self.column = body, column
+        self.kind, self.body, self.column, self.is_reversed = kind, body, column, is_reversed
         self.variables |= {column}
 
 

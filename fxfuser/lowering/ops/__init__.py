@@ -9,6 +9,7 @@ from fxfuser.lowering.ops import (
     pointwise,
     pooling,
     reductions,
+    scans,
     scatters,
     sparse,
 )
@@ -24,6 +25,7 @@ __all__ = [
     "pointwise",
     "pooling",
     "reductions",
+    "scans",
     "scatters",
     "sparse",
 ]

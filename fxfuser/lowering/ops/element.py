@@ -17,6 +17,9 @@ from fxfuser.partition.graph import Node
 _UNROLLED = 4
 _UNROLLED_WINDOW = 27
 
+Running = Callable[[str, Value], Value]
+"""Takes a kind of scan and its terms, and gives their combination up to the current element."""
+
 
 class Source(Protocol):
     """Supplies the values of operands."""
@@ -197,18 +200,26 @@ class Element:
         whole_row = Element(self.source, self.op, self.offset, self._row_guard(row, rows), self.layout)
         return ir.reduced(kind, term(whole_row, Index.of(column(extent))), column(extent))
 
-    def cumsum(self, operand: Node, dim: int) -> Value:
-        """The running sum of `operand` along `dim`, up to this element."""
+    def scan(self, operand: Node, dim: int, formula: Callable[[Value, Index, Running], Value]) -> Value:
+        """This element of a scan along `dim`. `formula` takes an element of `operand`, its position, and `Running`."""
+        dim %= len(self.layout.sizes)
         extent, rows = self.layout.sizes[dim], _rows(operand.layout, (dim,), self.layout)
         start, row = self._locate(rows)
         if stand_in := self.source.stand_in(self.op, row, extent):
             return stand_in.to(self.dtype.wide)
-        along = Index.of(column(extent))
-        if self.coordinates[dim] != along:
-            raise Unsupported(f"{self.op.name} is a running sum, and is read out of order")
-        offset = start + along * operand.layout.strides[dim]
-        term = self.source.read(operand, offset, self._row_guard(row, rows))
-        return ir.Scan(term.to(self.dtype).widened(), column(extent))
+        variable, position = column(extent), self.coordinates[dim]
+        along = Index.of(variable)
+        is_reversed = position == along * -1 + (extent - 1)
+        if position.terms and position != along and not is_reversed:
+            raise Unsupported(f"{self.op.name} is a scan, and is read out of order")
+        visited = position if position.terms else along
+        term = self.source.read(operand, start + visited * operand.layout.strides[dim], self._row_guard(row, rows))
+        value = formula(term, visited, lambda kind, body: ir.Scan(kind, body, variable, is_reversed))
+        if position.terms:
+            return value
+        # One element of each row, such as its last, is taken from the scan itself, so that it has the same bits.
+        is_wanted = ir.in_range(along, position.constant, position.constant + 1)
+        return ir.Reduce("max", ir.where(is_wanted, value, identity("max", value.dtype)), variable)
 
     def _locate(self, rows: _Rows) -> tuple[Index, Index]:
         """Where this element's row starts in the operand, and the row's number."""

@@ -1,10 +1,10 @@
-"""Reductions and scans."""
+"""Reductions."""
 
 import functools
 from collections.abc import Sequence
 from typing import Any
 
-from fxfuser.core.sizes import at_most, product, typical
+from fxfuser.core.sizes import at_most, product
 from fxfuser.language.dtypes import DType
 from fxfuser.lowering import ir
 from fxfuser.lowering.ir import Number, Scalar, Unsupported, Value, where
@@ -15,9 +15,6 @@ from fxfuser.partition.graph import Node
 
 Dims = int | Sequence[int] | None
 
-# One block walks each row of a scan, so a few very long rows would leave the GPU idle.
-_LONGEST_LONE_SCAN = 1 << 16
-_ROWS_THAT_FILL_A_GPU = 128
 _LOW_WORD = 0xFFFFFFFF
 
 
@@ -110,16 +107,3 @@ def _position_of_extreme(kind: str, element: Element, x: Node, dim: int | None =
 
 op(aten.argmax.default, cost=MODERATE)(functools.partial(_position_of_extreme, "max"))
 op(aten.argmin.default, cost=MODERATE)(functools.partial(_position_of_extreme, "min"))
-
-
-@op(aten.cumsum.default, cost=MODERATE, is_scan=True)
-def cumsum(element: Element, x: Node, dim: int, dtype: Any = None) -> Value:
-    sizes = x.layout.sizes
-    if element.dtype is DType.boolean:
-        raise Unsupported("it is not defined for bool")
-    if not sizes or sizes[dim] == 1:
-        return element.read(x)
-    length = typical(sizes[dim])
-    if length > _LONGEST_LONE_SCAN and typical(x.layout.numel) < length * _ROWS_THAT_FILL_A_GPU:
-        raise Unsupported("it scans a few very long rows")
-    return element.cumsum(x, dim % len(sizes))

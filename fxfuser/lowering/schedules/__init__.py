@@ -18,6 +18,7 @@ from fxfuser.lowering.schedules.matmul.schedule import Matmul, epilogue_of
 from fxfuser.lowering.schedules.pointwise import as_rows, schedule_pointwise
 from fxfuser.lowering.schedules.reduction import schedule_reduction
 from fxfuser.lowering.schedules.row_and_column import find_pairing, schedule_row_and_column
+from fxfuser.lowering.schedules.scan import schedule_scans
 from fxfuser.lowering.schedules.transpose import schedule_transpose
 from fxfuser.partition.graph import Group, Node
 
@@ -92,6 +93,8 @@ def _schedule(nest: LoopNest, target: Target, choices: Choices, must_accept: boo
     """The first schedule that suits `nest`. A new schedule for single nests gets its line here."""
     if nest.stores[0].op.tensor.batch:
         return schedule_foreach(nest, target, choices)
+    if scans := schedule_scans(nest, target, choices):
+        return scans
     if nest.columns:
         return schedule_reduction(nest, target, choices, must_accept, role)
     if transpose := schedule_transpose(nest, choices):
@@ -110,6 +113,8 @@ def _check_repeated_work(nests: Sequence[LoopNest], group: Group) -> None:
         row_lengths.update(nest.row_lengths)
         for node, offset, _ in nest.evaluations:
             if node in members:
+                if OPS[node.target].is_scan and offset.variables <= {nest.outer}:
+                    continue  # One element of each row comes from the scan that serves the others.
                 loops = offset.variables | {nest.outer} if node in row_lengths else offset.variables
                 counts[node] += typical(product(variable.extent for variable in loops))
     repeats = {op: max(0, count - typical(OPS[op.target].domain(op).numel)) for op, count in counts.items()}

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from fxfuser.core.sizes import at_most, quotient
 from fxfuser.lowering import ir
-from fxfuser.lowering.codegen.expressions import Accumulator, Expr, Name, Operand, as_expr, cast, load, masked, prim
+from fxfuser.lowering.codegen.expressions import Accumulator, Expr, Name, Operand, cast, load, masked, prim
 from fxfuser.lowering.codegen.render import Binding, Renderer, typed_literal
 from fxfuser.lowering.codegen.statements import Scope, SharedBuffer, in_dynamic_memory
 from fxfuser.lowering.ir import Store, Value
@@ -21,6 +21,7 @@ from fxfuser.lowering.loops.nests import LoopNest
 from fxfuser.lowering.loops.vectors import Vector
 from fxfuser.lowering.ops.element import identity, is_column
 from fxfuser.lowering.schedules.base import divided_up
+from fxfuser.lowering.schedules.block_scan import BlockScan, neutral
 from fxfuser.lowering.schedules.reducers import Reducer, State, depths, reducers_of
 from fxfuser.lowering.schedules.registers import REGISTER_BYTES, live_registers
 from fxfuser.lowering.schedules.row_threads import (
@@ -293,7 +294,7 @@ class PassBuilder:
     def _loop(self, current: Pass, part: _Part, scans: Sequence[ir.Scan]) -> States:
         b, renderer, tiling, column, width = self.b, self.renderer, self.tiling, current.column, part.vector.width
         states = {each: self.threads.accumulators(each) for each in current.reducers}
-        carries = {scan: b.accumulator("carry", typed_literal(identity("sum", scan.dtype))) for scan in scans}
+        carries = {scan: b.accumulator("carry", neutral(scan)) for scan in scans}
         held = [value for value in current.loads if value in self.plan.held]
         first_read = [value for value in held if value not in self._held]
         self._held |= {value: b.shared(self.plan.held[value]) for value in first_read}
@@ -348,31 +349,17 @@ class PassBuilder:
     ) -> States:
         part.renderer.issue_loads(current.roots)
         for scan, carry in carries.items():
-            self._scan(current, part, scan, carry)
+            self._scan(current, scan, carry)
         states = {each: part.accumulate(each, earlier.get(each)) for each in current.reducers}
         part.renderer.stores(current.stores)
         return states
 
-    def _scan(self, current: Pass, part: _Part, scan: ir.Scan, carry: Accumulator | None) -> None:
-        """Computes a running sum over one iteration's columns. `carry` holds the total of the earlier iterations."""
-        b, tiling, threads = self.b, self.tiling, self.threads
-        terms = part.terms(scan.body)
-        terms = b.assign("terms", masked(self.renderer.mask([scan.column], per_element=True), terms, 0))
-        own = b.assign("own", prim.reduce_vector("sum", terms)) if part.vector.width > 1 else terms
-        before = prim.warp_prefix(own, tiling.threads_in_warp) + (0 if carry is None else carry)
-        total = prim.warp_reduce("sum", own, tiling.threads_in_warp)
-        if tiling.warps_per_row > 1:
-            per_warp = threads.store_per_warp(self.plan.scans[scan, current.depth], total)
-            b.barrier()
-            sums = b.assign("warp_sums", load(per_warp, threads.index_of_each_warp(threads.row_in_block)))
-            is_earlier = as_expr(b.unroll(tiling.warps_per_row)) < threads.warp_in_row
-            before += prim.reduce_unrolled("sum", prim.where(is_earlier, sums, 0))
-            total = prim.reduce_unrolled("sum", sums)
-        self.renderer.known[scan] = b.assign("cumsum", b.assign("before", before) + prim.vector_cumsum(terms))
-        if carry is not None:
-            b.update(carry, carry + total)
-            if tiling.warps_per_row > 1:
-                b.barrier(comment="The next iteration overwrites the shared buffer.")
+    def _scan(self, current: Pass, scan: ir.Scan, carry: Accumulator | None) -> None:
+        builder = BlockScan(self.threads, scan, self.plan.scans.get((scan, current.depth)))
+        if carry is None:
+            builder.build()
+        else:
+            builder.build_in_loop(carry)
 
 
 def build_row_stores(nest: LoopNest, threads: RowThreads) -> None:

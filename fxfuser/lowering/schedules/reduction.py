@@ -154,6 +154,11 @@ def schedule_reduction(nest: LoopNest, target: Target, choices: Choices, must_ac
             iterations = _ITERATIONS_PER_SPLIT if estimate(nest.elements) > _ITERATIONS_PER_SPLIT * _FILLS_A_GPU else 1
             tiling = replace(tiling, splits=ceil_div(longest.extent, tiling.step(longest) * iterations))
     elif has_scan(nest) or reads_back(nest):
+        if any(
+            isinstance(v, ir.Scan) and v.is_reversed and not tiling.is_in_registers(v.column, nest.sizes)
+            for v in nest.reductions
+        ):
+            raise Unsupported("a reversed scan shares a kernel with a reduction only if its rows fit in registers")
         if role is not Role.LATER and not down_columns and not has_scan(nest) and len(nest.columns) == 1:
             tiling = _held_tiling(nest, tiling, target, choices, role is Role.ALONE)
         blocks = tiles * tiling.cluster

@@ -27,7 +27,8 @@ _EXACT = """
 _EXACT_UNLESS_SCALED = "add sub mul round"
 # Their error follows the size of their terms, however small the result.
 _SUMS = """
-    sum mean cumsum scatter_add_ scatter_reduce_ index_add_ index_put_ add sub rsub addcmul addcdiv lerp gelu
+    sum mean cumsum logcumsumexp scatter_add_ scatter_reduce_ index_add_ index_put_ add sub rsub addcmul
+    addcdiv lerp gelu
 """
 _SUM_MARGIN = 4
 
@@ -117,6 +118,8 @@ def _error_of(
     error = result.abs().to(wide) * relative_error(dtype) + (result != 0).to(wide) * least_error(dtype)
     if name == "prod":  # Each factor adds its own.
         error *= math.sqrt(args[0].numel() / result.numel())
+    if name == "cumprod" and result.dim():
+        error *= math.sqrt(result.shape[args[1]])
     if isinstance(terms, torch.Tensor):
         # A CPU does these in the result's dtype, and a GPU in 32 bits or more.
         is_narrow = result.is_cpu and ("pool" in name or "alpha" in kwargs)

@@ -171,7 +171,7 @@ SHAPES = {
     "row": Shape("row", ("registers",), (7, 37), lambda x, y: (x + y).softmax(1)),
     "peeled row": Shape("row", ("edge",), (70, 1001), lambda x, y: (x + y).softmax(1)),
     "held row": Shape("row", ("window(", "prefetch(", "cluster"), (3, 40_001), lambda x, y: (x + y * y[0]).softmax(1)),
-    "scan": Shape("row", ("cumsum",), (3, 1301), lambda x, y: (x + y).cumsum(1)),
+    "scan": Shape("scan", ("cumsum",), (3, 1301), lambda x, y: (x + y).cumsum(1)),
     "column": Shape("column", ("ticket",), (1031, 68), lambda x, y: (x + y).sum(0)),
     "full": Shape("full", ("ticket",), (259, 261), lambda x, y: (x + y).sum()),
     "row and column": Shape("row_and_column", ("prefetch(",), (1031, 1020), norm_backward),

@@ -170,7 +170,8 @@ IN_ROUNDS = {
     "cluster": ("row", (5, 40_000), lambda x: x.softmax(1)),
     "column": ("column", (64, 3000), lambda x: x.sum(0)),
     "row and column": ("row_and_column", (1024, 1024), lambda x: (x - x.sum(1, keepdim=True), x.sum(0))),
-    "several loops": ("row", (45, 2048), lambda x: (x.cumsum(1), x[:, :1001] * 2, x[1:].sum())),
+    "split scan": ("scan", (3, 60_000), lambda x: x.cumsum(1)),
+    "several loops": ("scan", (45, 2048), lambda x: (x.cumsum(1), x[:, :1001] * 2, x[1:].sum())),
     "foreach": ("foreach", (20, 1500), lambda x: torch._foreach_mul(x.unbind(), 2)),
 }
 
