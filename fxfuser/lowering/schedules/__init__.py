@@ -20,6 +20,7 @@ from fxfuser.lowering.schedules.reduction import schedule_reduction
 from fxfuser.lowering.schedules.row_and_column import find_pairing, schedule_row_and_column
 from fxfuser.lowering.schedules.scan import schedule_scans
 from fxfuser.lowering.schedules.transpose import schedule_transpose
+from fxfuser.lowering.schedules.window import schedule_window
 from fxfuser.partition.graph import Group, Node
 
 MOST_OPS = 128
@@ -91,6 +92,8 @@ def _beside(first: Schedule, nest: LoopNest) -> Choices:
 
 def _schedule(nest: LoopNest, target: Target, choices: Choices, must_accept: bool, role: Role) -> Schedule:
     """The first schedule that suits `nest`. A new schedule for single nests gets its line here."""
+    if nest.windows:
+        return schedule_window(nest, target, choices, role)
     if nest.stores[0].op.tensor.batch:
         return schedule_foreach(nest, target, choices)
     if scans := schedule_scans(nest, target, choices):
@@ -112,7 +115,7 @@ def _check_repeated_work(nests: Sequence[LoopNest], group: Group) -> None:
     for nest in nests:
         row_lengths.update(nest.row_lengths)
         for node, offset, _ in nest.evaluations:
-            if node in members:
+            if node in members and not nest.windows:
                 if OPS[node.target].is_scan and offset.variables <= {nest.outer}:
                     continue  # One element of each row comes from the scan that serves the others.
                 loops = offset.variables | {nest.outer} if node in row_lengths else offset.variables
