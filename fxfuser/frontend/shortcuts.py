@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
 
-from fxfuser.core.torch_internals import memory_format_of, storage_identity
+from fxfuser.core.storages import storages_in
+from fxfuser.core.torch_internals import memory_format_of
 from fxfuser.frontend.subgraphs import bodies_of, graphs_of, is_control_flow
 from fxfuser.frontend.workarounds import example_tensor, name_of
 
@@ -42,7 +43,7 @@ def _example(argument: Any) -> Any:
 
 
 def _storages(nodes: Any) -> set[int]:
-    return {storage_identity(value) for value in map(example_tensor, nodes) if value is not None}
+    return storages_in([*map(example_tensor, nodes)])
 
 
 def skip_dropouts(module: fx.GraphModule) -> None:
