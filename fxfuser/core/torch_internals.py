@@ -26,14 +26,16 @@ from torch._functorch import partitioners
 from torch._functorch._aot_autograd import descriptors, graph_compile, runtime_wrappers, schemas
 from torch._functorch._aot_autograd.descriptors import PlainAOTInput, PlainAOTOutput
 from torch._guards import TracingContext
+from torch._higher_order_ops import auto_functionalize
 from torch._ops import HigherOrderOperator, OpOverload
 from torch._prims_common import suggest_memory_format
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.fx import _lazy_graph_module
-from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, statically_known_true
 from torch.fx.passes import split_module
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.checkpoint import CheckpointPolicy
 
 __all__ = ["HigherOrderOperator", "OpOverload", "TorchDispatchMode", "enable_python_dispatcher", "tree_leaves"]
@@ -221,6 +223,14 @@ def wrapper_work(module: fx.GraphModule, inputs: Sequence[Any]) -> WrapperWork |
     return WrapperWork(list(metadata.mutated_graph_handled_indices_seen_by_autograd), dims)
 
 
+def rebuilt_results(module: fx.GraphModule) -> list[bool]:
+    """For each result of the graph being compiled: whether the wrapper returns a view of an argument in its place."""
+    metadata, output = _forward_metadata(), module.graph.output_node()
+    kinds = [info.output_type for info in metadata.output_info] if metadata else []
+    aliases = [PlainAOTOutput(k) for k, kind in enumerate(kinds) if kind is schemas.OutputType.alias_of_input]
+    return [description in aliases for description in output.meta.get("desc") or ()]
+
+
 def is_autocast_on() -> bool:
     return torch._C._is_any_autocast_enabled()
 
@@ -253,6 +263,10 @@ def mutated_arguments(op: OpOverload) -> list[str]:
     return [a.name for a in op._schema.arguments if a.alias_info is not None and a.alias_info.is_write]
 
 
+def result_count(op: OpOverload) -> int:
+    return len(op._schema.returns)
+
+
 def expression_of(number: Any) -> Any:
     """Returns the SymPy expression behind a `SymInt`."""
     return number.node.expr
@@ -282,6 +296,33 @@ def guarded_factor(number: torch.SymInt, part: Any) -> int:
 def floats_stay_numbers() -> contextlib.AbstractContextManager[Any]:
     """Keeps a changing Python float symbolic. AOTAutograd would make it a CPU tensor, or compile for each value."""
     return mock.patch.object(graph_compile, "tensorify_python_scalars", lambda *arguments: None)
+
+
+def updated_views_keep_their_place() -> contextlib.AbstractContextManager[Any]:
+    """Corrects how torch describes a custom op's updated argument as a view of its base.
+
+    It would take the layout that the view had before an earlier update, and count a slice's start from the start of
+    the storage and not of the base. Either way the op would update other elements.
+    """
+    module = auto_functionalize
+    describe, base_of, as_slice = module.write_view_information_to_args, module.get_base, module.try_use_slice
+
+    def try_use_slice(base: torch.Tensor, view: torch.Tensor) -> Any:
+        return as_slice(base, view) if statically_known_true(base.storage_offset() == 0) else None
+
+    def describe_as_traced(names: list[str], types: Any, arguments: dict[str, Any], base_indices: Any) -> None:
+        bases: dict[int, Any] = {}
+
+        def traced(view: Any) -> torch.Tensor:
+            base, inner = base_of(view), view.from_functional()
+            bases[id(inner)] = None if base is None else base.from_functional()
+            return inner
+
+        arguments.update({name: tree_map_only(FunctionalTensor, traced, arguments[name]) for name in names})
+        with mock.patch.multiple(module, get_base=lambda view: bases.get(id(view)), try_use_slice=try_use_slice):
+            describe(names, types, arguments, base_indices)
+
+    return mock.patch.object(module, "write_view_information_to_args", describe_as_traced)
 
 
 def fusible_for_min_cut(op: OpOverload) -> contextlib.AbstractContextManager[Any]:
@@ -606,6 +647,8 @@ def _require_names() -> None:
     _require(torch.autograd.forward_ad, "_current_level")
     _require(torch.autograd.grad_mode, "_enter_inference_mode")
     _require(torch.overrides, "_pop_mode_temporarily")
+    _require(auto_functionalize, "get_base", "try_use_slice", "write_view_information_to_args")
+    _require(FunctionalTensor, "from_functional")
     _require(guards, "TensorGuards")
     _require(fx.node, "_side_effectful_functions")
     _require(fx.traceback, "get_current_meta")
@@ -624,7 +667,8 @@ def _require_names() -> None:
     _require_fields(FakeTensor, "fake_mode")
     _require_fields(TracingContext, "ddp_optimizer_ctx", "fw_metadata", "traced_code")
     _require_fields(partitioners.OpTypes, "fusible_ops", "recomputable_ops")
-    _require_fields(schemas.OutputAliasInfo, "dynamic_dims")
+    _require(schemas.OutputType, "alias_of_input")
+    _require_fields(schemas.OutputAliasInfo, "dynamic_dims", "output_type")
     _require_fields(
         schemas.ViewAndMutationMeta,
         *("bw_donated_idxs", "grad_enabled_mutation", "mutated_graph_handled_indices_seen_by_autograd", "num_forward"),
