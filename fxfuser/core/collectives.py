@@ -13,6 +13,9 @@ from fxfuser.core.torch_internals import (
     mutated_arguments,
 )
 
+WRITTEN_NAMES = "written_names"
+"""The key, in the `meta` of a Triton launch, of the names of the kernel's arguments that it updates."""
+
 
 def op_of(target: Any, args: tuple[Any, ...]) -> Any:
     """The op that a call runs. Functionalization passes an op with effects to a wrapper, after at most a token."""
@@ -57,4 +60,5 @@ def written_operands(node: fx.Node) -> list[fx.Node]:
     if isinstance(node.target, OpOverload) and (names := mutated_arguments(node.target)):
         given = {**dict(zip(argument_names(node.target), node.args, strict=False)), **node.kwargs}
         fx.node.map_arg([given.get(name) for name in names], written.append)
-    return written
+    launched: Any = node.kwargs.get("kwargs")
+    return written + [launched[name] for name in node.meta.get(WRITTEN_NAMES, ())]

@@ -64,8 +64,7 @@ class _Lowering:
         users = (node for node in graph.nodes if node.kind in (Kind.COMPUTE, Kind.VIEW) or node.target is list)
         self.laid_out = {need for node in users for need in node.needs} - graph.in_flight
         """The tensors whose layout is relied on. A collective's result is checked only after its wait."""
-        updates = (node for node in graph.nodes if node.parent and node.kind in (Kind.COMPUTE, Kind.ATEN))
-        self.updated = {storage for node in updates for storage in node.storages}
+        self.updated = graph.updated
         self.check_arguments: Callable[[Sequence[Any]], None] | None = None
         self.reused = {} if "reuse_in_place" in disabled else find_in_place_reuse(plan)
         """For a result, the dead operand whose buffer it overwrites."""
@@ -158,7 +157,8 @@ class _Lowering:
     def _check_types(self, nodes: Iterable[Node]) -> None:
         """Adds steps that bring those of `nodes` that kernels or views rely on into their traced layout."""
         for node in nodes:
-            is_relied_on = node in self.laid_out and node.parent is None and node not in self.updated
+            is_callers = node.kind is Kind.INPUT and node in self.updated  # A copy would not get the update to them.
+            is_relied_on = node in self.laid_out and node.parent is None and not is_callers
             if is_relied_on and node.target is not torch.empty_strided and self._has_known_sizes(node):
                 self.known_layouts.add(node)
                 traced = (*node.layout[:2], node.tensor.dtype)

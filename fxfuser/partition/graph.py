@@ -171,6 +171,8 @@ class Graph:
     """Results that are still being written when their call returns. Only views and waits take them."""
     held: frozenset[Node] = frozenset()
     """With `frees_arguments`, those that others are known to hold, as they do a parameter."""
+    updated: frozenset[Node] = frozenset()
+    """The owners of the memory that is updated in place."""
 
     def can_evaluate(self, layout: Layout) -> bool:
         """Whether `layout` is known from the arguments alone, before any step has run."""

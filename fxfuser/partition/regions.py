@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator
 
 from fxfuser.core.layout import Layout
-from fxfuser.core.sizes import static
+from fxfuser.core.sizes import at_most, static
 
 # A half-open range for each stride of a common grid.
 _Box = tuple[tuple[int, int], ...]
@@ -37,6 +37,14 @@ def disjoint_union(footprints: frozenset[Layout]) -> tuple[Layout, ...] | None:
         for box in sorted(boxes)
     )
     return tuple(layout.footprint() for layout in layouts)
+
+
+def are_apart(a: Layout, b: Layout) -> bool:
+    """Whether two footprints are certain to share no element."""
+    if at_most(a.offset + a.span, b.offset) or at_most(b.offset + b.span, a.offset):
+        return True
+    union = disjoint_union(frozenset([a, b])) if a != b else None
+    return union is not None and sum(region.numel for region in union) == a.numel + b.numel
 
 
 def _as_box(footprint: Layout, grid: tuple[int, ...]) -> _Box | None:

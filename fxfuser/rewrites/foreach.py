@@ -13,10 +13,10 @@ import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import is_concrete_int, statically_known_true
 
+from fxfuser.core.collectives import written_operands
 from fxfuser.core.layout import Layout
 from fxfuser.core.torch_internals import fake_mode_of
 from fxfuser.lowering.ops import OPS
-from fxfuser.lowering.ops.scatters import IN_PLACE
 from fxfuser.lowering.schedules.base import divided_up
 from fxfuser.rewrites.editing import erase_update, fake_call, insert
 
@@ -26,7 +26,6 @@ log = logging.getLogger(__name__)
 # A kernel's arguments have room for a dozen tables of this many pointers.
 _MOST_MEMBERS = 256
 _FILLS = (aten.full_like.default, aten.zeros_like.default, aten.ones_like.default, aten.copy.default)
-_UPDATES = {aten.copy_.default, *IN_PLACE.values()}
 _PLAIN_OPS = {
     "zero": {"default": aten.zeros_like.default},
     "copy": {"default": aten.copy.default},
@@ -57,7 +56,7 @@ def batch_foreach_ops(graph: fx.Graph) -> None:
     for node in list(graph.nodes):
         if form := _plain_form(node):
             batcher.replace(node, *form)
-        elif _is_foreach_op(node):
+        elif is_foreach_op(node):
             log.info("%s is not batched: it is not one pointwise op with the same scalars for all members", node)
     batcher.merge_write_backs(graph)
 
@@ -67,13 +66,13 @@ def _all_equal(arguments: Sequence[Any]) -> bool:
     return len(set(map(repr, arguments))) == 1
 
 
-def _is_foreach_op(node: fx.Node) -> bool:
+def is_foreach_op(node: fx.Node) -> bool:
     return getattr(node.target, "namespace", None) == "aten" and node.target.__name__.startswith("_foreach_")  # type: ignore[union-attr]
 
 
 def _plain_form(node: fx.Node) -> tuple[Any, tuple[Any, ...], dict[str, Any]] | None:
     """The op that a `foreach` op applies to each member, with its arguments."""
-    if not _is_foreach_op(node):
+    if not is_foreach_op(node):
         return None
     name, overload = node.target.__name__.removeprefix("_foreach_").split(".")  # type: ignore[union-attr]
     args, kwargs = list(node.args), dict(node.kwargs)
@@ -111,7 +110,7 @@ class _Batcher:
     """Rewrites the `foreach` ops of one graph, and remembers which node stands for which list."""
 
     def __init__(self, graph: fx.Graph) -> None:
-        updates = itertools.accumulate(node.target in _UPDATES for node in graph.nodes)
+        updates = itertools.accumulate(bool(written_operands(node)) for node in graph.nodes)
         self._updates_before = dict(zip(graph.nodes, updates, strict=True))
         self._lists: dict[Members, fx.Node] = {}
         self._computed: list[Members] = []
