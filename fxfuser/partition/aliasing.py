@@ -3,7 +3,7 @@
 import functools
 import operator
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,14 +12,16 @@ from torch import fx
 from fxfuser.core.collectives import is_asynchronous, is_collective, is_wait, written_operands
 from fxfuser.core.layout import Batch, Layout, TensorType
 from fxfuser.core.sizes import Symbolic, free_symbols, product, quotient, typical
+from fxfuser.core.storages import is_strided, storages_in, tensors_in
 from fxfuser.core.torch_internals import is_builtin, storage_identity
+from fxfuser.partition.accesses import Accesses
 from fxfuser.partition.graph import Graph, HostNumber, Kind, Node, Rules
 from fxfuser.partition.symbols import Symbols
 
 aten = torch.ops.aten
 
-_SIZE_QUERIES = (aten.sym_size, aten.sym_stride, aten.sym_numel, aten.sym_storage_offset)
-_ALLOCATIONS = (
+SIZE_QUERIES = (aten.sym_size, aten.sym_stride, aten.sym_numel, aten.sym_storage_offset)
+ALLOCATIONS = (
     aten.empty,
     aten.empty_like,
     aten.empty_strided,
@@ -34,7 +36,7 @@ _NUMBER_TYPES: dict[Any, torch.dtype] = {
     **dict.fromkeys((int, torch.SymInt), torch.int64),
     **dict.fromkeys((bool, torch.SymBool), torch.bool),
 }
-_STORAGE_READERS = (aten.as_strided, aten.as_strided_copy, aten.as_strided_scatter)
+STORAGE_READERS = (aten.as_strided, aten.as_strided_copy, aten.as_strided_scatter)
 
 
 def read_graph(fx_graph: fx.Graph, module: fx.GraphModule, rules: Rules, frees_arguments: bool = False) -> Graph:
@@ -74,7 +76,15 @@ def read_graph(fx_graph: fx.Graph, module: fx.GraphModule, rules: Rules, frees_a
         waits,
         frozenset(node for fx_node, node in reader.nodes.items() if fx_node.meta.get("in_flight")),
         frozenset(node for fx_node, node in reader.nodes.items() if fx_node.meta.get("is_held")),
+        _updated(nodes, reader.writes),
     )
+
+
+def _updated(nodes: tuple[Node, ...], writes: dict[Node, list[Node]]) -> frozenset[Node]:
+    """Finds `Graph.updated`. An ATen op returns what it updates, and a custom op or a Triton kernel need not."""
+    returning = (node for node in nodes if node.parent and node.kind in (Kind.COMPUTE, Kind.ATEN))
+    others = (node for node in writes if not (is_wait(node.target) or is_asynchronous(node.target)))
+    return frozenset([*(s for node in returning for s in node.storages), *(s for node in others for s in writes[node])])
 
 
 def _waits(nodes: tuple[Node, ...], collectives: list[Node], writes: dict[Node, list[Node]]) -> dict[Node, Node | None]:
@@ -117,8 +127,7 @@ def _ordering(
 ) -> dict[Node, tuple[Node, ...]]:
     """Finds `Graph.follows`: the order of effects, of checks, and of the reads and writes of updated tensors."""
     follows = _effect_order(effects)
-    readers: dict[Node, list[Node]] = {storage: [] for written in writes.values() for storage in written}
-    writer: dict[Node, Node] = {}
+    accesses = {storage: Accesses(storage) for written in writes.values() for storage in written}
     last_check: list[Node] = []
     for node in nodes:
         if getattr(node.target, "overloadpacket", None) in _CHECKS:
@@ -131,14 +140,8 @@ def _ordering(
         if node.kind in (Kind.COMPUTE, Kind.ATEN) or node.target is _ITEM:
             collective = waits.get(node)  # A collective reads its operands until its wait.
             needs = node.needs + (collective.needs if collective else ())
-            touched = [s for s in dict.fromkeys(s for need in needs for s in need.storages) if s in readers]
-            follows[node] += [writer[storage] for storage in touched if storage in writer]
-            for storage in touched:
-                if storage in writes.get(node, ()):
-                    follows[node] += readers[storage]
-                    readers[storage], writer[storage] = [], node
-                else:
-                    readers[storage].append(node)
+            for storage in dict.fromkeys(s for need in needs for s in need.storages if s in accesses):
+                follows[node] += accesses[storage].add(node, is_write=storage in writes.get(node, ()))
     return {node: tuple(earlier) for node, earlier in follows.items() if earlier}
 
 
@@ -157,20 +160,8 @@ def _found(kind: Any, arguments: Any) -> list[Any]:
     return list(dict.fromkeys(found))
 
 
-def _tensors(value: Any) -> Iterator[torch.Tensor]:
-    if isinstance(value, (list, tuple)):
-        for item in value:
-            yield from _tensors(item)
-    elif isinstance(value, torch.Tensor):
-        yield value
-
-
-def _is_strided(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and value.layout is torch.strided and not value.is_nested
-
-
 def _storages(*fx_nodes: fx.Node) -> set[int]:
-    return {storage_identity(t) for n in fx_nodes for t in _tensors(n.meta.get("val")) if _is_strided(t)}
+    return storages_in([node.meta.get("val") for node in fx_nodes])
 
 
 def _packet(fx_node: fx.Node) -> Any:
@@ -189,13 +180,13 @@ class _Reader:
         self.writes: dict[Node, list[Node]] = {}
         self.read_as_storage: set[Node] = set()
         self.values: dict[Node, Any] = {}
-        traced = (t for fx_node in fx_graph.nodes for t in _tensors(fx_node.meta.get("val")))
-        self.symbols = Symbols(filter(_is_strided, traced))
+        traced = (t for fx_node in fx_graph.nodes for t in tensors_in(fx_node.meta.get("val")))
+        self.symbols = Symbols(filter(is_strided, traced))
         # Each member of a list looks at all the list's storages, so they are found once.
         self._storages_of = functools.cache(_storages)
         self._written = {fx_node: written for fx_node in fx_graph.nodes if (written := written_operands(fx_node))}
         self._overwritten = _storages(*(target for written in self._written.values() for target in written))
-        self._restrided = _storages(*(n.args[0] for n in fx_graph.nodes if _packet(n) in _STORAGE_READERS))
+        self._restrided = _storages(*(n.args[0] for n in fx_graph.nodes if _packet(n) in STORAGE_READERS))
 
     def translate(self, argument: Any) -> Any:
         return fx.node.map_arg(argument, self.nodes.__getitem__)  # type: ignore[arg-type]
@@ -221,8 +212,8 @@ class _Reader:
     def _buffer(self, value: Any, batch: Batch | None = None) -> dict[str, Any]:
         """The `type` and `new_bytes` of a node whose value is a base buffer."""
         size, distance = self.symbols.size, functools.partial(self.symbols.size, is_distance=True)
-        count = sum(typical(product(map(size, t.shape))) * t.itemsize for t in _tensors(value) if not t.is_nested)
-        if not _is_strided(value) or value.is_neg() or value.is_conj() or value.is_quantized:
+        count = sum(typical(product(map(size, t.shape))) * t.itemsize for t in tensors_in(value) if not t.is_nested)
+        if not is_strided(value) or value.is_neg() or value.is_conj() or value.is_quantized:
             return {"type": None, "new_bytes": count}
         layout = Layout(tuple(map(size, value.shape)), tuple(map(distance, value.stride())))
         type = TensorType(value.dtype, value.device, layout, distance(value.storage_offset()), batch)
@@ -247,7 +238,7 @@ class _Reader:
             return Node(kind=Kind.META, **{**fields, "new_bytes": 0 if target is list else fields["new_bytes"]})
         if aliased is not None:
             fields.update(parent=aliased, new_bytes=0)
-        if _packet(fx_node) in _STORAGE_READERS or not (is_builtin(target) or target is operator.getitem):
+        if _packet(fx_node) in STORAGE_READERS or not (is_builtin(target) or target is operator.getitem):
             self.read_as_storage.update(node.base for node in fields["inputs"])
 
         is_random = is_builtin(target) and torch.Tag.nondeterministic_seeded in target.tags  # type: ignore[union-attr]
@@ -259,7 +250,7 @@ class _Reader:
             return Node(kind=Kind.META, **fields)
         if is_pure and aliased is not None:
             return self._alias(fx_node, value, aliased, fields)
-        if _packet(fx_node) in _SIZE_QUERIES and fields["inputs"][0].base.kind is Kind.COMPUTE:
+        if _packet(fx_node) in SIZE_QUERIES and fields["inputs"][0].base.kind is Kind.COMPUTE:
             # Asking a result for its size must not force it into memory.
             size = self.symbols.size(value)
             if self.symbols.are_known(size):
@@ -284,15 +275,15 @@ class _Reader:
         if fx_node.target is _ITEM:
             (operand,) = fx_node.all_input_nodes
             return operand.op == "placeholder" and operand.meta["val"].is_cpu
-        if _packet(fx_node) in _SIZE_QUERIES + _ALLOCATIONS or fx_node.meta.get("is_bookkeeping"):
+        if _packet(fx_node) in SIZE_QUERIES + ALLOCATIONS or fx_node.meta.get("is_bookkeeping"):
             return True
-        return not any(any(True for _ in _tensors(n.meta.get("val"))) for n in (fx_node, *fx_node.all_input_nodes))
+        return not any(any(True for _ in tensors_in(n.meta.get("val"))) for n in (fx_node, *fx_node.all_input_nodes))
 
     def _holds_nothing(self, fx_node: fx.Node, type: TensorType | None, aliased: Node | None) -> bool:
         """Whether the result is uninitialized or has no elements, so that `empty_strided` can make it."""
         if type is None or not self.symbols.are_known(*type.layout.numbers) or fx_node.kwargs.get("pin_memory"):
             return False
-        if _packet(fx_node) in _ALLOCATIONS:
+        if _packet(fx_node) in ALLOCATIONS:
             return True
         is_empty = type.layout.numel == 0 and not _storages(fx_node) & self._restrided
         return is_empty and (aliased is None or aliased.base.kind is Kind.COMPUTE)
@@ -382,9 +373,6 @@ class _Reader:
         if any(storage_identity(self.values[tensor.storage]) in self._overwritten for tensor in made_from):
             return "what its weight is made from is updated in the same graph"
         if node.parent is not None:
-            is_list = node.tensor.batch is not None
-            if node.storage.kind is not Kind.INPUT and node.storage.target is not torch.empty_strided and not is_list:
-                return "it updates an intermediate"
             if any(operand.storage is node.storage for operand in _found(Node, (node.args[1:], node.kwargs))):
                 return "it copies within one tensor"
         elif storages & self._overwritten:

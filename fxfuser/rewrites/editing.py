@@ -36,6 +36,11 @@ def fake_call(target: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> 
         return target(*fake_args, **fake_kwargs)
 
 
+def insert_traced(before: fx.Node, target: Any, *args: Any, **kwargs: Any) -> fx.Node:
+    """Like `insert`, with the fake value that the call gives."""
+    return insert(before, target, args, fake_call(target, args, kwargs), kwargs)
+
+
 def storage_of(node: Any) -> int | None:
     """The identity of the storage of a node's value (of the first, for a list). None unless that is strided."""
     value = node.meta.get("val") if isinstance(node, fx.Node) else None

@@ -9,13 +9,13 @@ from torch import fx
 from fxfuser.core.graph_text import graph_text
 from fxfuser.core.passes import Pass, PassRunner
 from fxfuser.rewrites.duplicates import merge_duplicates
+from fxfuser.rewrites.fills import inline_fill_values
 from fxfuser.rewrites.foreach import batch_foreach_ops
 from fxfuser.rewrites.matmuls import pad_matmuls, store_into_padding
 from fxfuser.rewrites.overflows import check_varying_numbers
 from fxfuser.rewrites.results import split_results
-from fxfuser.rewrites.scatters import scatter_in_place
 from fxfuser.rewrites.seeds import share_seeds
-from fxfuser.rewrites.updates import inline_fill_values, narrow_updates
+from fxfuser.rewrites.updates import call_in_place, narrow_updates, scatter_in_place, update_in_place
 from fxfuser.rewrites.views import retrace_views
 from fxfuser.rewrites.waits import read_through_waits, wait_before_updates
 from fxfuser.rewrites.write_backs import write_back_before_tile_reductions
@@ -32,17 +32,19 @@ ATEN_PASSES: tuple[Pass[fx.Graph], ...] = (
     #
     # A new rewrite of pure ops goes here, where equal ops are one node. The user's own updates are in the graph.
     #
-    # After merge_duplicates, so that a number is checked once. Before scatter_in_place: it knows scatters only by
+    # After merge_duplicates, so that a number is checked once. Before update_in_place: it knows scatters only by
     # their out-of-place ops.
     Pass(check_varying_numbers),
     # After merge_duplicates, so that equal operands share one pad. A training graph was padded before the min cut.
     Pass(pad_matmuls),
-    # Before narrow_updates: it looks for the write-backs of whole arguments, and adds more of them.
+    # Before update_in_place: it looks for the write-backs of whole arguments, and adds more of them.
     Pass(write_back_before_tile_reductions),
-    # After write_back_before_tile_reductions, whose write-backs it cuts down to the tile.
+    # These three only pick the ops that update_in_place may rewrite.
     Pass(narrow_updates),
-    # After check_varying_numbers, which knows only the out-of-place scatters. It adds updates in place.
     Pass(scatter_in_place),
+    Pass(call_in_place),
+    # After write_back_before_tile_reductions, whose write-backs it cuts down to the tile.
+    Pass(update_in_place),
     # After pad_matmuls, whose pads it replaces.
     Pass(store_into_padding),
     # After the passes that add updates in place: it moves ops, and must see each update so as not to cross one.

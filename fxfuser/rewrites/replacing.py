@@ -8,8 +8,9 @@ from torch import fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from fxfuser.core.collectives import written_operands
-from fxfuser.core.torch_internals import storage_identity
+from fxfuser.core.storages import is_strided, storages_in, tensors_in
 from fxfuser.rewrites.editing import same_shape_and_strides
+from fxfuser.rewrites.updates.forms import bases_of, is_wrapped_call
 
 
 class Replacer:
@@ -18,7 +19,9 @@ class Replacer:
     def __init__(self, graph: fx.Graph) -> None:
         updates = filter(written_operands, graph.nodes)
         self._updated = _storages(operand for update in updates for operand in update.all_input_nodes)
-        self._returned = _storages(graph.output_node().all_input_nodes)
+        # A custom op's updates are yet to be put in place, and then it can tell which of its operands are aliases.
+        bases = (base for call in filter(is_wrapped_call, graph.nodes) for base in bases_of(call).values())
+        self._kept = _storages([*graph.output_node().all_input_nodes, *bases])
         self._storages_of = functools.cache(lambda node: _storages([node]))  # A list has many readers.
         self.count = 0
         """How many nodes have been replaced."""
@@ -29,7 +32,7 @@ class Replacer:
 
     def must_stay(self, node: fx.Node) -> bool:
         """Whether `node` needs memory of its own: the graph updates it, or returns it to a caller who may."""
-        return self.is_updated(node) or not self._returned.isdisjoint(self._storages_of(node))
+        return self.is_updated(node) or not self._kept.isdisjoint(self._storages_of(node))
 
     def replace(self, node: fx.Node, by: fx.Node) -> None:
         """Gives `node`'s readers `by`, which comes earlier, and erases `node`. It does nothing if that could show."""
@@ -48,6 +51,5 @@ def _same_layout(a: object, b: object) -> bool:
 
 def _storages(nodes: Iterable[fx.Node]) -> set[int | None]:
     """The storages of the values of `nodes`. Tensors that are not strided all count as one, None."""
-    values = (node.meta.get("val") for node in nodes)
-    tensors = (t for v in values for t in (v if isinstance(v, (list, tuple)) else [v]) if isinstance(t, torch.Tensor))
-    return {storage_identity(tensor) if tensor.layout is torch.strided else None for tensor in tensors}
+    values = [node.meta.get("val") for node in nodes]
+    return {*storages_in(values), *(None for tensor in tensors_in(values) if not is_strided(tensor))}

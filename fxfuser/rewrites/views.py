@@ -2,20 +2,53 @@
 
 import logging
 import operator
+from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import fx
 
 from fxfuser.rewrites.editing import fake_call, same_storage, storage_of
 
+aten = torch.ops.aten
 log = logging.getLogger(__name__)
+
+_PLAIN_VIEWS = (
+    *(aten.slice, aten.select, aten.diagonal, aten.permute, aten.t, aten.transpose),
+    *(aten.squeeze, aten.unsqueeze, aten.expand, aten.alias, aten.detach),
+    *(aten.split, aten.split_with_sizes, aten.unbind),
+)
 
 
 def is_view(node: fx.Node) -> bool:
     """Whether `node` is a view op, or picks one result of a view op such as `split`."""
     if node.target is operator.getitem:
         return is_view(node.args[0])  # type: ignore[arg-type]
-    return getattr(node.target, "is_view", False) or node.target is torch.ops.aten._unsafe_view.default
+    return getattr(node.target, "is_view", False) or node.target is aten._unsafe_view.default
+
+
+def is_plain_view(view: fx.Node) -> bool:
+    """Whether `view` can be taken of a tensor with any strides."""
+    return getattr(view.target, "overloadpacket", None) in _PLAIN_VIEWS
+
+
+def view_chain(node: Any) -> Iterator[fx.Node]:
+    """Yields `node`, and then each tensor that it is a view of, back to the owner of the memory."""
+    yield node
+    while is_view(node):
+        node = node.args[0]
+        yield node
+
+
+def owner_of(node: Any) -> fx.Node:
+    """The node that `node` is a view of, or itself."""
+    *_, owner = view_chain(node)
+    return owner
+
+
+def maker_of(result: Any) -> fx.Node:
+    """The call that returned `result`, alone or in a list."""
+    return maker_of(result.args[0]) if result.target is operator.getitem else result
 
 
 def retrace_views(graph: fx.Graph) -> None:
@@ -33,7 +66,7 @@ def see_through_detaches(joint: fx.Graph) -> None:
 
     Autograd detaches each result that it saves, and the min cut never recomputes a `detach`.
     """
-    for node in joint.find_nodes(op="call_function", target=torch.ops.aten.detach.default):
+    for node in joint.find_nodes(op="call_function", target=aten.detach.default):
         if all(user.op != "output" for user in node.users):
-            node.target = torch.ops.aten.alias.default
+            node.target = aten.alias.default
             log.debug("%s becomes an alias", node)

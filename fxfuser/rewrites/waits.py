@@ -7,7 +7,6 @@ writing its result, until its wait.
 import logging
 import operator
 from collections import defaultdict
-from typing import Any
 
 import torch
 from torch import fx
@@ -15,7 +14,7 @@ from torch import fx
 from fxfuser.core.collectives import is_asynchronous, is_wait, received, written_operands
 from fxfuser.core.torch_internals import is_builtin, wait_op
 from fxfuser.rewrites.editing import fake_call, insert, same_shape_and_strides, storage_of
-from fxfuser.rewrites.views import is_view, retrace_views
+from fxfuser.rewrites.views import is_view, maker_of, owner_of, retrace_views
 
 log = logging.getLogger(__name__)
 
@@ -31,11 +30,11 @@ def read_through_waits(graph: fx.Graph) -> None:
     filled = _replace_receives(graph)
     for wait in [node for node in graph.nodes if is_wait(node.target)]:
         (operand,) = wait.all_input_nodes
-        owner = _owner(operand)
+        owner = owner_of(operand)
         if owner.op != "call_function" or storage_of(owner) in filled:
             wait.meta["completes_operand"] = True
             _bypass(wait, operand)
-        elif is_builtin(_maker(owner).target) or is_wait(owner.target):
+        elif is_builtin(maker_of(owner).target) or is_wait(owner.target):
             log.debug("%s is removed: %s is not in flight", wait, operand)
             _bypass(wait, operand)
             graph.erase_node(wait)
@@ -65,18 +64,6 @@ def wait_before_updates(graph: fx.Graph) -> None:
         if is_asynchronous(node.target):
             for operand in node.all_input_nodes:
                 readers[storage_of(operand)].append(node)
-
-
-def _owner(node: Any) -> fx.Node:
-    """The node that `node` is a view of, or itself."""
-    while is_view(node):
-        node = node.args[0]
-    return node
-
-
-def _maker(result: Any) -> fx.Node:
-    """The call that returned `result`, alone or in a list."""
-    return _maker(result.args[0]) if result.target is operator.getitem else result
 
 
 def _results(collective: fx.Node) -> list[fx.Node]:
@@ -122,5 +109,5 @@ def _route_readers(graph: fx.Graph) -> None:
             continue
         for operand in node.all_input_nodes:
             is_awaited = any(is_wait(user.target) for user in operand.users) if node.op == "output" else True
-            if _owner(operand).meta.get("in_flight") and is_awaited:
+            if owner_of(operand).meta.get("in_flight") and is_awaited:
                 node.replace_input_with(operand, _wait_before(node, operand))

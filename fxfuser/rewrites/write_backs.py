@@ -14,19 +14,14 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from fxfuser.core.torch_internals import has_storage, storage_identity
 from fxfuser.lowering.ops.movement import SCATTERED_VIEWS
-from fxfuser.rewrites.editing import erase_update, fake_call, insert, same_shape_and_strides, same_storage
-from fxfuser.rewrites.views import is_view
+from fxfuser.rewrites.editing import erase_update, insert, insert_traced, same_shape_and_strides, same_storage
+from fxfuser.rewrites.views import is_plain_view, is_view, view_chain
 
 aten = torch.ops.aten
 log = logging.getLogger(__name__)
 
 # How many arguments of `fxfuser::tile_reduce` precede `marks` and `versions`.
 _SHARED_ARGUMENTS = 5
-# The views that can be taken of a tensor with any strides.
-_PLAIN_VIEWS = (
-    *(aten.slice, aten.select, aten.diagonal, aten.permute, aten.t, aten.transpose),
-    *(aten.squeeze, aten.unsqueeze, aten.expand, aten.alias, aten.detach),
-)
 
 
 def _tile_reductions(graph: fx.Graph) -> list[Any]:
@@ -69,20 +64,12 @@ def write_back_before_tile_reductions(graph: fx.Graph) -> None:
         marks, versions = call.args[_SHARED_ARGUMENTS:]
         call.args = (*call.args[:_SHARED_ARGUMENTS], [], [])
         for mark, version in zip(marks, versions, strict=True):
-            *_, argument = _view_chain(mark.args[0])
+            *_, argument = view_chain(mark.args[0])
             if whole := _whole(version, argument):
                 read.setdefault(argument, []).append(whole)
     for last in graph.find_nodes(op="call_function", target=aten.copy_.default):
         if last.args[0].op == "placeholder":
             _write_back_early(last, read.get(last.args[0], []), calls)
-
-
-def _view_chain(node: Any) -> Iterator[fx.Node]:
-    """`node`, and then each tensor that it is a view of, back to the base."""
-    yield node
-    while is_view(node):
-        node = node.args[0]
-        yield node
 
 
 def _is_laid_out_as(node: fx.Node, argument: fx.Node) -> bool:
@@ -94,7 +81,7 @@ def _is_laid_out_as(node: fx.Node, argument: fx.Node) -> bool:
 def _whole(view: fx.Node, argument: fx.Node) -> fx.Node | None:
     """The version of `argument` that `view` is taken from. If `argument` has gaps, its versions are dense."""
     wanted = argument.meta["val"]
-    tensors = [node for node in _view_chain(view) if isinstance(node.meta["val"], torch.Tensor)]
+    tensors = [node for node in view_chain(view) if isinstance(node.meta["val"], torch.Tensor)]
     alike = [node for node in tensors if _is_laid_out_as(node, argument)]
     shaped = (node for node in tensors if _has_shape_and_dtype(node.meta["val"], wanted))
     aliases = (node for node in shaped if node.target not in (aten.detach.default, aten.alias.default))
@@ -109,7 +96,7 @@ def _history(version: fx.Node | None, argument: fx.Node) -> Iterator[fx.Node]:
     """`version`, and those before it from which it differs by a slice."""
     while version is not None and not same_storage(version, argument):
         yield version
-        *_, maker = _view_chain(version)
+        *_, maker = view_chain(version)
         version = _whole(maker.args[0], argument) if maker.target in SCATTERED_VIEWS else None  # type: ignore[arg-type]
 
 
@@ -132,9 +119,9 @@ def _write_back_early(last: Any, read: list[fx.Node], calls: list[fx.Node]) -> N
         is_alike = _is_laid_out_as(version, argument)
         for user in (node for node in later if not is_view(node) and (is_alike or node in calls)):
             for operand in user.all_input_nodes:
-                chain = list(_view_chain(operand))
+                chain = list(view_chain(operand))
                 views = chain[: chain.index(version)] if version in chain else None
-                if views is not None and (is_alike or all(map(_is_plain_view, views))):
+                if views is not None and (is_alike or all(map(is_plain_view, views))):
                     user.replace_input_with(operand, _views_of(argument, views, user))
         if version is final:
             erase_update(last)
@@ -158,18 +145,12 @@ def _lies_in(node: fx.Node, argument: fx.Node) -> bool:
 
     Another argument on its storage does not count: AOTAutograd would have merged the two if they shared an element.
     """
-    *_, base = _view_chain(node)
+    *_, base = view_chain(node)
     return base is argument or (base.op != "placeholder" and same_storage(base, argument))
-
-
-def _is_plain_view(view: fx.Node) -> bool:
-    return getattr(view.target, "overloadpacket", None) in _PLAIN_VIEWS
 
 
 def _views_of(base: fx.Node, views: list[fx.Node], before: fx.Node) -> fx.Node:
     """Takes the chain of `views` again, of `base`."""
     for view in reversed(views):
-        args = (base, *view.args[1:])
-        value = fake_call(view.target, args, view.kwargs)
-        base = insert(before, view.target, args, value, view.kwargs)
+        base = insert_traced(before, view.target, base, *view.args[1:], **view.kwargs)
     return base

@@ -21,6 +21,7 @@ from fxfuser.runtime.program import Allocate
 
 from matmul_support import exact_operands, layer
 from support import check_calls, pruned, whole_numbers
+from update_support import add_into
 
 BF16 = torch.bfloat16
 PASS_NAMES = {each.name for each in (*DYNAMO_PASSES, *JOINT_PASSES, *ATEN_PASSES)}
@@ -87,6 +88,11 @@ CASES = {
         lambda x, index: (x + 1).index_add(0, index, x),
         lambda device: [matrix(device), torch.tensor([0, 2, 2, 1], device=device)],
         keeps_from_pytorch("index_add"),
+    ),
+    "call_in_place": (
+        lambda x, y: add_into(x[1], y * 2),
+        lambda device: [matrix(device), matrix(device, shape=(6,))],
+        keeps_from_pytorch("auto_functionalized"),
     ),
     "store_into_padding": (lambda a, b: (a + 1) @ (b + 1), odd_operands, has("constant_pad_nd", 0)),
     "batch_foreach_ops": (
