@@ -21,12 +21,14 @@ from fxfuser.core.torch_internals import (
     is_autocast_on,
     is_ddp_subgraph,
     is_zero_tensor,
+    updated_views_keep_their_place,
     without_torchs_cse,
     wrapper_work,
 )
 from fxfuser.decompositions import decompositions
 from fxfuser.frontend.arguments import (
     mark_held_arguments,
+    mark_rebuilt_results,
     save_before_set,
     saved_for_recomputing,
     updated_in_callers_mode,
@@ -116,6 +118,7 @@ def _compile_with_aot(
     def compile_aten(role: str, aten_module: fx.GraphModule) -> Runner:
         if role != "backward":
             updated.extend(updated_in_callers_mode(module, aten_module))
+            mark_rebuilt_results(aten_module)
         graph = compile_graph(aten_module, options, role, is_guarded)
         run = dumped(runner(graph), graph, options, passes.snapshots or ())
         return planner.replayed(run, graph, aten_module) if options.replays else run
@@ -145,6 +148,7 @@ def _compile_with_aot(
     with (
         floats_stay_numbers(),
         without_torchs_cse(),
+        updated_views_keep_their_place(),
         collectives_have_effects(),
         backward_traced_without_autocast(),
         draws_have_effects(module),

@@ -7,8 +7,15 @@ import torch
 from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
-from fxfuser.core.torch_internals import argument_position, enters_inference_mode, inlined_code, is_of_backward
+from fxfuser.core.torch_internals import (
+    argument_position,
+    enters_inference_mode,
+    inlined_code,
+    is_of_backward,
+    rebuilt_results,
+)
 from fxfuser.rewrites.editing import storage_of
+from fxfuser.rewrites.updates.memory import REBUILT
 from fxfuser.rewrites.views import is_view
 
 aten = torch.ops.aten
@@ -22,6 +29,14 @@ def updated_in_callers_mode(module: fx.GraphModule, aten_module: fx.GraphModule)
     updates = aten_module.graph.find_nodes(op="call_function", target=aten.copy_.default)
     positions = (argument_position(update.args[0]) for update in updates)
     return sorted({position for position in positions if position is not None})
+
+
+def mark_rebuilt_results(aten_module: fx.GraphModule) -> None:
+    """Marks the results that AOTAutograd replaces by views of arguments. They need no memory of their own."""
+    results: list[Any] = aten_module.graph.output_node().args[0]  # type: ignore[assignment]
+    for result, is_rebuilt in zip(results, rebuilt_results(aten_module), strict=False):
+        if isinstance(result, fx.Node):
+            result.meta[REBUILT] = is_rebuilt and result.meta.get(REBUILT, True)  # It may be saved as well.
 
 
 def saved_for_recomputing(forward: fx.GraphModule, backward: fx.GraphModule, first_saved: int) -> list[tuple[int, int]]:
