@@ -21,9 +21,13 @@ from fxfuser.frontend.workarounds import (
     mask_index_fills,
     save_what_reads_updated_arguments,
 )
+from fxfuser.rewrites.complex_views import cancel_complex_views
+from fxfuser.rewrites.convolutions import split_convolution_biases
 from fxfuser.rewrites.duplicates import merge_duplicates
+from fxfuser.rewrites.layouts import choose_layouts
 from fxfuser.rewrites.masks import mask_relus_by_their_operands
 from fxfuser.rewrites.matmuls import pad_matmuls
+from fxfuser.rewrites.pooling import narrow_pool_indices
 from fxfuser.rewrites.seeds import share_seeds
 from fxfuser.rewrites.views import see_through_detaches
 from fxfuser.rewrites.weights import recompute_dense_weights
@@ -61,8 +65,16 @@ JOINT_PASSES: tuple[Pass[fx.Graph], ...] = (
     Pass(share_seeds),
     # Before mask_relus_by_their_operands, which looks through an alias but not through a detach.
     Pass(see_through_detaches),
+    # Before merge_duplicates, as in each ATen graph.
+    Pass(cancel_complex_views),
     # Before pad_matmuls, so that equal operands share one pad. It stands in for the min cut's own merging.
     Pass(merge_duplicates),
+    # Before mask_relus_by_their_operands, since it takes over the mask of a ReLU before a max pooling.
+    Pass(narrow_pool_indices),
+    # After merge_duplicates, so that equal operands share one copy. Before pad_matmuls, whose pads keep their order.
+    Pass(choose_layouts),
+    # After choose_layouts: a convolution's layout decides which library runs it, and so who adds its bias.
+    Pass(split_convolution_biases),
     # Before recompute_dense_weights, so that the padded copy of a weight is recomputed too.
     Pass(pad_matmuls),
     # After see_through_detaches.

@@ -8,9 +8,12 @@ from torch import fx
 
 from fxfuser.core.graph_text import graph_text
 from fxfuser.core.passes import Pass, PassRunner
+from fxfuser.rewrites.complex_views import cancel_complex_views
+from fxfuser.rewrites.convolutions import split_convolution_biases
 from fxfuser.rewrites.duplicates import merge_duplicates
 from fxfuser.rewrites.fills import inline_fill_values
 from fxfuser.rewrites.foreach import batch_foreach_ops
+from fxfuser.rewrites.layouts import choose_layouts
 from fxfuser.rewrites.matmuls import pad_matmuls, store_into_padding
 from fxfuser.rewrites.overflows import check_varying_numbers
 from fxfuser.rewrites.results import split_results
@@ -27,11 +30,17 @@ ATEN_PASSES: tuple[Pass[fx.Graph], ...] = (
     Pass(read_through_waits),
     # Before merge_duplicates: two fills with the same number then have equal arguments.
     Pass(inline_fill_values),
+    # Before merge_duplicates, which then sees one view where there were several.
+    Pass(cancel_complex_views),
     # Before the passes that add updates in place, since it leaves alone whatever is updated.
     Pass(merge_duplicates),
     #
     # A new rewrite of pure ops goes here, where equal ops are one node. The user's own updates are in the graph.
     #
+    # After the rewrites of pure ops, so that it sees their tensors. A training graph's were chosen before the min cut.
+    Pass(choose_layouts),
+    # After choose_layouts: a convolution's layout decides which library runs it, and so who adds its bias.
+    Pass(split_convolution_biases),
     # After merge_duplicates, so that a number is checked once. Before update_in_place: it knows scatters only by
     # their out-of-place ops.
     Pass(check_varying_numbers),
