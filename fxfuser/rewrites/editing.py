@@ -23,7 +23,7 @@ def insert(
 
 def insert_call(before: fx.Node, target: Any, *args: Any, **kwargs: Any) -> fx.Node:
     """Inserts a call that belongs where `before` does: forward or backward, and in its checkpointed region."""
-    node = insert(before, target, args, fake_call(target, args, kwargs), kwargs)
+    node = insert_traced(before, target, *args, **kwargs)
     node.meta = {key: item for key, item in before.meta.items() if key != "tensor_meta"} | node.meta
     if "recompute" in node.meta and target is not before.target:
         node.meta["recompute"] = CheckpointPolicy.PREFER_RECOMPUTE
@@ -50,6 +50,11 @@ def fake_call(target: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> 
     )
     with fake_mode_of(tensor):
         return target(*fake_args, **fake_kwargs)
+
+
+def insert_traced(before: fx.Node, target: Any, *args: Any, **kwargs: Any) -> fx.Node:
+    """Like `insert`, with the fake value that the call gives."""
+    return insert(before, target, args, fake_call(target, args, kwargs), kwargs)
 
 
 def storage_of(node: Any) -> int | None:
