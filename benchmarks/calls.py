@@ -3,7 +3,7 @@
     python -m benchmarks.calls [--json FILE]
 
 A time is that of many calls in a row and one wait for the GPU, divided by their number: the median of several
-rounds, in which the five take turns.
+rounds, in which the five take turns. A last row times a graph of CPU tensors, which fxfuser leaves to PyTorch.
 """
 
 import argparse
@@ -37,8 +37,12 @@ def twenty_layers(x, w):
     return x
 
 
-def wall_microseconds(fn, args):
-    return wall_seconds(functools.partial(fn, *args), "cuda", CALLS_PER_ROUND) * 1e6
+def median_microseconds(calls, args, rounds):
+    bound = {label: functools.partial(call, *args) for label, call in calls.items()}
+    samples = [
+        {label: wall_seconds(call, "cuda", CALLS_PER_ROUND) for label, call in bound.items()} for _ in range(rounds)
+    ]
+    return {label: statistics.median(sample[label] for sample in samples) * 1e6 for label in calls}
 
 
 @torch.no_grad()
@@ -52,8 +56,15 @@ def measure(fn, rounds):
         calls[label] = torch.compile(fn, dynamic=False, fullgraph=True, **options)
         for _ in range(4):  # Later calls replay a CUDA graph.
             torch.testing.assert_close(calls[label](*args), fn(*args), atol=1e-3, rtol=1e-3)
-    samples = [{label: wall_microseconds(call, args) for label, call in calls.items()} for _ in range(rounds)]
-    return {label: statistics.median(sample[label] for sample in samples) for label in calls}
+    return median_microseconds(calls, args, rounds)
+
+
+@torch.no_grad()
+def measure_on_the_cpu(rounds):
+    args = torch.randn(2, 64, 64).unbind()
+    calls = {"eager": twenty_layers, "fxfuser": torch.compile(twenty_layers, **COMPILERS["fxfuser"])}
+    torch.testing.assert_close(calls["fxfuser"](*args), twenty_layers(*args))
+    return median_microseconds(calls, args, rounds)
 
 
 def main():
@@ -66,8 +77,10 @@ def main():
         parser.error("this benchmark needs a CUDA GPU")
 
     results = {fn.__name__: measure(fn, args.rounds) for fn in (add_relu, twenty_layers)}
-    rows = [[name, *(f"{time:.1f}" for time in times.values())] for name, times in results.items()]
-    print(f"{machine('cuda')}; wall time in µs", table(["call", "eager", *COMPILERS], rows), sep="\n\n")
+    results["twenty_layers on the CPU"] = measure_on_the_cpu(args.rounds)
+    labels = ["eager", *COMPILERS]
+    rows = [[name, *(f"{times[k]:.1f}" if k in times else "" for k in labels)] for name, times in results.items()]
+    print(f"{machine('cuda')}; wall time in µs", table(["call", *labels], rows), sep="\n\n")
     if args.json:
         with open(args.json, "w") as file:
             json.dump(results, file, indent=2)

@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -70,6 +71,12 @@ def test_the_model_benchmark_measures_and_its_results_can_be_shown_later(tmp_pat
     assert "| graph_network_train | 2.00 / 2.00 |  |  | 0.00 / 1.00 | 4.00 / 1.00 |" in shown.stdout
     assert "WRONG: graph_network_train, 1 tensors: planted" in shown.stdout and shown.returncode == 1
     assert "device time" in chart.read_text()
+
+
+@pytest.mark.slow
+def test_first_calls_are_timed_cold_and_warm():
+    measured = run("first_calls", "graph_network_train", "--device", "cpu", "--tiny", "--without", "inductor")
+    assert re.search(r"\| graph_network_train \| [\d.]+ \| [\d.]+ \|", measured.stdout), measured.stderr
 
 
 @pytest.mark.parametrize(
