@@ -21,6 +21,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from fxfuser.language.dtypes import DType
+from fxfuser.language.target import Capability
 
 WARP = 32
 VECTOR_BYTES = 16
@@ -32,6 +33,8 @@ QUAD = 4
 """How many neighbouring threads share a row of a tensor core's operand."""
 FRAGMENT_WIDTH = 8
 """The elements of each vector that `load_fragments` gives."""
+NO_KEY = 0xFFFFFFFF
+"""Marks a slot that no key has asked for with `claim`."""
 MOST_NIBBLE_ZERO = 16
 """The largest magnitude of a zero point that `widen_nibbles` takes."""
 
@@ -85,7 +88,7 @@ class TableType:
 
 
 Operand = FragmentType | Number
-Rule = Callable[..., FragmentType | PointerType | None]
+Rule = Callable[..., FragmentType | PointerType | Number | None]
 
 RULES: dict[str, Rule] = {}
 """Each primitive's typing rule, which gives the type of its result, or raises `TypeError`."""
@@ -280,6 +283,11 @@ def store(
     _require(common_dtype(access, value) and broadcast(access.dtype, access, value) == access, f"cannot store {value}")
 
 
+def has_vector_atomics(kind: str, dtype: DType, capability: Capability) -> bool:
+    """Whether one instruction scatters a whole vector to global memory. If not, each element takes its own."""
+    return kind == "sum" and dtype is DType.f32 and capability >= (9, 0)
+
+
 @_primitive
 def scatter(
     kind: str,
@@ -291,9 +299,33 @@ def scatter(
 ) -> None:
     """Stores to places that other threads may hit too. With "assign" any one wins; the other kinds are atomic."""
     access = _access(pointer, index, width, mask)
-    _require(pointer.writable and not pointer.shared, "expected writable global memory")
+    _require(pointer.writable, "the pointer is read-only")
     _require(kind == "assign" or (kind in COMBINERS and access.dtype.bits >= 32), f"cannot {kind} {access.dtype}")
     broadcast(common_dtype(access, value), access, value)
+
+
+@_primitive
+def claim(
+    owners: PointerType, askers: PointerType, slot: FragmentType, key: FragmentType, mask: FragmentType
+) -> FragmentType:
+    """Tells whether a slot of a block's cache belongs to `key`. False where masked off.
+
+    A slot goes, for good, to the first key that asks for it twice in a row. `owners` and `askers` hold each slot's
+    owner and the last key that asked. Both start as `NO_KEY`.
+    """
+    _require(owners == askers and owners.shared and owners.dtype is DType.u32, "expected two shared buffers of u32")
+    _require(_access(owners, slot, None, mask) == key and key.width == 1, f"expected a key for each slot, got {key}")
+    return replace(key, dtype=DType.boolean)
+
+
+@_primitive
+def most_in_warp(count: FragmentType) -> Number:
+    """A number that is at least the `count` of every thread in the warp, as the end of a loop.
+
+    So the loop's body must mask off the iterations that a thread has no need of, and cannot hold a barrier.
+    """
+    _require(count == FragmentType(count.dtype) and count.dtype.kind == "uint", f"expected one count, got {count}")
+    return Number(DType.i64)
 
 
 @_primitive

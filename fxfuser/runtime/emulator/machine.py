@@ -102,7 +102,7 @@ class Machine:
         self._dynamic_buffers: list[tuple[Memory, range]] = []
         self._threads = np.arange(clock.threads, dtype=np.int32).reshape(1, -1, 1, 1)
 
-    def run(self, name: str, *arguments: Any) -> Fragment | Memory | None:
+    def run(self, name: str, *arguments: Any) -> Fragment | Memory | int | None:
         result: Any = RULES[name](*map(_describe, arguments))
         if name in ELEMENTWISE:
             return _elementwise(name, *arguments)
@@ -182,6 +182,19 @@ class Machine:
         everywhere = Fragment(DType.boolean, as_array(mask, DType.boolean) & np.ones(value.array.shape, np.bool_))
         access, live = self._access(memory, index, width, everywhere)
         memory.scatter(kind, access, np.broadcast_to(value.array, live.shape)[live])
+
+    def claim(
+        self, result: FragmentType, owners: Memory, askers: Memory, slot: Fragment, key: Fragment, mask: Fragment
+    ) -> Array:
+        everywhere = Fragment(DType.boolean, mask.array & np.ones(key.array.shape, np.bool_))
+        access, live = self._access(owners, slot, 1, everywhere)
+        askers.check_bounds(self._primitive, access)
+        answers = np.zeros(live.shape, np.bool_)
+        answers[live] = owners.claim(askers, access, np.broadcast_to(key.array, live.shape)[live])
+        return answers
+
+    def most_in_warp(self, result: Number, count: Fragment) -> int:
+        return int(count.array.max())
 
     def entry(self, result: FragmentType | PointerType, table: Table, position: Fragment) -> Array | Memory:
         first = int(position.array.flat[0])

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fxfuser.language.primitives import PointerType
+from fxfuser.language.primitives import NO_KEY, PointerType
 from fxfuser.language.semantics import Array
 from fxfuser.runtime.faults import KernelFault, bad_access, out_of_bounds, thread_name
 
@@ -157,6 +157,8 @@ class Memory:
     def _check_order(self, verb: str, access: Access, other: Array, when: Array, other_verb: str) -> None:
         self._refuse(f"race: {verb} of", when == _IN_FLIGHT, access, " comes before the wait for its copy")
         racing = ~self.clock.ordered(other, when, access.threads)
+        if self.type.shared:  # Only its own block scatters here, so a barrier ends that.
+            racing &= (other != _ANYBODY) | (when > self.clock.last_barrier(access.threads // self.clock.threads))
         if racing.any():
             rival = self.clock.describe(other[np.argmax(racing)])
             self._refuse(f"race: {verb} of", racing, access, f" has no barrier after the {other_verb} in {rival}")
@@ -209,18 +211,40 @@ class Memory:
     def finish_copy(self, places: Array) -> None:
         self._written_at[places] = self.clock.now
 
-    def scatter(self, kind: str, access: Access, values: Array) -> None:
-        """Scatters values. Scatters may collide, but a plain access before or after one is a race, in any thread."""
+    def _collide(self, verb: str, access: Access) -> Array:
+        """The places of accesses that may meet one another. A plain access beside them is a race, in any thread."""
         places = self._locate("store", access)
+        if self.type.shared:
+            self._refuse(f"{verb} of uninitialised", self._writer[places] == _NOBODY, access)
         writers = np.where(self._writer[places] == _ANYBODY, _NOBODY, self._writer[places])
-        self._check_order("scatter", access, writers, self._written_at[places], "store")
+        self._check_order(verb, access, writers, self._written_at[places], "store")
         for readers in (self._first_reader, self._last_reader):
-            self._check_order("scatter", access, readers[places], self._read_at[places], "load")
-        self._writer[places] = _ANYBODY
+            self._check_order(verb, access, readers[places], self._read_at[places], "load")
+        self._writer[places], self._written_at[places] = _ANYBODY, self.clock.now
+        return places
+
+    def scatter(self, kind: str, access: Access, values: Array) -> None:
+        places = self._collide("scatter", access)
         if kind == "assign":
             self.data[places] = values
         else:
             _COMBINERS[kind].at(self.data, places, values)
+
+    def claim(self, askers: "Memory", access: Access, keys: Array) -> Array:
+        """Has each key ask for its slot, one thread after another, and tells whether it owns the slot by then."""
+        slots, asked = self._collide("claim", access), askers._collide("claim", access)
+        asking = np.flatnonzero(self.data[slots] == NO_KEY)
+        asking = asking[np.argsort(slots[asking], kind="stable")]
+        earlier = askers.data[asked[asking]]
+        follows = np.flatnonzero(np.diff(slots[asking]) == 0)
+        earlier[follows + 1] = keys[asking[follows]]
+        askers.data[asked[asking]] = keys[asking]
+        again = asking[earlier == keys[asking]]
+        taken, first = np.unique(slots[again], return_index=True)
+        self.data[taken] = keys[again[first]]
+        since = np.zeros(len(self.data), np.intp)
+        since[taken] = again[first]
+        return (self.data[slots] == keys) & (np.arange(len(keys)) >= since[slots])
 
     def take_ticket(self, access: Access, tickets: int) -> Array:
         places = self._locate("atomic", access)

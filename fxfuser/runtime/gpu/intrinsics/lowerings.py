@@ -18,6 +18,7 @@ from fxfuser.language.primitives import (
     VECTOR_BYTES,
     WARP,
     FragmentType,
+    Number,
     PointerType,
     TableType,
     broadcast,
@@ -215,56 +216,6 @@ class Lowerings(Float8Assembler):
             instruction = f"st.{space}.{_WORDS[access.count * dtype.itemsize]} [$0], {_operands(1, len(words))};"
             self._predicated(instruction, 0, access.enabled, access.address, *words)
 
-    def scatter(
-        self,
-        result: None,
-        kind: str,
-        pointer: Address,
-        index: Registers,
-        value: Registers,
-        width: Scalar | None = None,
-        mask: Registers | None = None,
-    ) -> None:
-        dtype, adjacent = pointer.type.dtype, width.literal if width else 1
-        shape = broadcast(dtype, index.type, FragmentType(dtype, 1, adjacent), (mask or index).type, value.type)
-        if adjacent == 1:
-            index = Registers(replace(shape, dtype=index.type.dtype), index.broadcast(shape))
-        else:
-            starts = FragmentType(index.type.dtype, shape.unroll)
-            index = Registers(starts, index.broadcast(starts))
-        if kind == "assign":
-            self.store(None, pointer, index, value, width, mask)
-            return
-        values, one_by_one = value.broadcast(shape), replace(pointer, type=replace(pointer.type, aligned=False))
-        for access in self._writes(one_by_one, shape, index, width, mask):
-            operand = values[access.position]
-            if kind == "sum" or (kind != "prod" and dtype.is_integer):
-                suffix = dtype.name.replace("i", "u" if kind == "sum" else "s")
-                instruction = f"red.global.{'add' if kind == 'sum' else kind}.{suffix} [$0], $1;"
-                self._predicated(instruction, 0, access.enabled, access.address, operand)
-            else:
-                self._compare_and_swap(kind, access, Registers(FragmentType(dtype), [operand]))
-
-    def _compare_and_swap(self, kind: str, access: Access, operand: Registers) -> None:
-        """Combines `operand` into memory, and tries again if another thread got there in between."""
-        builder, dtype = self.builder, operand.type.dtype
-        word = ir.IntType(dtype.bits)
-        with builder.if_then(BIT(1) if access.enabled is None else access.enabled):
-            (first,) = self.ptx(f"ld.global.cg.b{dtype.bits} $0, [$1];", [word], access.address, touches_memory=True)
-            entry, loop = builder.block, builder.append_basic_block("swap")
-            builder.branch(loop)
-            builder.position_at_end(loop)
-            expected = builder.phi(word)
-            old = Registers(operand.type, [builder.bitcast(expected, llvm_type(dtype))])
-            new = builder.bitcast(self._combine(kind, [old, operand]).values[0], word)
-            swap = f"atom.global.cas.b{dtype.bits} $0, [$1], $2, $3;"
-            (found,) = self.ptx(swap, [word], access.address, expected, new, touches_memory=True)
-            expected.add_incoming(first, entry)
-            expected.add_incoming(found, loop)
-            done = builder.append_basic_block("swap.done")
-            builder.cbranch(builder.icmp_unsigned("!=", found, expected), loop, done)
-            builder.position_at_end(done)
-
     def entry(self, result: FragmentType | PointerType, table: TableType, position: Registers) -> Registers | Address:
         # Indexing the parameter in LLVM would first copy all of it to each thread's local memory.
         place = f"mov.u64 place, {KERNEL_NAME}_param_{table.position}; mad.wide.u32 place, $1, 8, place;"
@@ -310,6 +261,8 @@ class Lowerings(Float8Assembler):
             message = self._string("index out of range; FXFUSER_CHECK_BOUNDS=1 names the line")
             origin = self._string("fxfuser")
             self.call("__assertfail", ir.VoidType(), message, origin, I32(0), origin, I64(1))
+            # Otherwise the assembler keeps every live value across that call, at the cost of many registers.
+            self.ptx("trap;", [], touches_memory=True)
         return Registers(result, values)
 
     def _variable(self, contents: ir.Constant, space: int) -> ir.GlobalVariable:
@@ -423,6 +376,9 @@ class Lowerings(Float8Assembler):
                 kind, [value, self._shuffle(_SHUFFLE_XOR, value, (stride.literal if stride else 1) << step)]
             )
         return value
+
+    def most_in_warp(self, result: Number, count: Registers) -> Registers:
+        return self.convert(self.warp_reduce(count.type, "max", count, Scalar(count.type, [], WARP)), result.dtype)
 
     def vector_cumsum(self, result: FragmentType, value: Registers) -> Registers:
         totals = list(itertools.accumulate(_each_element(value), functools.partial(self._elementwise, "add")))
