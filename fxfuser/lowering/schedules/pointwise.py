@@ -79,10 +79,14 @@ class Pointwise:
         i = b.assign("i", first + b.unroll(self.unroll) * b.size(span * self.interleaved, "stride"))
         return Binding(i, is_padded, period=self.period, first=first)
 
+    def _prepare(self, renderer: Renderer) -> None:
+        """Lets a subclass compute values before the stores do."""
+
     def build(self, b: KernelBuilder, block: Operand, thread: Expr, length: Expr | None = None) -> None:
         """Adds its statements. A `length` takes the place of the nest's own extent."""
         nest, renderer = self.nest, Renderer(b, self.nest, self.vector)
         renderer.bindings[nest.outer] = binding = self._bind(b, block, thread, length)
+        self._prepare(renderer)
         if nest.elements != 1:
             renderer.stores(nest.stores)
             return
