@@ -1,4 +1,4 @@
-"""Scatters, and the backwards that are scatters."""
+"""Scatters, and the backwards of lookups and pads."""
 
 import functools
 from collections.abc import Sequence
@@ -96,13 +96,21 @@ def embedding_backward(gradient: Tensor, indices: Tensor, rows: int, padding: in
 
 
 def _pad_backward(reflects: bool, gradient: Tensor, x: Tensor, padding: Sequence[int]) -> Any:
-    sources: list[Tensor] = []
-    for dim, before in zip(range(-1, -x.dim(), -1), padding[::2], strict=False):
-        last, at = x.shape[dim] - 1, torch.arange(gradient.shape[dim], device=x.device) - before
-        source = last - (last - at.abs()).abs() if reflects else at.clamp(0, last)
-        sources.insert(0, source.reshape(-1, *[1] * (-dim - 1)))
-    indices = [None] * (x.dim() - len(sources)) + sources
-    return aten.index_put.default(widened(x.new_zeros(x.shape)), indices, widened(gradient), True).to(x.dtype)
+    """Folds the margins back onto the elements that they came from, one axis at a time."""
+    total = widened(gradient)
+    for dim, before, after in zip(range(-1, -x.dim(), -1), padding[::2], padding[1::2], strict=False):
+        size, untouched = x.shape[dim], [0, 0] * (-dim - 1)
+        if before < 0 or after < 0:  # What was cropped has a gradient of zero.
+            total = aten.constant_pad_nd(total, [*untouched, max(-before, 0), max(-after, 0)])
+            before, after = max(before, 0), max(after, 0)
+        padded, total = total, total.narrow(dim, before, size)
+        for start, width, is_first in ((0, before, True), (before + size, after, False)):
+            if width > 0:
+                margin = padded.narrow(dim, start, width)
+                margin = margin.flip(dim) if reflects else margin.sum(dim, keepdim=True)
+                near, far = int(reflects), size - margin.shape[dim] - int(reflects)
+                total = total + aten.constant_pad_nd(margin, [*untouched, *((near, far) if is_first else (far, near))])
+    return aten.copy.default(x.new_empty(x.shape), total)
 
 
 for _mode in ("reflection", "replication"):
