@@ -7,6 +7,7 @@ To make a pass optional, add its name here, its row to docs/usage.md, and a case
 # By stage.
 OPTIMIZATIONS = {
     "densify_attention_masks": "Copies a mask whose layout would send attention to torch's unfused math path.",
+    "resample_by_axis": "Interpolates along one axis at a time, so that the backward is a gather and not a scatter.",
     "see_through_detaches": "Lets the backward recompute a result that autograd would save.",
     "cancel_complex_views": "Drops a conjugate of a conjugate, and a real view of a complex view, so that ops fuse.",
     "merge_duplicates": "Computes equal expressions once.",
@@ -14,12 +15,13 @@ OPTIMIZATIONS = {
     "pad_matmuls": "Pads a large 16-bit matmul with zeros, so that its rows are multiples of 16 bytes.",
     "mask_relus_by_their_operands": "After a norm, has a ReLU's backward test its recomputed operand, not its result.",
     "recompute_dense_weights": "Saves a sparse or quantized weight as stored, and expands it again in the backward.",
+    "recompute_lookups": "Has the backward look rows up again, where saving them would take much more memory.",
     "inline_fill_values": "Makes the 5 of `x[0] = 5` a constant in the kernel.",
     "narrow_updates": "Writes back only the updated slice of an argument.",
     "scatter_in_place": "Runs scatters in our kernels, as updates in place.",
     "store_into_padding": "Has a kernel store a matmul's operand straight into its padded buffer.",
     "batch_foreach_ops": "Runs pointwise `foreach` ops in our kernels, a whole list to a launch.",
-    "split_results": "Runs max pooling in our kernels, with a node for each of its two results.",
+    "split_results": "Runs max pooling and `embedding_bag` in our kernels, with a node for each result.",
     "dequantize_prologue": "Runs matmuls with quantized or 2:4 sparse weights in our kernels.",
     "fuse_ops": "Puts several ops in one kernel. Without it, each op has its own.",
     "refine_partitions": "Improves the first grouping of ops, for fewer kernels and less memory traffic.",

@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
-from fxfuser.decompositions import borrowed, dropout, indexing, losses, norms, reductions, strides
+from fxfuser.decompositions import bags, borrowed, dropout, indexing, losses, norms, reductions, strides
 from fxfuser.decompositions.complex_numbers import with_complex
 from fxfuser.decompositions.registry import DECOMPOSITIONS, aten
 
-__all__ = ["borrowed", "decompositions", "dropout", "indexing", "losses", "norms", "reductions", "strides"]
+__all__ = ["bags", "borrowed", "decompositions", "dropout", "indexing", "losses", "norms", "reductions", "strides"]
 
 
 def decompositions(eager_random: bool = False) -> dict[Any, Callable[..., Any]]:

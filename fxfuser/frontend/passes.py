@@ -9,6 +9,7 @@ from fxfuser.core.passes import Pass
 from fxfuser.frontend.attention import densify_attention_masks
 from fxfuser.frontend.collective_tracing import functionalize_collectives, pin_collectives
 from fxfuser.frontend.draws import pin_draws
+from fxfuser.frontend.resampling import resample_by_axis
 from fxfuser.frontend.shortcuts import skip_dropouts, skip_resampling, skip_self_assignments
 from fxfuser.frontend.strides import lay_out_results
 from fxfuser.frontend.subgraphs import in_each_graph, inline_checkpoints_of_control_flow, inline_regions
@@ -23,6 +24,7 @@ from fxfuser.frontend.workarounds import (
 )
 from fxfuser.rewrites.complex_views import cancel_complex_views
 from fxfuser.rewrites.duplicates import merge_duplicates
+from fxfuser.rewrites.lookups import recompute_lookups
 from fxfuser.rewrites.masks import mask_relus_by_their_operands
 from fxfuser.rewrites.matmuls import pad_matmuls
 from fxfuser.rewrites.pooling import narrow_pool_indices
@@ -53,6 +55,8 @@ DYNAMO_PASSES: tuple[Pass[fx.GraphModule], ...] = (
     Pass(in_each_graph(lay_out_results)),
     Pass(in_each_graph(inline_regions)),
     Pass(in_each_graph(inline_checkpoints_of_control_flow)),
+    # After skip_resampling, which replaces the calls that eager does not resample along each axis.
+    Pass(in_each_graph(resample_by_axis)),
     # After keep_copies: its marks have no example values. It marks the arguments of the whole graph.
     Pass(mark_arguments_of_tiles),
 )
@@ -75,6 +79,7 @@ JOINT_PASSES: tuple[Pass[fx.Graph], ...] = (
     Pass(mask_relus_by_their_operands),
     # Before save_what_reads_updated_arguments, whose marks must override these.
     Pass(recompute_dense_weights),
+    Pass(recompute_lookups),
     # After every pass that adds a reader of an argument, or marks one to be recomputed.
     Pass(save_what_reads_updated_arguments),
     # After the passes that mark nodes to be recomputed or saved, since it reads those marks.

@@ -72,6 +72,11 @@ CASES = {
         lambda device: [matrix(device, shape=(4, 8)) / 8, matrix(device, shape=(4, 4))],
         has("clone"),
     ),
+    "resample_by_axis": (
+        lambda x: F.interpolate(x[None], scale_factor=2, mode="linear"),
+        trained,
+        has("index_put_", 0),
+    ),
     "see_through_detaches": (lambda x: x.exp() * 2, trained, has("exp", 2)),
     "cancel_complex_views": (
         lambda x: torch.view_as_real(torch.view_as_complex(x * 2)) + 1,
@@ -86,6 +91,11 @@ CASES = {
         lambda x, values, positions: F.linear(x, EXPAND_SPARSE(values, positions, 8)),
         sparse_operands,
         has("expand_sparse", 2),
+    ),
+    "recompute_lookups": (
+        lambda x, index: x.index_select(0, index).square(),
+        lambda device: [*trained(device), torch.randint(4, (50,), device=device)],
+        has("index_select", 2),
     ),
     "inline_fill_values": (fill_a_row, lambda device: [matrix(device)], has("lift_fresh_copy", 0)),
     "narrow_updates": (update_a_row, lambda device: [matrix(device)], lambda report: report.bytes_written == 6 * 4),

@@ -213,6 +213,47 @@ def scatters(dtype):
     return handwritten("\n".join(lines), threads=64, blocks=2, data=data, **outputs)
 
 
+def block_totals(dtype):
+    """Scatters to shared memory, on which many of a warp's threads collide."""
+    lines, outputs = ["x = load(data, thread * 4, 4)"], {}
+    for kind in COMBINERS:
+        lines += [
+            f'{kind}_totals = shared("{dtype}", 256)',
+            f"store({kind}_totals, thread * 4, {dtype}(2), 4)",
+            "barrier()",
+            f'scatter("{kind}", {kind}_totals, thread * thread % 7 * 4, x, 4, thread % 5 != 0)',
+            f'scatter("{kind}", {kind}_totals, (thread + vector(4)) % 11 + 32, x)',
+            "barrier()",
+            f"store(out_{kind}, thread * 4, load({kind}_totals, thread * 4, 4), 4)",
+        ]
+        outputs[f"out_{kind}"] = blank(dtype, 256)
+    data = torch.tensor([1, 2, 3] if dtype.kind == "uint" else [1, 2, -1])[torch.randint(3, (256,))].to(dtype.torch)
+    return handwritten("\n".join(lines), threads=64, data=data, **outputs)
+
+
+def claiming_block():
+    """Each slot is asked for by one key, or by two threads whose keys differ. Only the first kind is taken."""
+    body = """
+        owners = shared("u32", 64)
+        askers = shared("u32", 64)
+        store(owners, thread, u32(0xFFFFFFFF))
+        store(askers, thread, u32(0xFFFFFFFF))
+        barrier()
+        slot = thread // 2
+        claim(owners, askers, slot, where(slot % 3 == 0, thread, slot) + 100, slot != 7)
+        barrier()
+        store(out_owners, thread, load(owners, thread))
+        barrier()
+        store(out_answers, thread, claim(owners, askers, slot, thread + 100 - thread % 2 * (slot + 1), slot % 3 != 0))
+        total = thread
+        for step in range(0, most_in_warp(thread % 40)):
+            total = total + where(thread % 40 > step, thread, 0)
+        store(out_looped, thread, total)
+    """
+    outputs = {name: blank(DType.u32, 64) for name in ("out_owners", "out_looped")}
+    return handwritten(body, threads=64, out_answers=blank(DType.boolean, 64), **outputs)
+
+
 def random_block():
     lines, outputs = ["seed = load(seeds, block)"], {}
     for width in (1, 2, 4, 8):
@@ -293,6 +334,8 @@ CASES.update({f"scatters-{dtype}": functools.partial(scatters, dtype) for dtype 
 CASES.update({make.__name__: make for make in (last_block, waiting_block, random_block, shared_divisor_block)})
 for make, dtype in itertools.product((widening, tensor_cores), (DType.f16, DType.bf16)):
     CASES[f"{make.__name__}-{dtype}"] = functools.partial(make, dtype)
+CASES.update({f"block_totals-{t}": functools.partial(block_totals, t) for t in DType if t.bits >= 32})
+CASES["claiming_block"] = claiming_block
 CLUSTERS = {DType.f32: 16, DType.f64: 8, DType.i16: 4, DType.u8: 2}
 CASES.update({f"cluster of {n}": functools.partial(cluster_exchange, dtype, n) for dtype, n in CLUSTERS.items()})
 

@@ -2,6 +2,7 @@
 
 from fxfuser.lowering.ops import (
     activations,
+    bags,
     constants,
     lookups,
     matmuls,
@@ -9,6 +10,7 @@ from fxfuser.lowering.ops import (
     pointwise,
     pooling,
     reductions,
+    resampling,
     scatters,
     sparse,
 )
@@ -17,6 +19,7 @@ from fxfuser.lowering.ops.table import OPS
 __all__ = [
     "OPS",
     "activations",
+    "bags",
     "constants",
     "lookups",
     "matmuls",
@@ -24,6 +27,7 @@ __all__ = [
     "pointwise",
     "pooling",
     "reductions",
+    "resampling",
     "scatters",
     "sparse",
 ]

@@ -12,12 +12,15 @@ from fxfuser.lowering.ops import OPS
 from fxfuser.lowering.schedules.base import SMALL_WORK, Choices, Role, Schedule
 from fxfuser.lowering.schedules.foreach import schedule_foreach
 from fxfuser.lowering.schedules.limits import check_arguments, check_registers, check_shared_memory
+from fxfuser.lowering.schedules.lookups import check_lookups, in_slices
 from fxfuser.lowering.schedules.matmul.candidates import by_rule, traced_sizes
 from fxfuser.lowering.schedules.matmul.problem import read_problem
 from fxfuser.lowering.schedules.matmul.schedule import Matmul, epilogue_of
 from fxfuser.lowering.schedules.pointwise import as_rows, schedule_pointwise
 from fxfuser.lowering.schedules.reduction import schedule_reduction
 from fxfuser.lowering.schedules.row_and_column import find_pairing, schedule_row_and_column
+from fxfuser.lowering.schedules.scatter import check_contention, schedule_scatter
+from fxfuser.lowering.schedules.segments import check_segments, schedule_segments
 from fxfuser.lowering.schedules.transpose import schedule_transpose
 from fxfuser.lowering.schedules.window import schedule_window
 from fxfuser.partition.graph import Group, Node
@@ -46,9 +49,12 @@ def schedule(
         return [_schedule_matmul(group, matmul, sizes, target, choices)]
     nests = build_nests(group, sizes)
     check_updates(nests)
+    check_segments(nests)
     check_arguments(nests, members)
     if not must_accept:
         _check_repeated_work(nests, group)
+        check_contention(nests)
+        check_lookups(nests)
     largest = max(nests, key=lambda nest: typical(nest.elements))
     found = (find_pairing(rows, [s for s in nests if s is not rows]) for rows in nests)
     pairing = next((p for p in found if p and p.rows.elements == largest.elements), None)
@@ -70,6 +76,7 @@ def _schedule_matmul(group: Group, matmul: Node, sizes: SizeClass, target: Targe
     problem, epilogue = read_problem(matmul), epilogue_of(group, matmul, sizes)
     found = Matmul(problem, epilogue, choices.matmul or by_rule(problem, traced_sizes(problem), target, sizes))
     check_arguments(found.nests, 0)
+    check_segments(found.nests, is_flat=False)
     return found
 
 
@@ -95,8 +102,13 @@ def _schedule(nest: LoopNest, target: Target, choices: Choices, must_accept: boo
         return schedule_window(nest, target, choices, role)
     if nest.stores[0].op.tensor.batch:
         return schedule_foreach(nest, target, choices)
+    nest = in_slices(nest)
     if nest.columns:
         return schedule_reduction(nest, target, choices, must_accept, role)
+    if segments := schedule_segments(nest, choices):
+        return segments
+    if scatter := schedule_scatter(nest, target, choices):
+        return scatter
     if transpose := schedule_transpose(nest, choices):
         return transpose
     if rows := as_rows(nest):

@@ -33,7 +33,7 @@ def reduce_nothing(kind: str, fragment: Expr) -> Expr:
     return fragment
 
 
-def _combined(kind: str, a: Expr | None, b: Expr) -> Expr:
+def combined(kind: str, a: Expr | None, b: Expr) -> Expr:
     if a is None:
         return b
     if kind in ("sum", "prod"):
@@ -64,7 +64,7 @@ class Reducer:
     def merge(self, b: KernelBuilder, earlier: State | None, states: State, reduce: Reduce) -> State:
         """Takes in a fragment of other states."""
         kind = self.fields[0].kind
-        return [_combined(kind, earlier[0] if earlier else None, reduce(kind, states[0]))]
+        return [combined(kind, earlier[0] if earlier else None, reduce(kind, states[0]))]
 
     def results(self, state: State) -> State:
         """The final value of each of `reductions`."""
@@ -80,11 +80,11 @@ class OnlineSoftmax(Reducer):
         return call(self.reductions[1].body.primitive, power)  # type: ignore[attr-defined]
 
     def _join(self, b: KernelBuilder, earlier: State | None, peaks: Expr, sums: Expr | int, reduce: Reduce) -> State:
-        peak = b.assign("peak", _combined("max", earlier[0] if earlier else None, reduce("max", peaks)))
+        peak = b.assign("peak", combined("max", earlier[0] if earlier else None, reduce("max", peaks)))
         shift = b.assign("shift", prim.where(peak.eq(-math.inf), 0.0, peak))
         terms = b.assign("weights", sums * self._exp(peaks - shift))
         rescaled = earlier[1] * self._exp(earlier[0] - shift) if earlier else None
-        return [peak, b.assign("total", _combined("sum", rescaled, reduce("sum", terms)))]
+        return [peak, b.assign("total", combined("sum", rescaled, reduce("sum", terms)))]
 
     def add(
         self, b: KernelBuilder, earlier: State | None, terms: Expr, reduce: Reduce, count: Callable[[], Expr]
@@ -113,14 +113,14 @@ class WelfordVariance(Reducer):
     def _join(
         self, b: KernelBuilder, earlier: State | None, total: Expr, count: Expr, squares: Callable[[Expr], Expr]
     ) -> State:
-        total = b.assign("total", _combined("sum", earlier[0] if earlier else None, total))
-        count = b.assign("count", _combined("sum", earlier[2] if earlier else None, count))
+        total = b.assign("total", combined("sum", earlier[0] if earlier else None, total))
+        count = b.assign("count", combined("sum", earlier[2] if earlier else None, count))
         # A division would take a branch and many registers. One Newton step is as exact for the mean of equal values.
         root = b.assign("root", prim.rsqrt(prim.maximum(count, 1.0)))
         guess = b.assign("guess", total * (root * root))
         centre = b.assign("centre", prim.fma(prim.fma(-count, guess, total), root * root, guess))
         before = self._recentred(b, earlier, centre) if earlier else None
-        return [total, b.assign("squares", _combined("sum", before, squares(centre))), count]
+        return [total, b.assign("squares", combined("sum", before, squares(centre))), count]
 
     def add(
         self, b: KernelBuilder, earlier: State | None, terms: Expr, reduce: Reduce, count: Callable[[], Expr]

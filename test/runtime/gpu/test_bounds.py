@@ -57,6 +57,13 @@ CASES = {
         "wait_until_all_taken of out_counters[64]",
         64,
     ),
+    "shared scatter": (STATIC + 'scatter("sum", first, thread + block * OFF, f32(7))', "scatter of first[32]", 32),
+    "claim": (
+        'owners = shared("u32", 32)\naskers = shared("u32", 32)\nstore(owners, thread, thread)\n'
+        "store(askers, thread, thread)\nbarrier()\nclaim(owners, askers, thread + block * OFF, thread, i < 64)",
+        "claim of owners[32]",
+        32,
+    ),
     "shared load": (STATIC + "store(out, i, load(first, thread + block * OFF))", "load of first[32]", 32),
     "shared store": (
         STATIC + "store(first, thread + block * OFF, f32(7))\nbarrier()\nstore(out, i, load(second, thread))",

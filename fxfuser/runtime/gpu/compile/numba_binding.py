@@ -117,6 +117,8 @@ def _result_type(name: str, arguments: Sequence[Any], is_checked: bool = False) 
         result = RULES[name](*specs)
     except TypeError as error:
         raise TypingError(f"{name}: {error}") from None
+    if isinstance(result, Number):
+        return _parameter_type(result, None)
     return types.none if result is None else _Value(result, None, is_checked and isinstance(result, PointerType))
 
 
@@ -124,7 +126,9 @@ def _emit(
     context: Any, lowerings: Lowerings, name: str, result: Any, types_: Sequence[Any], values: Sequence[Any]
 ) -> Any:
     arguments = [_from_numba(lowerings.builder, *pair) for pair in zip(types_, values, strict=True)]
-    return _to_numba(context, lowerings.builder, lowerings.emit(name, _describe(result), arguments))
+    spec = _describe(result)
+    emitted: Any = lowerings.emit(name, spec, arguments)
+    return emitted.values[0] if isinstance(spec, Number) else _to_numba(context, lowerings.builder, emitted)
 
 
 def _define_intrinsic(name: str, function: Callable[..., Any]) -> None:

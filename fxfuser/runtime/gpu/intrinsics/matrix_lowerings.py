@@ -8,8 +8,9 @@ from llvmlite import ir
 
 from fxfuser.language.dtypes import DType
 from fxfuser.language.primitives import FRAGMENT_WIDTH, FragmentType, broadcast
-from fxfuser.runtime.gpu.intrinsics.lowerings import Address, Lowerings, Scalar
+from fxfuser.runtime.gpu.intrinsics.lowerings import Address, Scalar
 from fxfuser.runtime.gpu.intrinsics.registers import BIT, I32, Registers
+from fxfuser.runtime.gpu.intrinsics.scatter_lowerings import ScatterLowerings
 
 # An integer that is OR-ed into the low bits of this float adds itself to the float's value.
 _CARRIER = {DType.bf16: 128, DType.f16: 1024}
@@ -27,7 +28,7 @@ def _vector(first: int, count: int) -> str:
     return "{" + ", ".join(f"${position}" for position in range(first, first + count)) + "}"
 
 
-class MatrixLowerings(Lowerings):
+class MatrixLowerings(ScatterLowerings):
     """Adds dequantization, asynchronous copies and `mma` to the other lowerings."""
 
     def _rows(self, fragment: Registers) -> list[list[ir.Value]]:
