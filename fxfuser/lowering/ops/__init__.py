@@ -11,6 +11,7 @@ from fxfuser.lowering.ops import (
     pooling,
     reductions,
     resampling,
+    scans,
     scatters,
     sparse,
 )
@@ -28,6 +29,7 @@ __all__ = [
     "pooling",
     "reductions",
     "resampling",
+    "scans",
     "scatters",
     "sparse",
 ]

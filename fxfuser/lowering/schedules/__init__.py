@@ -19,6 +19,7 @@ from fxfuser.lowering.schedules.matmul.schedule import Matmul, epilogue_of
 from fxfuser.lowering.schedules.pointwise import as_rows, schedule_pointwise
 from fxfuser.lowering.schedules.reduction import schedule_reduction
 from fxfuser.lowering.schedules.row_and_column import find_pairing, schedule_row_and_column
+from fxfuser.lowering.schedules.scan import schedule_scans
 from fxfuser.lowering.schedules.scatter import check_contention, schedule_scatter
 from fxfuser.lowering.schedules.segments import check_segments, schedule_segments
 from fxfuser.lowering.schedules.transpose import schedule_transpose
@@ -102,6 +103,8 @@ def _schedule(nest: LoopNest, target: Target, choices: Choices, must_accept: boo
         return schedule_window(nest, target, choices, role)
     if nest.stores[0].op.tensor.batch:
         return schedule_foreach(nest, target, choices)
+    if scans := schedule_scans(nest, target, choices):
+        return scans
     nest = in_slices(nest)
     if nest.columns:
         return schedule_reduction(nest, target, choices, must_accept, role)
@@ -125,6 +128,8 @@ def _check_repeated_work(nests: Sequence[LoopNest], group: Group) -> None:
         row_lengths.update(nest.row_lengths)
         for node, offset, _ in nest.evaluations:
             if node in members and not nest.windows:
+                if OPS[node.target].is_scan and offset.variables <= {nest.outer}:
+                    continue  # One element of each row comes from the scan that serves the others.
                 loops = offset.variables | {nest.outer} if node in row_lengths else offset.variables
                 counts[node] += typical(product(variable.extent for variable in loops))
     repeats = {op: max(0, count - typical(OPS[op.target].domain(op).numel)) for op, count in counts.items()}

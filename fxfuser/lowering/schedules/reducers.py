@@ -9,6 +9,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
+from fxfuser.language.primitives import ASSOCIATIVE
 from fxfuser.lowering import ir
 from fxfuser.lowering.codegen.builder import KernelBuilder
 from fxfuser.lowering.codegen.expressions import Expr, call, prim
@@ -38,7 +39,7 @@ def combined(kind: str, a: Expr | None, b: Expr) -> Expr:
         return b
     if kind in ("sum", "prod"):
         return a + b if kind == "sum" else a * b
-    return prim.maximum(a, b) if kind == "max" else prim.minimum(a, b)
+    return call(ASSOCIATIVE[kind], a, b)
 
 
 class Reducer:
