@@ -87,5 +87,8 @@ def schedule_segments(nest: LoopNest, choices: Choices) -> Segments | None:
 def check_segments(nests: Sequence[LoopNest], is_flat: bool = True) -> None:
     """Refuses a reduction over a range from data anywhere but in a flat loop."""
     for nest in nests:
-        if any(not is_flat or nest.columns or segment.variables - {nest.outer} for segment in _segments(nest)):
+        if any(
+            not is_flat or nest.columns or nest.windows or segment.variables - {nest.outer}
+            for segment in _segments(nest)
+        ):
             raise Unsupported("a loop whose length comes from data cannot share a loop nest with another reduction")
