@@ -1,7 +1,6 @@
 """Scans the columns that a block holds: within each thread, then each warp, and then across the warps."""
 
 import functools
-from collections.abc import Callable, Sequence
 
 from fxfuser.lowering import ir
 from fxfuser.lowering.codegen.expressions import Accumulator, Expr, as_expr, load, masked, prim
@@ -18,10 +17,6 @@ def neutral(scan: ir.Scan) -> Expr:
     return typed_literal(identity(scan.kind, scan.dtype))
 
 
-def directions(scans: Sequence[ir.Scan]) -> set[bool]:
-    return {scan.is_reversed for scan in scans}
-
-
 class BlockScan:
     """Builds one scan over the columns that the renderer of `threads` is bound to.
 
@@ -35,8 +30,8 @@ class BlockScan:
         self._vector, self._unroll = self._tiling.fragments[scan.column]
         self._step = (-1,) if scan.is_reversed else ()
 
-    def build(self, earlier: Callable[[Expr], Expr] | None = None) -> None:
-        """Makes the scan's value known. `earlier` takes the total of these columns, and gives that of all before."""
+    def build(self, carry: Expr | None = None) -> Expr:
+        """Makes the scan's value known, going on from `carry`. Gives the total of these columns alone."""
         b, kind, down_columns = self._b, self._kind, self._tiling.rows_are_adjacent
         terms = self._terms()
         # A thread's adjacent columns are its vectors when the scan runs down columns, and else each vector's elements.
@@ -45,7 +40,7 @@ class BlockScan:
         in_warp, totals = self._across_warp(b.assign("own", reduce(kind, terms)) if run > 1 else terms)
         has_runs = self._unroll > 1 and not down_columns
         before_warp, total = self._across_warps(prim.reduce_unrolled(kind, totals) if has_runs else totals)
-        start = self._joined(earlier(b.assign("total", total)) if earlier else None, before_warp)
+        start = self._joined(carry, before_warp)
         if has_runs:
             start = prim.prefix_unrolled(kind, totals, neutral(self._scan) if start is None else start, *self._step)
         start = self._joined(start, in_warp)
@@ -57,16 +52,11 @@ class BlockScan:
         else:
             result = prim.scan_vector(kind, terms, before, *self._step)
         self._threads.renderer.known[self._scan] = b.assign(_NAMES[kind], result)
+        return total
 
     def build_in_loop(self, carry: Accumulator) -> None:
         """Like `build`, for one iteration of a loop. `carry` holds the total of the earlier ones."""
-
-        def earlier(total: Expr) -> Expr:
-            carried = self._b.assign("carried", carry)
-            self._b.update(carry, combined(self._kind, carried, total))
-            return carried
-
-        self.build(earlier)
+        self._b.update(carry, combined(self._kind, carry, self.build(carry)))
         if self._per_warp:
             self._b.barrier(comment="The next iteration overwrites the shared buffer.")
 

@@ -9,7 +9,6 @@
 If the rows are adjacent in memory, as for `x.cumsum(0)`, a thread takes a vector of them.
 """
 
-import functools
 from dataclasses import dataclass, replace
 
 from fxfuser.core.sizes import Size, ceil_div, quotient, typical
@@ -25,8 +24,9 @@ from fxfuser.lowering.ir.index import Var
 from fxfuser.lowering.loops.nests import LoopNest
 from fxfuser.lowering.loops.vectors import Vector, accesses, choose_vector, contiguous_traffic
 from fxfuser.lowering.schedules.base import DEFAULT_THREADS, Choices, counted, divided_up, next_power_of_two
-from fxfuser.lowering.schedules.block_scan import BlockScan, directions, neutral
+from fxfuser.lowering.schedules.block_scan import BlockScan, neutral
 from fxfuser.lowering.schedules.look_back import LookBack, block_by_arrival, look_back_buffers
+from fxfuser.lowering.schedules.reducers import combined
 from fxfuser.lowering.schedules.registers import REGISTER_BYTES, live_registers
 from fxfuser.lowering.schedules.row_threads import ExchangeBuffers, RowThreads, per_warp_buffer
 from fxfuser.lowering.schedules.tiling import Fragment, Tiling
@@ -35,6 +35,7 @@ _LARGE_NEST = 1 << 21
 # The registers that a thread gives to the terms of all its scans.
 _TERM_REGISTERS = 32
 _MOST_UNROLL = 8
+_LARGER_PARTS = 2
 _THREADS_IN_A_LINE = 8
 # A block gets through this many iterations in about the time that looking back takes.
 _QUICK_ITERATIONS = 4
@@ -78,7 +79,10 @@ class Scans:
 
     @property
     def register_limits(self) -> tuple[int, ...]:
-        return (64, 80) if typical(self.nest.elements) >= _LARGE_NEST else ()
+        if typical(self.nest.elements) < _LARGE_NEST:
+            return ()
+        vector, unroll = self.tiling.fragments[self.column]
+        return (128,) if unroll * _registers_of(self.scans, vector) > _TERM_REGISTERS else (64, 80)
 
     @property
     def registers(self) -> int:
@@ -119,7 +123,11 @@ class Scans:
         look_back = LookBack(threads) if self.is_split else None
         self._take_columns(threads, threads.split * step)
         for scan, builder in builders.items():
-            builder.build(functools.partial(look_back.earlier, scan) if look_back else None)
+            total = builder.build()
+            if look_back:
+                # Added last, it leaves a thread nothing to hold while it waits but its own results.
+                earlier = look_back.earlier(scan, b.assign("total", total))
+                renderer.known[scan] = b.assign("running", combined(scan.kind, earlier, renderer.known[scan]))
         renderer.stores(self.nest.stores)
         if look_back:
             look_back.clear()
@@ -144,6 +152,11 @@ class Scans:
         threads.renderer.issue_loads(self.nest.roots)
 
 
+def _registers_of(scans: tuple[ir.Scan, ...], vector: Vector) -> int:
+    """The registers that hold one vector of terms for each of `scans`."""
+    return vector.width * sum(divided_up(scan.dtype.itemsize, REGISTER_BYTES) for scan in scans)
+
+
 def schedule_scans(nest: LoopNest, target: Target, choices: Choices) -> Scans | None:
     """The schedule for `nest`, or None unless it has scans alone, and each of its stores runs along them."""
     scans = tuple(value for value in nest.reductions if isinstance(value, ir.Scan))
@@ -153,22 +166,29 @@ def schedule_scans(nest: LoopNest, target: Target, choices: Choices) -> Scans | 
     if any(column not in store.variables for store in nest.stores):
         return None
     full_size = accesses(nest, column)
-    is_down_columns = contiguous_traffic(full_size, nest.outer) > contiguous_traffic(full_size, column)
-    tiling = _tiling(nest, scans, is_down_columns and all(nest.outer in s.variables for s in scans), target, choices)
-    if len(directions(scans)) > 1 and not tiling.is_in_registers(column, nest.sizes):
+    across, along = (contiguous_traffic(full_size, variable) for variable in (nest.outer, column))
+    down_columns = across > along and all(nest.outer in scan.variables for scan in scans)
+    tiling = _tiling(nest, scans, down_columns, target, choices)
+    if len({scan.is_reversed for scan in scans}) > 1 and not tiling.is_in_registers(column, nest.sizes):
         raise Unsupported("scans in opposite directions share a kernel only if their rows fit in registers")
-    is_long = estimate(column.extent) > _QUICK_ITERATIONS * tiling.step(column)
-    is_few = divided_up(estimate(tiling.rows), tiling.rows_per_block) < _ENOUGH_BLOCKS * target.multiprocessors
-    if is_long and is_few:
-        tiling = replace(tiling, splits=ceil_div(column.extent, tiling.step(column)))
-    return Scans(nest, scans, tiling)
+    enough, tiles = _ENOUGH_BLOCKS * target.multiprocessors, divided_up(estimate(tiling.rows), tiling.rows_per_block)
+    iterations = divided_up(estimate(column.extent), tiling.step(column))
+    if iterations <= _QUICK_ITERATIONS or tiles >= enough:
+        return Scans(nest, scans, tiling)
+    if tiles * iterations >= _LARGER_PARTS * enough and not down_columns:
+        # A block waits about as long however much it holds.
+        tiling = _tiling(nest, scans, down_columns, target, choices, _LARGER_PARTS)
+    return Scans(nest, scans, replace(tiling, splits=ceil_div(column.extent, tiling.step(column))))
 
 
-def _tiling(nest: LoopNest, scans: tuple[ir.Scan, ...], down_columns: bool, target: Target, choices: Choices) -> Tiling:
+def _tiling(
+    nest: LoopNest, scans: tuple[ir.Scan, ...], down_columns: bool, target: Target, choices: Choices, scale: int = 1
+) -> Tiling:
+    """A tiling in which one block takes whole rows. Each thread holds `scale` times the usual number of terms."""
     column, estimate, threads = nest.columns[0], nest.sizes.estimate, choices.threads or DEFAULT_THREADS
     vector = choose_vector(nest, nest.outer if down_columns else column, choices.width or VECTOR_BYTES)
-    registers = vector.width * sum(divided_up(scan.dtype.itemsize, REGISTER_BYTES) for scan in scans)
-    most_unroll = choices.unroll or min(_MOST_UNROLL, 1 << max(1, _TERM_REGISTERS // registers).bit_length() - 1)
+    fitting = max(1, _TERM_REGISTERS // _registers_of(scans, vector))
+    most_unroll = choices.unroll or scale * min(_MOST_UNROLL, 1 << fitting.bit_length() - 1)
     row_vector = vector if down_columns else Vector(nest, nest.outer, 1)
     rows = divided_up(estimate(nest.outer.extent), row_vector.width)
     vectors = divided_up(estimate(column.extent), 1 if down_columns else vector.width)

@@ -281,7 +281,7 @@ class Machine:
         return self._reduce(kind, value, axis=2)
 
     def reduce_windows(self, result: FragmentType, kind: str, value: Fragment, width: int, stride: int) -> Array:
-        totals = window_totals(_split(value, 2), functools.partial(_elementwise, COMBINERS[kind]), width, stride)
+        totals = window_totals(_split(value, 2), functools.partial(_elementwise, ASSOCIATIVE[kind]), width, stride)
         return np.concatenate([total.array for total in totals], axis=2)
 
     def reduce_vector(self, result: FragmentType, kind: str, value: Fragment) -> Array:

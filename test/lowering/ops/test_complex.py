@@ -1,9 +1,11 @@
 """Complex arithmetic runs in our kernels as real ops, with eager's results."""
 
+import re
+
 import pytest
 import torch
 
-from support import check, check_calls, edge_values, run_compiled
+from support import check, check_calls, edge_values, kernels_of, run_compiled
 
 C64 = torch.complex64
 
@@ -25,6 +27,12 @@ def rotary_arguments(device, length=6, dtype=torch.bfloat16):
 def test_a_rotary_embedding_is_one_kernel_each_way(dtype, dynamic, device):
     calls = [rotary_arguments(device, length, dtype) for length in ((6, 9) if dynamic else (6,))]
     assert len(check_calls(lambda x, turns: rotary(x, turns), calls, dynamic=dynamic).kernels) == 2
+
+
+def test_a_rotary_embedding_loads_whole_vectors():
+    (lowered,) = kernels_of(rotary, ((2, 512, 8, 128), torch.bfloat16), ((1024, 64), C64))
+    loads = re.findall(r"= load\((in\d), .*, (\d)\)$", lowered.kernel.source, re.MULTILINE)
+    assert loads == [("in0", "8"), ("in1", "4"), ("in1", "4")] and lowered.kernel.source.count("load(") == 3
 
 
 def test_learned_turns_get_their_gradient(device):

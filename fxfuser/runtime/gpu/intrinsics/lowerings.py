@@ -352,7 +352,7 @@ class Lowerings(Float8Assembler):
     def reduce_windows(
         self, result: FragmentType, kind: str, value: Registers, width: Scalar, stride: Scalar
     ) -> Registers:
-        combine = functools.partial(self._elementwise, COMBINERS[kind])
+        combine = functools.partial(self._elementwise, ASSOCIATIVE[kind])
         totals = window_totals(_each_vector(value), combine, width.literal, stride.literal)
         return Registers(result, [element for total in totals for element in total.values])
 
@@ -396,12 +396,10 @@ class Lowerings(Float8Assembler):
     def prefix_unrolled(
         self, result: FragmentType, kind: str, value: Registers, start: Registers, step: Scalar | None = None
     ) -> Registers:
-        shape = replace(result, unroll=1)
-        vectors = [
-            Registers(shape, value.values[k : k + shape.width]) for k in range(0, len(value.values), shape.width)
-        ]
-        totals = self._running(kind, vectors, start, step)[:-1][:: step.literal if step else 1]
-        return Registers(result, [element for total in totals for element in total.broadcast(shape)])
+        totals = self._running(kind, _each_vector(value), start, step)[:-1][:: step.literal if step else 1]
+        return Registers(
+            result, [element for total in totals for element in total.broadcast(replace(result, unroll=1))]
+        )
 
     def warp_scan(
         self, result: FragmentType, kind: str, value: Registers, threads: Scalar, stride: Scalar | None = None
