@@ -12,7 +12,7 @@ If the rows are adjacent in memory, as for `x.cumsum(0)`, a thread takes a vecto
 from dataclasses import dataclass, replace
 
 from fxfuser.core.sizes import Size, ceil_div, quotient, typical
-from fxfuser.language.primitives import VECTOR_BYTES
+from fxfuser.language.primitives import VECTOR_BYTES, WARP
 from fxfuser.language.target import Target
 from fxfuser.lowering import ir
 from fxfuser.lowering.codegen.builder import KernelBuilder
@@ -35,6 +35,7 @@ _LARGE_NEST = 1 << 21
 # The registers that a thread gives to the terms of all its scans.
 _TERM_REGISTERS = 32
 _MOST_UNROLL = 8
+_WIDEST = 8
 _LARGER_PARTS = 2
 _THREADS_IN_A_LINE = 8
 # A block gets through this many iterations in about the time that looking back takes.
@@ -181,12 +182,25 @@ def schedule_scans(nest: LoopNest, target: Target, choices: Choices) -> Scans | 
     return Scans(nest, scans, replace(tiling, splits=ceil_div(column.extent, tiling.step(column))))
 
 
+def _doubled(nest: LoopNest, vector: Vector) -> Vector:
+    """For a long row, a vector of two accesses if all stay whole. Each vector costs a scan across the warp."""
+    column, width, moving = vector.variable, 2 * vector.width, accesses(nest, vector.variable)
+    is_even = nest.outer.extent == 1 or quotient(nest.sizes.factored(column.extent), width) is not None
+    if not is_even or width > _WIDEST or nest.sizes.estimate(column.extent) < WARP * width:
+        return vector
+    wider = Vector(nest, column, width)
+    fits = all(a.itemsize * width <= 2 * VECTOR_BYTES and wider.is_vector_access(a.index, a.itemsize) for a in moving)
+    return wider if fits else vector
+
+
 def _tiling(
     nest: LoopNest, scans: tuple[ir.Scan, ...], down_columns: bool, target: Target, choices: Choices, scale: int = 1
 ) -> Tiling:
     """A tiling in which one block takes whole rows. Each thread holds `scale` times the usual number of terms."""
     column, estimate, threads = nest.columns[0], nest.sizes.estimate, choices.threads or DEFAULT_THREADS
     vector = choose_vector(nest, nest.outer if down_columns else column, choices.width or VECTOR_BYTES)
+    if not (down_columns or choices.width):
+        vector = _doubled(nest, vector)
     fitting = max(1, _TERM_REGISTERS // _registers_of(scans, vector))
     most_unroll = choices.unroll or scale * min(_MOST_UNROLL, 1 << fitting.bit_length() - 1)
     row_vector = vector if down_columns else Vector(nest, nest.outer, 1)
