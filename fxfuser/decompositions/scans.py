@@ -1,6 +1,7 @@
 """The backward of `cumprod`, in time that is linear in the row."""
 
-from contextlib import AbstractContextManager
+from collections.abc import Collection
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -11,8 +12,10 @@ from fxfuser.core.torch_internals import composite_traced_as
 from fxfuser.decompositions.registry import aten, widened
 
 
-def linear_cumprod_backward() -> AbstractContextManager[None]:
-    """Has a backward that is traced meanwhile use `_cumprod_backward`."""
+def linear_cumprod_backward(disabled: Collection[str]) -> AbstractContextManager[None]:
+    """Has a backward that is traced meanwhile use `_cumprod_backward`, unless that is among the `disabled`."""
+    if "linear_cumprod_backward" in disabled:
+        return nullcontext()
     return composite_traced_as(aten.cumprod_backward.default, _cumprod_backward)
 
 

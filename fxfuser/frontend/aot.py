@@ -153,7 +153,7 @@ def _compile_with_aot(
         collectives_have_effects(),
         backward_traced_without_autocast(),
         draws_have_effects(module),
-        linear_cumprod_backward(),
+        linear_cumprod_backward(options.disable),
     ):
         wrapped = aot_module_simplified(
             module,
@@ -162,7 +162,7 @@ def _compile_with_aot(
             bw_compiler=compile_backward,
             inference_compiler=compile_inference,
             partition_fn=split,
-            decompositions=decompositions(options.eager_random),
+            decompositions=decompositions(options.eager_random, options.disable),
             keep_inference_input_mutations=True,
         )
     inputs = ()  # A backward graph compiles later, and must not keep the first call's tensors until then.

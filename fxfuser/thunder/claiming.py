@@ -90,7 +90,7 @@ def _examine(subtrace: Subtrace, options: Options) -> Claim | None:
     with as_aot_autograd_traces(), new_fake_mode():
         fakes = [*map(_stand_in, subtrace.inputs)]
         dry_run = DryRun(function, fakes)
-        module = functional_graph(function, fakes, decompositions(options.eager_random))
+        module = functional_graph(function, fakes, decompositions(options.eager_random, options.disable))
     if not all(map(fits, dry_run.results, subtrace.outputs)):
         return None
     plan, _ = plan_graph(module, options)

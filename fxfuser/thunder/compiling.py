@@ -46,7 +46,7 @@ def compile_call(function: Function, args: Sequence[Any], unknown: Collection[in
         module = functional_graph(
             lambda *args: [result for k, result in enumerate(function(*args)) if k not in aliases],
             fakes,
-            decompositions(options.eager_random),
+            decompositions(options.eager_random, options.disable),
         )
     taken = _drop_unused_arguments(module) if dry_run.updated else []
     graph = compile_graph(module, options)

@@ -161,6 +161,13 @@ def allocations(count):
 
 # The same for the optimizations of later stages. The last item says whether sizes are symbolic.
 LATER_CASES = {
+    "complex_as_real": (
+        lambda z: (z * z).real + 1,
+        lambda device: [matrix(device, torch.complex64)],
+        keeps_from_pytorch("mul"),
+        False,
+    ),
+    "linear_cumprod_backward": (lambda x: x.cumprod(1), trained, has("cumsum", 3), False),
     "dequantize_prologue": (
         layer("int8"),
         lambda device: exact_operands("int8", 4, 16, 64, device),
