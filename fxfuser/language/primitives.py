@@ -312,8 +312,8 @@ def claim(
 ) -> FragmentType:
     """Tells whether a slot of a block's cache belongs to `key`. False where masked off.
 
-    A slot goes, for good, to the first key that asks for it twice in a row. `owners` and `askers` hold each slot's
-    owner and the last key that asked. Both start as `NO_KEY`.
+    A slot goes, for good, to the first key that two different warps ask for in a row. Each slot has its owner in
+    `owners`, and the last request in `askers`, as `key * 32 + warp` in 32 bits. Both start as `NO_KEY`.
     """
     _require(owners == askers and owners.shared and owners.dtype is DType.u32, "expected two shared buffers of u32")
     _require(_access(owners, slot, None, mask) == key and key.width == 1, f"expected a key for each slot, got {key}")

@@ -252,19 +252,20 @@ def block_totals(dtype):
 
 
 def claiming_block():
-    """Each slot is asked for by one key, or by two threads whose keys differ. Only the first kind is taken."""
+    """Two warps ask for each slot, and take it if their keys agree. Two threads of one warp take none."""
     body = """
         owners = shared("u32", 64)
         askers = shared("u32", 64)
         store(owners, thread, u32(0xFFFFFFFF))
         store(askers, thread, u32(0xFFFFFFFF))
         barrier()
-        slot = thread // 2
+        slot = thread % 32
+        claim(owners, askers, thread // 2 + 32, thread // 2, thread < 64)
         claim(owners, askers, slot, where(slot % 3 == 0, thread, slot) + 100, slot != 7)
         barrier()
         store(out_owners, thread, load(owners, thread))
         barrier()
-        store(out_answers, thread, claim(owners, askers, slot, thread + 100 - thread % 2 * (slot + 1), slot % 3 != 0))
+        store(out_answers, thread, claim(owners, askers, slot, thread + 100, slot % 3 != 0))
         total = thread
         for step in range(0, most_in_warp(thread % 40)):
             total = total + where(thread % 40 > step, thread, 0)

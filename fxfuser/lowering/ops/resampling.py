@@ -28,8 +28,9 @@ _CUBIC_SLOPE = -0.75
 _LARGEST_DENOMINATOR = 64
 
 
-def _as_i32(at: Index) -> Value:
-    return ir.position(at).to(DType.i32)
+def _as(at: Index, dtype: DType) -> Value:
+    """A position along the axis as a number. Converting from 32 bits is much faster than from 64."""
+    return ir.position(at).to(DType.i32).to(dtype)
 
 
 @dataclass(frozen=True)
@@ -57,24 +58,43 @@ class _Axis:
         """How many outputs go with how many inputs, by their counts alone."""
         return (self.outputs - 1, greatest(self.inputs - 1, 1)) if self.align_corners else (self.outputs, self.inputs)
 
-    def taps(self, output: Index, dtype: DType) -> list[tuple[Value, Value | None]]:
-        """The inputs that an output reads, each with its weight unless that is one."""
+    def source(self, output: Value) -> Value:
+        """Where an output lies among the inputs. Both are floats."""
+        scale = self._scale(output.dtype)
+        if self.mode == "nearest" or self.align_corners:
+            return scale * output
+        if self.mode == "nearest-exact":
+            return scale * (output + 0.5)
+        source = apply("fma", scale, output + 0.5, -0.5)
+        return apply("maximum", source, 0) if self.mode == "linear" else source
+
+    def taps(self, source: Value) -> list[tuple[Value, Value | None]]:
+        """The inputs around `source`, each with its weight unless that is one."""
         last = ir.number(self.inputs - 1, DType.i32)
-        if self.mode.startswith("nearest"):
-            at = _as_i32(output).to(DType.f32)
-            source = (at + 0.5 if self.mode == "nearest-exact" else at) * self._scale(DType.f32)
-            return [(apply("minimum", source.to(DType.i32), last), None)]
-        at, scale = _as_i32(output).to(dtype), self._scale(dtype)
-        source = scale * at if self.align_corners else apply("fma", scale, at + 0.5, -0.5)
+        if self.mode == "cubic":
+            floor = apply("floor", source)
+            part, left = source - floor, floor.to(DType.i32)
+            weights = (_far(part + 1), _near(part), _near(1 - part), _far(1 - part + 1))
+            return [(apply("maximum", apply("minimum", left + k, last), 0), w) for k, w in enumerate(weights, -1)]
+        left = source.to(DType.i32)
         if self.mode == "linear":
-            source = where(source < 0, 0, source)
-            left = source.to(DType.i32)
-            part = source - left.to(dtype)
+            part = source - left.to(source.dtype)
             return [(left, 1 - part), (apply("minimum", left + 1, last), part)]
-        floor = apply("floor", source)
-        part, left = source - floor, floor.to(DType.i32)
-        weights = (_far(part + 1), _near(part), _near(1 - part), _far(1 - part + 1))
-        return [(apply("maximum", apply("minimum", left + k, last), 0), w) for k, w in enumerate(weights, -1)]
+        return [(apply("minimum", left, last), None)]
+
+    def weighted(self, value: Value, source: Value, at: Index) -> Value:
+        """`value` times the weight that the input `at` has around `source`; zero if it is not among the taps."""
+        if self.mode == "linear":  # The same as below, in half the instructions.
+            distance = apply("minimum", source, self.inputs - 1) - _as(at, source.dtype)
+            weight = 1 - apply("absolute", distance)
+            return where(weight > 0, value * weight, 0)
+        taps = [(tap.eq(_as(at, DType.i32)), weight) for tap, weight in self.taps(source)]
+        if weights := [where(is_own, weight, 0) for is_own, weight in taps if weight is not None]:
+            value *= functools.reduce(operator.add, weights)
+        return where(functools.reduce(operator.or_, (is_own for is_own, _ in taps)), value, 0)
+
+    def source_dtype(self, dtype: DType) -> DType:
+        return DType.f32 if self.mode.startswith("nearest") else dtype.wide
 
     def readers(self, at: Index) -> tuple[Index, Size]:
         """The first output that can read the input `at`, and how many from there on can. Some may not exist."""
@@ -115,8 +135,8 @@ def _beside(element: Element, dim: int, at: Index) -> list[Index]:
 def resample(element: Element, x: Node, dim: int, size: Size, mode: str, align: bool, factor: float | None) -> Value:
     axis = _Axis(x.layout.sizes[dim], element.layout.sizes[dim], mode, align, factor)
     terms = []
-    for source, weight in axis.taps(element.coordinates[dim], element.dtype.wide):
-        value = element.read_at(x, _beside(element, dim, element.lookup(source, axis.inputs)))
+    for tap, weight in axis.taps(axis.source(_as(element.coordinates[dim], axis.source_dtype(element.dtype)))):
+        value = element.read_at(x, _beside(element, dim, element.lookup(tap, axis.inputs)))
         terms.append(value if weight is None else weight * value.widened())
     return functools.reduce(operator.add, terms)
 
@@ -125,16 +145,13 @@ def resample(element: Element, x: Node, dim: int, size: Size, mode: str, align: 
 def resample_backward(
     element: Element, gradient: Node, dim: int, size: Size, mode: str, align: bool, factor: float | None
 ) -> Value:
-    axis, dtype = _Axis(element.layout.sizes[dim], gradient.layout.sizes[dim], mode, align, factor), element.dtype.wide
-    own, (first, count) = _as_i32(element.coordinates[dim]), axis.readers(element.coordinates[dim])
+    axis = _Axis(element.layout.sizes[dim], gradient.layout.sizes[dim], mode, align, factor)
+    own, dtype = element.coordinates[dim], axis.source_dtype(element.dtype)
+    first, count = axis.readers(own)
 
     def share(reader: Element, step: Index) -> Value:
-        output = first + step
-        exists = in_range(output, 0, axis.outputs)
-        value = reader.read_at(gradient, _beside(element, dim, output), exists).widened()
-        taps = [(source.eq(own), weight) for source, weight in axis.taps(output, dtype)]
-        if weights := [where(is_own, weight, 0) for is_own, weight in taps if weight is not None]:
-            value *= functools.reduce(operator.add, weights)
-        return where(exists & functools.reduce(operator.or_, (is_own for is_own, _ in taps)), value, 0)
+        exists = in_range(first + step, 0, axis.outputs)
+        value = reader.read_at(gradient, _beside(element, dim, first + step), exists).widened()
+        return where(exists, axis.weighted(value, axis.source(_as(first, dtype) + _as(step, dtype)), own), 0)
 
-    return element.reduce_window("sum", count, share, dtype)
+    return element.reduce_window("sum", count, share, element.dtype.wide)

@@ -18,6 +18,7 @@ from fxfuser.lowering.ops import OPS
 from fxfuser.lowering.ops.element import column
 from fxfuser.lowering.schedules.base import DEFAULT_THREADS, SMALL_WORK, Choices, counted
 from fxfuser.lowering.schedules.registers import live_registers
+from fxfuser.lowering.schedules.scatter import widest_vector
 
 _BYTES_IN_FLIGHT = 16
 _MOST_ELEMENTS = 16
@@ -25,6 +26,8 @@ _MOST_ELEMENTS = 16
 _MOST_ARITHMETIC = 2048
 _PERIODIC_UNROLL = 2
 _LONGEST_PERIOD = 1 << 14
+_BYTES_FOR_AN_OP = 2
+_FEWEST_REPEATING_OPS = 8
 _SHORTEST_ROW = 256
 
 
@@ -102,7 +105,9 @@ class Pointwise:
 def schedule_pointwise(nest: LoopNest, target: Target, choices: Choices) -> Pointwise:
     arithmetic = sum(OPS[node.target].cost for node, _, value in nest.evaluations if not isinstance(value, ir.Load))
     affordable, count = max(1, _MOST_ARITHMETIC // max(1, arithmetic)), nest.sizes.estimate(nest.outer.extent)
-    vector = choose_vector(nest, nest.outer, min(affordable, choices.width or VECTOR_BYTES))
+    vector = choose_vector(
+        nest, nest.outer, min(affordable, widest_vector(nest, target), choices.width or VECTOR_BYTES)
+    )
     streams = [a for a in accesses(nest, nest.outer)[: len(nest.loads)] if a.traffic * 4 > count * a.itemsize]
     in_flight, threads = (
         max(1, sum(access.itemsize for access in streams)) * vector.width,
@@ -129,17 +134,29 @@ def _digits(nest: LoopNest) -> list[Digit]:
 
 
 def _period(nest: LoopNest, vector: Vector, stream_bytes: int) -> Size:
-    """The period with which some operands repeat, if those are more bytes to load than the others. Otherwise zero."""
+    """The period with which some operands or arithmetic repeat, if they cost more than the other loads. Or zero."""
 
     def repeating_bytes(period: Size) -> int:
         loads = (load for load in nest.loads if load in vector.varying and not load.operands)
         repeating = (load for load in loads if all(repeats_after(period, atom) for atom, _ in load.index.terms))
-        return sum(load.dtype.itemsize for load in repeating)
+        return sum(load.dtype.itemsize for load in repeating) + _BYTES_FOR_AN_OP * _repeating_ops(nest, vector, period)
 
     periods = [digit.unit * digit.base for digit in _digits(nest) if digit.base is not None]
     short = [period for period in periods if (nest.sizes.highest(period) or math.inf) <= _LONGEST_PERIOD]
     best = max(short, key=repeating_bytes, default=0)
     return best if best and repeating_bytes(best) > stream_bytes else 0
+
+
+def _repeating_ops(nest: LoopNest, vector: Vector, period: Size) -> int:
+    """How many ops each element spends on its position alone, as for an interpolation's weights. Few count as none."""
+    repeating: set[ir.Value] = set()
+    for value in nest.values:
+        terms = value.index.terms if isinstance(value, ir.Indexed) else ()
+        is_periodic = all(repeats_after(period, atom) for atom, _ in terms) and repeating.issuperset(value.operands)
+        if is_periodic and not isinstance(value, ir.Load):
+            repeating.add(value)
+    count = sum(value in vector.varying if vector.width > 1 else bool(value.variables) for value in repeating)
+    return count if count >= _FEWEST_REPEATING_OPS else 0
 
 
 def as_rows(nest: LoopNest) -> LoopNest | None:

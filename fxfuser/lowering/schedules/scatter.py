@@ -21,21 +21,22 @@ from fxfuser.lowering.codegen.expressions import Call, Expr, Literal, Operand, l
 from fxfuser.lowering.codegen.render import Binding, Renderer, typed_literal
 from fxfuser.lowering.codegen.statements import SharedBuffer
 from fxfuser.lowering.ir import Store, Unsupported
-from fxfuser.lowering.ir.index import Digit, Index
+from fxfuser.lowering.ir.index import Digit, Index, Lookup
 from fxfuser.lowering.loops.nests import LoopNest
 from fxfuser.lowering.loops.vectors import Vector
 from fxfuser.lowering.ops.element import identity
-from fxfuser.lowering.schedules.base import Choices, counted, divided_up
+from fxfuser.lowering.schedules.base import DEFAULT_THREADS, Choices, counted, divided_up
 from fxfuser.lowering.schedules.reducers import combined
 from fxfuser.lowering.schedules.registers import live_registers
 
-_THREADS = 512
-_UNROLL = 2
+_ITERATIONS_TO_UNROLL = 16
 _MOST_ITERATIONS = 32
-_FEWEST_ELEMENTS = 1 << 12
+_PREFETCHED_ITERATIONS = 2
+# With fewer, even all the atomics on one place take little longer than setting up a block's totals.
+_FEWEST_ROWS = 1 << 12
 # For each thread of a block: the slots of a cache, and the bytes of a destination that is kept whole.
-_SLOTS = 2
-_WHOLE_BYTES = 64
+_SLOTS = 4
+_WHOLE_BYTES = 128
 # Keeps a thread's padded positions within 32 bits.
 _WIDEST_BAND = 1 << 18
 _PLACE_LIMIT = 2**31
@@ -103,7 +104,9 @@ class _ScatterBuilder:
         if plan.is_whole:
             b.do(self._scatter(self.totals, held_place, held, leaves))
         else:
-            slot = b.assign("slot", held_place // plan.width % plan.slots)
+            # Its higher bits spread the places that lie a power of two apart.
+            vector = b.let("vector", held_place // plan.width)
+            slot = b.assign("slot", (vector ^ vector // plan.slots) % plan.slots)
             is_cached = b.assign("is_cached", prim.claim(*self.tags, slot, held_place, leaves))
             b.do(self._scatter(self.out, held_place, held, leaves & ~is_cached))
             b.do(self._scatter(self.totals, slot * plan.width, held, is_cached))
@@ -185,6 +188,19 @@ class Scatter:
         b.comment("The last iteration has no elements, and passes on what the threads still hold.")
         with b.loop("start", 0, b.size(self._run + 1, "end"), step) as start, renderer.scope():
             i = b.assign("i", first + start)
+            if streams := [
+                load for load in nest.loads if load.variables and not load.operands and _PREFETCHED_ITERATIONS
+            ]:
+                ahead = b.assign("ahead", i + b.size(self.band * width * _PREFETCHED_ITERATIONS, "lead"))
+                renderer.bindings[nest.outer] = Binding(ahead, is_padded=True, stop=stop, cuts_vectors=False)
+                for stream in streams:
+                    b.do(
+                        prim.prefetch(
+                            b.pointer(stream.buffer),
+                            renderer.typed_index(stream.index),
+                            renderer.mask([nest.outer], per_element=False),
+                        )
+                    )
             renderer.bindings[nest.outer] = Binding(i, is_padded=True, stop=stop, cuts_vectors=False)
             renderer.issue_loads(nest.roots)
             for scatter in scatters:
@@ -202,33 +218,48 @@ class Scatter:
 def schedule_scatter(nest: LoopNest, target: Target, choices: Choices) -> Scatter | None:
     """The schedule of a flat loop with scatters that combine. None if it has none, or is too short to gain."""
     sizes, stores = nest.sizes, [(store, kind) for store in nest.stores if (kind := _kind(store))]
-    if not stores or sizes.estimate(nest.elements) < _FEWEST_ELEMENTS:
+    if all(sizes.estimate(nest.elements) < _FEWEST_ROWS * sizes.estimate(_row_size(store)) for store, _ in stores):
         return None
     # A place is held in 32 bits. Without `is_wide`, a call checks that symbolic ones fit.
     highs = [store.index.high for store, _ in stores]
     if any(high >= _PLACE_LIMIT if isinstance(high, int) else sizes.is_wide for high in highs):
         return None
-    vector, threads = _vector(nest, stores, target, choices), choices.threads or _THREADS
-    unroll = choices.unroll or _UNROLL * (1 + (vector.width == 1))
+    vector = _vector(nest, stores, min(widest_vector(nest, target), choices.width or VECTOR_BYTES))
+    threads = choices.threads or DEFAULT_THREADS
+    # As few threads as keep memory busy, since each passes on totals of its own.
+    each = ceil_div(nest.elements, vector.width * target.resident_threads // 2)
+    options = (4, 2) if vector.width == 1 else (2,)
+    unroll = choices.unroll or next((n for n in options if sizes.estimate(each) >= n * _ITERATIONS_TO_UNROLL), 1)
     row = ceil_div(_row_length(nest, stores[0][0].index), vector.width)
     band = least(row * divided_up(WARP, max(1, typical(row))), _WIDEST_BAND)
-    # As few blocks as keep memory busy, since each sends its own totals.
-    wanted = ceil_div(nest.elements, vector.width * unroll * target.resident_threads // 2)
-    iterations = least(wanted, ceil_div(nest.elements, band * vector.width * unroll), _MOST_ITERATIONS)
+    iterations = least(ceil_div(each, unroll), ceil_div(nest.elements, band * vector.width * unroll), _MOST_ITERATIONS)
     totals = tuple(_block_totals(nest, *each, vector.width, max(1, threads // len(stores))) for each in stores)
     return Scatter(nest, threads, vector, unroll, band, iterations, totals)
 
 
-def _vector(nest: LoopNest, stores: Sequence[tuple[Store, str]], target: Target, choices: Choices) -> Vector:
-    """The widest vector that one atomic takes. Failing that a single element, so that a warp's places adjoin."""
-    if all(has_vector_atomics(kind, store.value.dtype, target.capability) for store, kind in stores):
-        widest = min(VECTOR_BYTES // DType.f32.itemsize, choices.width or VECTOR_BYTES)
-        for width in (width for width in (4, 2) if width <= widest):
-            vector = Vector(nest, nest.outer, width)
-            is_even = quotient(nest.sizes.factored(nest.elements), width) is not None
-            if is_even and all(vector.is_vector(store.index, width) for store, _ in stores):
-                return vector
+def widest_vector(nest: LoopNest, target: Target) -> int:
+    """The most elements that a flat loop's vectors should have, for its atomics to use whole memory sectors.
+
+    That is what one atomic takes. Where that is a single element, a warp's places then adjoin.
+    """
+    kinds = [(kind, store.value.dtype) for store in nest.stores if (kind := _kind(store))]
+    if not kinds:
+        return VECTOR_BYTES
+    return VECTOR_BYTES // DType.f32.itemsize if all(has_vector_atomics(*k, target.capability) for k in kinds) else 1
+
+
+def _vector(nest: LoopNest, stores: Sequence[tuple[Store, str]], most: int) -> Vector:
+    """The widest vector whose elements go to adjacent places, in each of `stores`."""
+    for width in (width for width in (4, 2) if width <= most):
+        vector, count = Vector(nest, nest.outer, width), quotient(nest.sizes.factored(nest.elements), width)
+        if count is not None and all(vector.is_vector(store.index, width) for store, _ in stores):
+            return vector
     return Vector(nest, nest.outer, 1)
+
+
+def _row_size(store: Store) -> Size:
+    """How many places a scatter reaches if its indices are all the same."""
+    return product(atom.high + 1 for atom, _ in store.index.terms if not isinstance(atom, Lookup))
 
 
 def _row_length(nest: LoopNest, index: Index) -> Size:
@@ -246,8 +277,7 @@ def _block_totals(nest: LoopNest, store: Store, kind: str, width: int, threads: 
     extent = nest.sizes.highest(store.index.high + 1)
     if extent is not None and extent * store.value.dtype.itemsize <= threads * _WHOLE_BYTES:
         return _BlockTotals(store, kind, width, divided_up(extent, width), is_whole=True)
-    # An odd count spreads places that lie a power of two apart.
-    return _BlockTotals(store, kind, width, threads * _SLOTS - 1, is_whole=False)
+    return _BlockTotals(store, kind, width, 1 << (threads * _SLOTS).bit_length() - 1, is_whole=False)
 
 
 def check_contention(nests: Sequence[LoopNest]) -> None:
@@ -255,7 +285,7 @@ def check_contention(nests: Sequence[LoopNest]) -> None:
     for store in (store for nest in nests if nest.columns for store in nest.stores if _kind(store)):
         sent = typical(product(variable.extent for variable in store.variables))
         places = typical(product(atom.high + 1 for atom, _ in store.index.terms))
-        if sent >= max(_FEWEST_ELEMENTS, _CONTENDED * places):
+        if sent >= max(_FEWEST_ROWS * typical(_row_size(store)), _CONTENDED * places):
             raise Unsupported(
                 f"{store.op.name} sends many elements to few places, which a reduction cannot add up first"
             )

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fxfuser.language.primitives import NO_KEY, PointerType
+from fxfuser.language.primitives import NO_KEY, WARP, PointerType
 from fxfuser.language.semantics import Array
 from fxfuser.runtime.faults import KernelFault, bad_access, out_of_bounds, thread_name
 
@@ -235,11 +235,12 @@ class Memory:
         slots, asked = self._collide("claim", access), askers._collide("claim", access)
         asking = np.flatnonzero(self.data[slots] == NO_KEY)
         asking = asking[np.argsort(slots[asking], kind="stable")]
+        requests = (keys * WARP + (access.threads % self.clock.threads // WARP).astype(keys.dtype))[asking]
         earlier = askers.data[asked[asking]]
         follows = np.flatnonzero(np.diff(slots[asking]) == 0)
-        earlier[follows + 1] = keys[asking[follows]]
-        askers.data[asked[asking]] = keys[asking]
-        again = asking[earlier == keys[asking]]
+        earlier[follows + 1] = requests[follows]
+        askers.data[asked[asking]] = requests
+        again = asking[(earlier != requests) & (earlier // WARP == requests // WARP)]
         taken, first = np.unique(slots[again], return_index=True)
         self.data[taken] = keys[again[first]]
         since = np.zeros(len(self.data), np.intp)

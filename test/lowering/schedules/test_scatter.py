@@ -7,7 +7,7 @@ import torch.nn.functional as F
 import fxfuser
 from fxfuser.language.target import Target
 from fxfuser.lowering.kernel import lower_kernel
-from fxfuser.lowering.schedules import lookups
+from fxfuser.lowering.schedules import lookups, scatter
 from fxfuser.runtime.emulator import EmulatedKernel
 from fxfuser.runtime.emulator.memory import Memory
 from fxfuser.runtime.gpu.compile.numba_binding import compile_ptx
@@ -17,6 +17,11 @@ from support import check, check_calls, handwritten, kernels_of, plan_for, plan_
 EXACT = {"rtol": 0, "atol": 0}
 # Few enough threads that each walks down many rows.
 SMALL_GPU = Target(multiprocessors=1)
+
+
+@pytest.fixture(autouse=True)
+def few_rows_are_enough(monkeypatch):
+    monkeypatch.setattr(scatter, "_FEWEST_ROWS", 8)
 
 
 def skewed(places, count, device):
@@ -97,7 +102,7 @@ def test_a_popular_place_gets_a_few_atomics_from_each_block(monkeypatch, places)
 
     monkeypatch.setattr(Memory, "scatter", counting)
     check(add_rows, torch.zeros(places, 16), skewed(places, 8000, "cpu"), torch.ones(8000, 16))
-    assert 0 < sum(hits) <= 16
+    assert 0 < sum(hits) <= 80  # Of about 4,000.
 
 
 def test_a_reduction_leaves_a_contended_scatter_to_a_kernel_of_its_own():
@@ -109,9 +114,10 @@ def test_a_reduction_leaves_a_contended_scatter_to_a_kernel_of_its_own():
     assert names(32) == ["scatter"] and names(1 << 18) == ["column"]
 
 
+@pytest.mark.parametrize("rows", [4, 8192], ids=["pointwise", "scatter"])
 @pytest.mark.parametrize("capability", [(8, 0), (9, 0)])
-def test_atomics_take_whole_vectors_or_adjoin_across_the_warp(capability):
-    *_, last = plan_of(add_rows, (50_000, 128), ((8192,), torch.int64), (8192, 128)).partitions
+def test_atomics_take_whole_vectors_or_adjoin_across_the_warp(capability, rows):
+    *_, last = plan_of(add_rows, (50_000, 128), ((rows,), torch.int64), (rows, 128)).partitions
     lowered = lower_kernel(last.group, Target(capability=capability))
     ptx, has_vectors = compile_ptx(lowered.kernel, capability), capability >= (9, 0)
     assert ("red.global.add.v4.f32" in ptx, "red.global.add.f32" in ptx) == (has_vectors, not has_vectors)
@@ -134,8 +140,8 @@ def test_a_large_table_is_walked_one_slice_of_columns_at_a_time(device, monkeypa
         return messages, (messages[target] * g[source]).sum(-1)
 
     tables, edges = whole_numbers(2, 20, 4, 32, device=device), torch.randint(20, (2, 150), device=device)
-    _, scatter, reduction = check(fn, *map(torch.clone, (*tables, *edges)), **EXACT).kernels
-    assert "i // 4800 * 32" in scatter.source and "row // 150 * 32" in reduction.source
+    _, adding, reduction = check(fn, *map(torch.clone, (*tables, *edges)), **EXACT).kernels
+    assert "i // 4800 * 32" in adding.source and "row // 150 * 32" in reduction.source
 
 
 @pytest.mark.parametrize(("fn", "count"), [(lambda a, b, i: (a * b)[i], 2), (lambda a, b, i: (a * 2)[i], 1)])

@@ -1,13 +1,14 @@
 """The lowerings of the primitives whose threads may hit the same place."""
 
+import functools
 from dataclasses import replace
 
 from llvmlite import ir
 
 from fxfuser.language.dtypes import DType
-from fxfuser.language.primitives import NO_KEY, FragmentType, broadcast, has_vector_atomics
+from fxfuser.language.primitives import NO_KEY, WARP, FragmentType, broadcast, has_vector_atomics
 from fxfuser.runtime.gpu.intrinsics.float8 import CAPABILITY
-from fxfuser.runtime.gpu.intrinsics.lowerings import Address, Lowerings, Scalar
+from fxfuser.runtime.gpu.intrinsics.lowerings import Access, Address, Lowerings, Scalar
 from fxfuser.runtime.gpu.intrinsics.registers import BIT, I32, I64, Registers
 
 _SWAPPED_BYTES = 8
@@ -115,18 +116,29 @@ class ScatterLowerings(Lowerings):
     def claim(
         self, result: FragmentType, owners: Address, askers: Address, slot: Registers, key: Registers, mask: Registers
     ) -> Registers:
-        builder, free, answers = self.builder, I32(NO_KEY), []
-        places = (self._writes(buffer, key.type, slot, None, mask) for buffer in (owners, askers))
-        for own, owner_at, asker_at in zip(key.values, *places, strict=True):
-            owner = self._if(owner_at.enabled, "ld.volatile.shared.b32 $0, [$1];", free, owner_at.address)
-            asks = builder.and_(asker_at.enabled, builder.icmp_unsigned("==", owner, free))
-            asker = self._if(asks, "atom.shared.exch.b32 $0, [$1], $2;", free, asker_at.address, own)
-            takes = builder.and_(builder.and_(asks, owner_at.enabled), builder.icmp_unsigned("==", asker, own))
-            found = self._if(takes, "atom.shared.cas.b32 $0, [$1], $2, $3;", owner, owner_at.address, free, own)
-            has_won = builder.and_(takes, builder.icmp_unsigned("==", found, free))
-            is_own = builder.and_(owner_at.enabled, builder.icmp_unsigned("==", found, own))
-            answers.append(builder.or_(has_won, is_own))
-        return Registers(result, answers)
+        builder, places = self.builder, [[*self._writes(at, key.type, slot, None, mask)] for at in (owners, askers)]
+        is_needed, entry = self._any_in_warp(functools.reduce(builder.or_, mask.values)), builder.block
+        with builder.if_then(is_needed):
+            answers = [self._claim(*each) for each in zip(key.values, *places, strict=True)]
+            asked = builder.block
+        merged = [builder.phi(BIT) for _ in answers]
+        for phi, answer in zip(merged, answers, strict=True):
+            phi.add_incoming(BIT(0), entry)
+            phi.add_incoming(answer, asked)
+        return Registers(result, merged)
+
+    def _claim(self, key: ir.Value, owner_at: Access, asker_at: Access) -> ir.Value:
+        builder, free, live = self.builder, I32(NO_KEY), self.builder.and_(owner_at.enabled, asker_at.enabled)
+        warp = builder.udiv(self.thread_id(FragmentType(DType.u32)).values[0], I32(WARP))
+        request = builder.add(builder.mul(key, I32(WARP)), warp)
+        owner = self._if(live, "ld.volatile.shared.b32 $0, [$1];", I32(0), owner_at.address)
+        asks = builder.icmp_unsigned("==", owner, free)
+        last = self._if(asks, "atom.shared.exch.b32 $0, [$1], $2;", request, asker_at.address, request)
+        # The two differ, but only in their warps.
+        takes = builder.icmp_unsigned("<", builder.sub(builder.xor(last, request), I32(1)), I32(WARP - 1))
+        found = self._if(takes, "atom.shared.cas.b32 $0, [$1], $2, $3;", owner, owner_at.address, free, key)
+        has_won = builder.and_(takes, builder.icmp_unsigned("==", found, free))
+        return builder.or_(has_won, builder.and_(live, builder.icmp_unsigned("==", found, key)))
 
 
 def _reduction(space: str, kind: str, dtype: DType, count: int) -> str:
