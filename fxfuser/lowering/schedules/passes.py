@@ -365,7 +365,7 @@ class PassBuilder:
 def build_row_stores(nest: LoopNest, threads: RowThreads) -> None:
     """Has each row's leader store the results that have one element for the row."""
     stores, renderer = row_stores(nest), threads.renderer
-    if any(store.op.updates_in_place for store in stores):
+    if any(store.op.updates_in_place and not isinstance(store.value, ir.Scattered) for store in stores):
         for store in stores:
             renderer.variable(store.value)
         scope = Scope.of_cluster(threads.tiling.cluster)
