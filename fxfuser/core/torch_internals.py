@@ -617,9 +617,25 @@ def also_saving(more: Callable[..., list[fx.Node]]) -> contextlib.AbstractContex
     return mock.patch.object(partitioners, "choose_saved_values_set", choose_more)
 
 
-def draws_from_default_generator() -> contextlib.AbstractContextManager[Any]:
-    """Left alone, the min cut gives each checkpointed draw on a GPU its own copy of the generator."""
-    return aot_config.patch(graphsafe_rng_functionalization=False)
+@contextlib.contextmanager
+def replaying_only(is_draw: Callable[[fx.Node], bool]) -> Iterator[None]:
+    """Has the min cut replay only true draws under a checkpoint, and those from the default generator.
+
+    Left alone, it replays each op that is tagged as random, and on a GPU gives each its own copy of the generator.
+    """
+    add_replays = partitioners.functionalize_rng_ops
+
+    def add_needed_replays(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+        for node in joint.graph.nodes:
+            if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()) and not is_draw(node):
+                node.meta.pop("recompute", None)  # The cut is made by now.
+        return add_replays(joint, *args, **kwargs)
+
+    with (
+        aot_config.patch(graphsafe_rng_functionalization=False),
+        mock.patch.object(partitioners, "functionalize_rng_ops", add_needed_replays),
+    ):
+        yield
 
 
 def checkpoints_ignored_in_inference() -> contextlib.AbstractContextManager[Any]:
@@ -670,6 +686,7 @@ def _require_names() -> None:
     _require(descriptors, "SubclassGetAttrAOTInput", "SubclassGetAttrAOTOutput")
     _require(graph_compile, "tensorify_python_scalars")
     _require(partitioners, "choose_saved_values_set", "find_symbol_binding_fx_nodes", "get_default_op_list")
+    _require(partitioners, "functionalize_rng_ops")
     _require(DimDynamic, "DYNAMIC")
     _require(CheckpointPolicy, "MUST_SAVE")
     _require(TracingContext, "try_get")

@@ -34,7 +34,7 @@ from fxfuser.frontend.arguments import (
     updated_in_callers_mode,
 )
 from fxfuser.frontend.autocast import refuse_autocast_in_control_flow
-from fxfuser.frontend.draws import draws_have_effects
+from fxfuser.frontend.draws import draws_have_effects, save_draws
 from fxfuser.frontend.fallbacks import CannotCompile, Fallbacks, uses_a_gpu
 from fxfuser.frontend.forward_ad import skip_frame_with_own_tangents
 from fxfuser.frontend.list_arguments import flat, taking_lists, with_flat_arguments
@@ -110,6 +110,8 @@ def _compile_with_aot(
 
     def split(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
         save_before_set(joint.graph)
+        if options.replays:
+            save_draws(joint.graph)
         forward, backward = split_joint_graph(passes, shards, joint, *args, **kwargs)
         recomputed_from.extend(saved_for_recomputing(forward, backward, kwargs["num_fwd_outputs"]))
         mark_held_arguments(forward, backward, kwargs["num_fwd_outputs"])

@@ -21,11 +21,11 @@ from fxfuser.core.torch_internals import (
     also_impure,
     argument_names,
     checkpoints_ignored_in_inference,
-    draws_from_default_generator,
     fake_mode_of,
     is_of_backward,
     keep_in_backward,
     keep_in_forward,
+    replaying_only,
 )
 from fxfuser.frontend.subgraphs import bodies_of
 
@@ -78,10 +78,16 @@ def pin_draws(joint: fx.Graph) -> None:
             keep_in_forward(node)
 
 
-def replaying_draws(joint: fx.Graph) -> contextlib.AbstractContextManager[Any]:
-    """While the min cut runs, has the checkpointed draws of `joint` take eager's numbers."""
-    is_needed = any(node.meta.get("recompute") in _REPEATED and _is_eagers_draw(node) for node in joint.nodes)
-    return draws_from_default_generator() if is_needed else contextlib.nullcontext()
+def save_draws(joint: fx.Graph) -> None:
+    """Has the forward save what it draws under a checkpoint. A CUDA graph cannot save and restore the generator."""
+    for node in filter(_is_eagers_draw, joint.nodes):
+        if not is_of_backward(node):
+            keep_in_forward(node)
+
+
+def replaying_draws() -> contextlib.AbstractContextManager[Any]:
+    """While the min cut runs, has checkpointed draws take eager's numbers. Attention with no dropout just runs again."""
+    return replaying_only(_is_eagers_draw)
 
 
 def tidy_replays(joint: fx.Graph, backward: fx.GraphModule) -> None:

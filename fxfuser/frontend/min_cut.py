@@ -32,7 +32,7 @@ def split_joint_graph(
         fusible_for_min_cut(FAST_EXP),
         saving_symbols_from(read_inner_sizes),
         also_saving(marked_as_saved),
-        replaying_draws(joint.graph),
+        replaying_draws(),
     ):
         forward, backward = min_cut_rematerialization_partition(joint, *args, **kwargs)
     unpin_collectives(forward, backward)

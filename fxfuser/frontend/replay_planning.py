@@ -19,6 +19,7 @@ from fxfuser.core.torch_internals import (
     tree_leaves,
 )
 from fxfuser.rewrites.editing import storage_of
+from fxfuser.rewrites.updates.forms import is_triton_launch
 from fxfuser.runtime.cudagraphs.recording import ReplayPlan
 from fxfuser.runtime.cudagraphs.replay import Replayer, Runner, say_why_not_replayed
 
@@ -74,7 +75,7 @@ class ReplayPlanner:
         aliases = tuple(positions.get(getattr(result, "storage", None)) for result in graph.plan.graph.outputs)  # type: ignore[arg-type]
         if graph.role == "forward":
             self._note_saved(results, visible, [tensors[k] for k in tensors if k not in steady])
-        numbers = [k for k in range(len(placeholders)) if k not in tensors]
+        numbers = [k for k, node in enumerate(placeholders) if k not in tensors and node.users]
         floats = [k for k in numbers if not isinstance(placeholders[k].meta["val"], (int, torch.SymInt))]
         is_guarded = self._is_guarded and graph.role != "backward"
         return ReplayPlan(
@@ -132,10 +133,13 @@ def _obstacle(module: fx.GraphModule, role: str) -> str | None:
         return "it uses several GPUs"
     for node in module.graph.nodes:
         value, op = node.meta.get("val"), node.target
-        if node.op == "placeholder" and not (storage_of(node) or isinstance(value, _NUMBERS)):
-            return "it takes something other than strided tensors and numbers"
+        if node.op == "placeholder" and node.users and not (storage_of(node) or isinstance(value, _NUMBERS)):
+            kind = f"{value.layout} tensor" if isinstance(value, torch.Tensor) else type(value).__name__
+            return f"it takes a {kind}, and not only strided tensors and numbers"
         if op is _ITEM and _is_boxed_number(node.args[0]):
             continue
+        if is_triton_launch(node):
+            continue  # The first call of each kind runs plainly, and so compiles and tunes the kernel.
         if isinstance(op, HigherOrderOperator):
             if not op.name().startswith("auto_functionalized"):
                 return f"{op.name()} runs Python at each call"

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from fxfuser.core.collectives import is_asynchronous, is_collective, is_wait, written_operands
+from fxfuser.core.collectives import WRITTEN_NAMES, is_asynchronous, is_collective, is_wait, written_operands
 from fxfuser.core.layout import Batch, Layout, TensorType
 from fxfuser.core.sizes import Symbolic, free_symbols, product, quotient, typical
 from fxfuser.core.storages import is_strided, storages_in, tensors_in
@@ -239,7 +239,10 @@ class _Reader:
         if aliased is not None:
             fields.update(parent=aliased, new_bytes=0)
         if _packet(fx_node) in STORAGE_READERS or not (is_builtin(target) or target is operator.getitem):
-            self.read_as_storage.update(node.base for node in fields["inputs"])
+            bases = (node.base for node in fields["inputs"])
+            # A Triton kernel gets bare pointers. It cannot tell an argument from the copy that a CUDA graph makes.
+            is_triton = WRITTEN_NAMES in fx_node.meta
+            self.read_as_storage.update(base for base in bases if not (is_triton and base.kind is Kind.INPUT))
 
         is_random = is_builtin(target) and torch.Tag.nondeterministic_seeded in target.tags  # type: ignore[union-attr]
         is_pure = (is_builtin(target) or target is operator.getitem) and not written and not is_random

@@ -41,6 +41,11 @@ def is_wrapped_call(node: fx.Node) -> bool:
     """Whether `node` runs a custom op or a Triton kernel on copies of the tensors that it updates."""
     if _wrapper(node) in (_BY_ARGUMENT, _BY_BASE):
         return isinstance(node.args[0], OpOverload) and not is_collective(node) and bool(bases_of(node))
+    return is_triton_launch(node)
+
+
+def is_triton_launch(node: fx.Node) -> bool:
+    """Whether `node` runs a user's Triton kernel, as AOTAutograd traces that."""
     return _wrapper(node) == _TRITON
 
 

@@ -10,13 +10,16 @@ import warnings
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
 
 import fxfuser
 from fxfuser.core.warnings import warn_once
 from fxfuser.frontend import replay_planning
+from fxfuser.inspection.report import Report
 from fxfuser.runtime.cudagraphs import recording, replay
 
 from support import aliasing, layout, logging_backend, observe, tensors
+from update_support import add_into
 
 pytestmark = pytest.mark.filterwarnings("error::fxfuser.ModeWarning")
 TOLERANCE = {"atol": 1e-4, "rtol": 1e-4}
@@ -175,6 +178,36 @@ def test_training_gives_eagers_parameters(device, log, dynamic):
                 optimizer.zero_grad()
     torch.testing.assert_close(*(model.state_dict() for model in models), **TOLERANCE)
     assert len(log.replays) >= (18 if dynamic else 21)
+
+
+def attention(x):
+    return F.scaled_dot_product_attention(x * 2, x.sin(), x.cos(), is_causal=True)
+
+
+@pytest.mark.parametrize(
+    "body", [attention, lambda x: (x * torch.rand_like(x)).sin() @ x.mT], ids=["attention", "draw"]
+)
+def test_a_checkpoint_with_an_op_that_may_draw_is_replayed(device, log, body):
+    def fn(x):
+        return checkpoint(lambda x: body(x).tanh(), x, use_reentrant=False).sum(-1).cos()
+
+    x, outcomes = torch.randn(1, 2, 8, 16, device=device, requires_grad=True), []
+    for run in (log.compile(fn), fn):
+        torch.manual_seed(1)
+        outcomes.append([torch.autograd.grad(run(x).sum(), x) for _ in range(4)])
+    torch.testing.assert_close(*outcomes, **TOLERANCE)
+    assert len(log.replays) >= 5
+
+
+def test_a_custom_op_updates_its_argument_in_a_replay(device, log):
+    def fn(cache, x):
+        add_into(cache[1], x.sin())
+        return cache.sum(0)
+
+    compiled, (ours, eagers) = log.compile(fn), torch.zeros(2, 3, 8, device=device)
+    for x in torch.randn(4, 8, device=device):
+        torch.testing.assert_close((compiled(ours, x), ours), (fn(eagers, x), eagers), **TOLERANCE)
+    assert len(log.replays) == 3
 
 
 def test_saved_tensors_outlive_later_forwards(device, log):
@@ -352,6 +385,40 @@ def test_attention_trains(device, log, dtype):
         x = torch.randn(2, 2, 32, 64, device=device, dtype=dtype, requires_grad=True)
         torch.testing.assert_close(*(torch.autograd.grad(run(x).square().sum(), x) for run in (compiled, plain)))
     assert len(log.replays) >= 7
+
+
+@on_gpu
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_triton_kernels_are_tuned_and_then_replayed(device, log, dynamic):
+    pytest.importorskip("triton")
+    from triton_support import add_into_tuned, doubled
+
+    def fn(cache, x):
+        add_into_tuned(cache[1], doubled(x))
+        return cache.sum(0)
+
+    compiled, (ours, eagers) = log.compile(fn, dynamic=dynamic), torch.zeros(2, 3, 300, device=device)
+    for x in torch.randn(5, 300, device=device):
+        torch.testing.assert_close((compiled(ours, x), ours), (fn(eagers, x), eagers), **TOLERANCE)
+    assert len(log.replays) == 4
+
+
+@on_gpu
+@pytest.mark.parametrize("dropout", [0.0, 0.1])
+def test_a_model_with_lora_and_checkpointing_is_replayed(device, log, dropout):
+    peft, transformers = pytest.importorskip("peft"), pytest.importorskip("transformers")
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2, "vocab_size": 40}
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, num_hidden_layers=1, use_cache=False))
+    model = peft.get_peft_model(model, peft.LoraConfig(r=4, lora_dropout=dropout, init_lora_weights=False))
+    model.gradient_checkpointing_enable()
+    model.disable_input_require_grads()  # Dynamo cannot trace this hook, which only reentrant checkpoints need.
+    model, ids, gradients = model.to(device).train(), torch.randint(40, (2, 16), device=device), []
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    for run in (log.compile(model, fullgraph=False), torch.compile(model, backend="fxfuser") if dropout else model):
+        torch.manual_seed(1)
+        gradients.append([torch.autograd.grad(run(input_ids=ids, labels=ids).loss, trained) for _ in range(4)])
+    torch.testing.assert_close(*gradients, **TOLERANCE)
+    assert len(log.replays) >= 5 and any("attention" in op for op in Report(log.ran).fallbacks)
 
 
 @on_gpu
