@@ -9,7 +9,8 @@ import inspect
 import math
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from types import FunctionType
+from traceback import FrameSummary
+from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -18,25 +19,33 @@ from functorch.compile import config as aot_config
 from torch import fx
 from torch._C._dynamo import guards
 from torch._decomp import decomposition_table
-from torch._dispatch.python import enable_python_dispatcher
+from torch._dispatch.python import enable_python_dispatcher, suspend_functionalization
 from torch._dynamo import convert_frame
 from torch._dynamo.source import ConstantSource
+from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch._dynamo.utils import counters
 from torch._functorch import partitioners
 from torch._functorch._aot_autograd import descriptors, graph_compile, runtime_wrappers, schemas
 from torch._functorch._aot_autograd.descriptors import PlainAOTInput, PlainAOTOutput
-from torch._guards import TracingContext
+from torch._guards import TracingContext, tracing
 from torch._higher_order_ops import auto_functionalize
+from torch._higher_order_ops.utils import redirect_to_mode
 from torch._ops import HigherOrderOperator, OpOverload
 from torch._prims_common import suggest_memory_format
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.fx import _lazy_graph_module
+from torch.fx.experimental import proxy_tensor
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, statically_known_true
 from torch.fx.passes import split_module
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import (
+    TorchDispatchMode,
+    _disable_current_modes,
+    _get_current_dispatch_mode,
+    _pop_mode_temporarily,
+)
 from torch.utils._pytree import tree_leaves, tree_map_only
-from torch.utils.checkpoint import CheckpointPolicy
+from torch.utils.checkpoint import CheckpointPolicy, _CachingTorchDispatchMode
 
 __all__ = ["HigherOrderOperator", "OpOverload", "TorchDispatchMode", "enable_python_dispatcher", "tree_leaves"]
 
@@ -647,6 +656,113 @@ def checkpoints_ignored_in_inference() -> contextlib.AbstractContextManager[Any]
     return aot_config.patch(remat_using_tags_for_fwd_loss_bwd_graph=False)
 
 
+def register_subgraph_call(op: HigherOrderOperator, fake_results: Callable[[fx.GraphModule], Any]) -> None:
+    """Has torch trace `op(graph, *operands)` as one node, and never look inside `graph`, which must be functional."""
+    op.py_impl(torch._C.DispatchKey.CompositeExplicitAutograd)(lambda graph, *operands: graph(*operands))
+    op.py_autograd_impl(lambda graph, *operands: graph(*operands))
+    redirect_to_mode(op, _CachingTorchDispatchMode)
+
+    @op.py_functionalize_impl
+    def functionalize(context: Any, graph: fx.GraphModule, *operands: Any) -> Any:
+        operands = context.unwrap_tensors(operands)
+        with context.redispatch_to_next():
+            return context.wrap_tensors(op(graph, *operands))
+
+    @op.py_impl(FakeTensorMode)
+    def fake(mode: FakeTensorMode, graph: fx.GraphModule, *operands: Any) -> Any:
+        with mode:
+            return fake_results(graph)
+
+    @op.py_impl(proxy_tensor.ProxyTorchDispatchMode)
+    def record(mode: Any, graph: fx.GraphModule, *operands: Any) -> Any:
+        tracer = mode.tracer
+        if graph not in tracer.root.children():
+            tracer.root.register_module(tracer.get_fresh_qualname("region_graph_"), graph)
+        call = tracer.create_proxy("call_function", op, (graph, *map(tracer.unwrap_proxy, operands)), {}, name="region")
+        return proxy_tensor.track_tensor_tree(op(graph, *operands), call, constant=None, tracer=tracer)
+
+
+def traced_value(tensor: torch.Tensor) -> torch.Tensor | None:
+    """Returns the fake tensor behind a plain tensor that AOTAutograd is tracing. None for a subclass, or a real one."""
+    inner = torch._from_functional_tensor(tensor.elem) if type(tensor) is FunctionalTensor else None
+    return inner if type(inner) is FakeTensor else None
+
+
+@contextlib.contextmanager
+def separate_trace(mode: Any) -> Iterator[None]:
+    """Sets aside the trace in progress, if any, so that another can run on tensors of the fake mode `mode`."""
+    with (
+        _disable_current_modes(),
+        suspend_functionalization(),
+        tracing(TracingContext(mode)),
+        mock.patch.object(fx.traceback, "current_meta", {}),
+    ):
+        yield
+
+
+def result_of_tangent(placeholder: fx.Node) -> int | None:
+    """Of a placeholder of a joint or backward graph: the position of the result whose gradient it is, if it is one."""
+    description = placeholder.meta.get("desc")
+    return description.output.idx if isinstance(description, descriptors.TangentAOTInput) else None  # type: ignore[attr-defined]
+
+
+def saving_instead(change: Callable[[list[fx.Node]], list[fx.Node]]) -> contextlib.AbstractContextManager[Any]:
+    """Saves `change(saved)` in place of the min cut's choice."""
+    choose = partitioners.choose_saved_values_set
+    return mock.patch.object(partitioners, "choose_saved_values_set", lambda *a, **k: change(choose(*a, **k)))
+
+
+def decomposing_only_in(is_picked: Callable[[HigherOrderOperator], bool]) -> contextlib.AbstractContextManager[Any]:
+    """Has the subgraphs of all other higher-order ops traced with no decompositions."""
+    dispatch = HigherOrderOperator.dispatch
+
+    def dispatch_whole(op: HigherOrderOperator, /, *args: Any, **kwargs: Any) -> Any:
+        if is_picked(op) or not isinstance(_get_current_dispatch_mode(), proxy_tensor.ProxyTorchDispatchMode):
+            return dispatch(op, *args, **kwargs)
+        with mock.patch.object(proxy_tensor, "maybe_handle_decomp", lambda *arguments: NotImplemented):
+            return dispatch(op, *args, **kwargs)
+
+    return mock.patch.object(HigherOrderOperator, "dispatch", dispatch_whole)
+
+
+def is_selective_checkpoint(body: fx.GraphModule) -> bool:
+    """Whether `body`, of Dynamo's graph, is that of a checkpoint whose policy picks the ops to save."""
+    return "_checkpoint_context_fn" in body.meta
+
+
+def is_backward_traced_again() -> bool:
+    """Whether compiled autograd is on, under which Dynamo traces each backward graph."""
+    return torch._dynamo.config.compiled_autograd or torch._dynamo.compiled_autograd.compiled_autograd_enabled
+
+
+@contextlib.contextmanager
+def watching_graph_breaks(listener: Callable[[str, list[FrameSummary], CodeType | None], None]) -> Iterator[None]:
+    """Tells `listener` of each graph break: Dynamo's message, the user's stack, and the code of a skipped frame."""
+    log_break, compile_frame = InstructionTranslatorBase.log_graph_break, convert_frame._compile
+
+    def log_and_tell(translator: Any, code_options: Any, reason: str, exc: Any) -> None:
+        listener(str(exc.msg), getattr(exc, "real_stack", None) or TracingContext.extract_stack(), None)
+        log_break(translator, code_options, reason, exc)
+
+    def compile_or_tell(code: CodeType, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return compile_frame(code, *args, **kwargs)
+        except Exception as error:
+            listener(str(getattr(error, "msg", error)), getattr(error, "real_stack", None) or [], code)
+            raise
+
+    with (
+        mock.patch.object(InstructionTranslatorBase, "log_graph_break", log_and_tell),
+        mock.patch.object(convert_frame, "_compile", compile_or_tell),
+    ):
+        yield
+
+
+def without_dispatch_mode(mode: TorchDispatchMode) -> contextlib.AbstractContextManager[Any]:
+    """Switches off `mode`, if it is the innermost dispatch mode."""
+    return _pop_mode_temporarily() if _get_current_dispatch_mode() is mode else contextlib.nullcontext()
+
+
 def _require(owner: Any, *names: str) -> None:
     """Raises `AttributeError` if `owner` lacks one of `names`."""
     for name in names:
@@ -662,7 +778,7 @@ def _require_fields(cls: type, *names: str) -> None:
 
 def _require_names() -> None:
     """Looks up the names that the functions above use, so that a missing one shows at import, not in a call."""
-    _require(torch, "_foreach_copy_")
+    _require(torch, "_foreach_copy_", "_from_functional_tensor")
     _require(torch._C, "_DisableAutocast", "_dispatch_get_all_op_names", "_has_storage", "_is_any_autocast_enabled")
     _require(torch._C, "_select_conv_backend", "_storage_Use_Count")
     _require(torch._C._functorch, "is_functorch_wrapped_tensor")
@@ -682,17 +798,21 @@ def _require_names() -> None:
     _require(auto_functionalize, "get_base", "try_use_slice", "write_view_information_to_args")
     _require(FunctionalTensor, "from_functional")
     _require(guards, "TensorGuards")
+    _require(convert_frame, "_compile")
+    _require(InstructionTranslatorBase, "log_graph_break")
     _require(fx.node, "_side_effectful_functions")
-    _require(fx.traceback, "get_current_meta")
+    _require(fx.traceback, "current_meta", "get_current_meta")
+    _require(proxy_tensor, "ProxyTorchDispatchMode", "maybe_handle_decomp", "track_tensor_tree")
+    _require(torch._dynamo.compiled_autograd, "compiled_autograd_enabled")
     _require(_lazy_graph_module, "_use_lazy_graph_module")
     _require(aot_config, "backward_pass_autocast", "cse", "force_non_lazy_backward_lowering", "patch")
     _require(aot_config, "graphsafe_rng_functionalization", "remat_using_tags_for_fwd_loss_bwd_graph")
-    _require(descriptors, "SubclassGetAttrAOTInput", "SubclassGetAttrAOTOutput")
+    _require(descriptors, "SubclassGetAttrAOTInput", "SubclassGetAttrAOTOutput", "TangentAOTInput")
     _require(graph_compile, "tensorify_python_scalars")
     _require(partitioners, "choose_saved_values_set", "find_symbol_binding_fx_nodes", "get_default_op_list")
     _require(DimDynamic, "DYNAMIC")
     _require(CheckpointPolicy, "MUST_SAVE")
-    _require(TracingContext, "try_get")
+    _require(TracingContext, "extract_stack", "try_get")
     _require(ShapeEnv, "bound_sympy", "create_symbol", "create_symintnode", "ignore_fresh_unbacked_symbols")
     _require(ShapeEnv, "create_unbacked_symbool", "create_unbacked_symfloat", "create_unbacked_symint")
     _require(ShapeEnv, "suppress_guards")
