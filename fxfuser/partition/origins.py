@@ -25,8 +25,13 @@ class UserLine(NamedTuple):
 
 def user_line(node: Node) -> UserLine | None:
     """The innermost frame outside torch itself that made `node`."""
-    frames = list(_FRAME.finditer(node.origin))
-    frame = next(
-        (f for f in reversed(frames) if not f["file"].startswith(_TORCH_FOLDER + "/")), frames[-1] if frames else None
-    )
-    return UserLine(frame["file"], int(frame["line"]), frame["code"] or "") if frame else None
+    return innermost([UserLine(f["file"], int(f["line"]), f["code"] or "") for f in _FRAME.finditer(node.origin)])
+
+
+def is_torchs(file: str) -> bool:
+    return file.startswith(_TORCH_FOLDER + "/")
+
+
+def innermost(stack: list[UserLine]) -> UserLine | None:
+    """The last line of `stack` outside torch itself, or else its last."""
+    return next((line for line in reversed(stack) if not is_torchs(line.file)), stack[-1] if stack else None)
