@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -10,12 +10,18 @@ from torch import fx
 
 from fxfuser.core.options import Options
 from fxfuser.core.passes import PassRunner, Snapshot
+from fxfuser.core.sizes import typical
+from fxfuser.core.subgraphs import REGIONS, higher_order_name
 from fxfuser.core.torch_internals import tree_leaves
 from fxfuser.core.warnings import FallbackWarning, warn_once
-from fxfuser.lowering.program import LoweredPlan, lower_plan
+from fxfuser.decompositions import decompositions
+from fxfuser.lowering.control_flow import Body, bodies_of, calls_of_subgraphs, carried_count, steps_of
+from fxfuser.lowering.program import LoweredPlan, lower_plan, new_specializer
 from fxfuser.lowering.rules import KernelRules
 from fxfuser.partition import partition
+from fxfuser.partition.graph import Node
 from fxfuser.partition.plan import Plan
+from fxfuser.rewrites.bodies import combining_pairs, sizes_among_results, storing_slices, with_results
 from fxfuser.rewrites.passes import rewritten
 from fxfuser.runtime.devices import target_of
 from fxfuser.runtime.dispatch import Dispatcher
@@ -25,18 +31,26 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, eq=False)
-class CompiledGraph:
-    """One ATen graph, as each stage left it. `executable` runs it, and reports read the rest."""
+class LoweredGraph:
+    """An ATen graph or a subgraph, as each stage left it. Reports read this."""
 
     role: str
-    """`inference`, `forward` or `backward`."""
+    """`inference`, `forward` or `backward`. For a subgraph, what it is to its caller, such as `true branch`."""
     plan: Plan
     rules: KernelRules
     lowered: LoweredPlan
+    subgraphs: Mapping[Node, tuple["LoweredGraph", ...]]
+    """Those that each region, branch or loop runs. All calls of a region share one."""
+    snapshots: tuple[Snapshot, ...]
+    """The result of each pass, under the `dump` option."""
+
+
+@dataclass(frozen=True, eq=False)
+class CompiledGraph(LoweredGraph):
+    """A whole ATen graph. `executable` runs it, with its subgraphs."""
+
     executable: Executable
     options: Options
-    snapshots: tuple[Snapshot, ...] = ()
-    """The result of each pass, under the `dump` option."""
 
 
 def pass_runner(options: Options) -> PassRunner:
@@ -60,11 +74,20 @@ def kernel_rules(
 
 
 def plan_graph(
-    module: fx.GraphModule, options: Options, frees_arguments: bool = False, passes: PassRunner | None = None
+    module: fx.GraphModule,
+    options: Options,
+    frees_arguments: bool = False,
+    passes: PassRunner | None = None,
+    caller: KernelRules | None = None,
 ) -> tuple[Plan, KernelRules]:
-    """Rewrites and partitions a copy of `module`'s graph. No kernel is generated."""
+    """Rewrites and partitions a copy of `module`'s graph. No kernel is generated.
+
+    A subgraph is planned for the devices of its `caller`, since on its own it may show none of them.
+    """
     passes = passes or PassRunner(options.disable)
     rules = kernel_rules(module, options.strict, options.disable, options.cpu != "pytorch")
+    if caller:
+        rules.targets = caller.targets
     return partition(rewritten(module, passes), module, rules, options.skip_unused, frees_arguments, passes), rules
 
 
@@ -72,17 +95,52 @@ def compile_graph(
     module: fx.GraphModule, options: Options, role: str = "inference", is_guarded: bool = True
 ) -> CompiledGraph:
     """Runs all the stages. `is_guarded` says whether Dynamo guards the arguments, as it does except under DDP."""
-    log.info("compiling the %s graph, of %d nodes", role, len(module.graph.nodes))
     if options.disable:
         log.info("disabled: %s", ", ".join(sorted(options.disable)))
-    passes = pass_runner(options)
-    plan, rules = plan_graph(module, options, frees_arguments=role == "backward", passes=passes)
-    _log_plan(plan, rules)
-    for node in (node for node in plan.graph.nodes if node.reason and node.name in rules.failed_ops):
-        warn_once(FallbackWarning, f"fxfuser leaves {node.target} to PyTorch: {node.reason}")
-    lowered = lower_plan(plan, rules.targets, is_guarded, passes)
-    executable = Executable(lowered.program, options, Dispatcher(lowered.specializer.specialize))
-    return CompiledGraph(role, plan, rules, lowered, executable, options, tuple(passes.snapshots or ()))
+    graph = _Compilation(options).lower(module, role, is_guarded)
+    executable = Executable(graph.lowered.program, options, Dispatcher(graph.lowered.specializer.specialize))
+    return CompiledGraph(**vars(graph), executable=executable, options=options)
+
+
+class _Compilation:
+    """Lowers a graph and its subgraphs."""
+
+    def __init__(self, options: Options) -> None:
+        self._options, self._specializer = options, new_specializer(options.disable)
+        self._subgraphs: dict[Hashable, LoweredGraph] = {}
+
+    def lower(
+        self, module: fx.GraphModule, role: str, is_guarded: bool, caller: KernelRules | None = None
+    ) -> LoweredGraph:
+        log.info("compiling the %s graph, of %d nodes", role, len(module.graph.nodes))
+        passes, frees_arguments = pass_runner(self._options), role == "backward" or caller is not None
+        plan, rules = plan_graph(module, self._options, frees_arguments, passes, caller)
+        _log_plan(plan, rules)
+        for node in (node for node in plan.graph.nodes if node.reason and node.name in rules.failed_ops):
+            warn_once(FallbackWarning, f"fxfuser leaves {node.target} to PyTorch: {node.reason}")
+        subgraphs, steps = {}, {}
+        for call, results in calls_of_subgraphs(plan.graph).items():
+            subgraphs[call] = tuple(self._subgraph(body, call, results, rules) for body in bodies_of(call))
+            steps[call] = steps_of(call, results, [subgraph.lowered.program for subgraph in subgraphs[call]])
+        lowered = lower_plan(plan, rules.targets, is_guarded, passes, self._specializer, steps)
+        return LoweredGraph(role, plan, rules, lowered, subgraphs, tuple(passes.snapshots or ()))
+
+    def _subgraph(self, body: Body, call: Node, used: Collection[int], caller: KernelRules) -> LoweredGraph:
+        """Lowers a subgraph of `call`, once for each set of `used` results. It computes no others."""
+        name = higher_order_name(call.target)
+        if name in REGIONS:  # Tracing takes a size from the first call that gives it, and that is no reason for a twin.
+            used = {*used, *sizes_among_results(body.module)}
+        key = (body.module, frozenset(used))
+        if key not in self._subgraphs:
+            if name == "associative_scan":
+                length = typical(call.args[1][0].layout.sizes[0])
+                module = combining_pairs(body.module, length, decompositions(self._options.eager_random))
+            elif name in ("scan", "map_impl"):
+                module = storing_slices(body.module, carried_count(call), used)
+            else:
+                module = with_results(body.module, used if name in ("cond", *REGIONS) else None)
+            self._subgraphs[key] = self.lower(module, body.role, False, caller)
+        return self._subgraphs[key]
 
 
 def _log_plan(plan: Plan, rules: KernelRules) -> None:
@@ -90,5 +148,6 @@ def _log_plan(plan: Plan, rules: KernelRules) -> None:
         log.info("target for %s: %s", device, target)
     kinds = Counter(part.kind for part in plan.partitions)
     log.info("partitions: %d kernel, %d aten, %d meta", kinds["kernel"], kinds["aten"], kinds["meta"])
-    for call in (part.nodes[0] for part in plan.partitions if part.kind == "aten"):
+    compiled = calls_of_subgraphs(plan.graph)
+    for call in (part.nodes[0] for part in plan.partitions if part.kind == "aten" and part.nodes[0] not in compiled):
         log.info("%s (%s) is left to PyTorch: %s", call.name, call.target, call.reason)

@@ -1,5 +1,6 @@
 """`explain`: compiles and runs a function once, and reports on every graph of that call."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from fxfuser.compiler import CompiledGraph
 from fxfuser.core.options import read_options
 from fxfuser.core.torch_internals import backward_compiled_with_forward
 from fxfuser.frontend.aot import compile_module
+from fxfuser.frontend.outside_graphs import OutsideGraphs
 from fxfuser.inspection.report import Report
 from fxfuser.runtime.cudagraphs.replay import Runner
 
@@ -17,12 +19,14 @@ from fxfuser.runtime.cudagraphs.replay import Runner
 def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     """Compiles `fn` afresh for these arguments, calls it once, and returns what was compiled.
 
+    It also finds the graph breaks, and the ops that ran in no graph.
     Backward graphs are covered without being run. Options come from the environment. This resets
     Dynamo, so other compiled functions are traced again at their next call.
     """
     uncompiled: list[str] = []
-    graphs = graphs_of_call(fn, args, kwargs, uncompiled.append)
-    return Report(graphs, uncompiled)
+    outside = OutsideGraphs()
+    graphs = graphs_of_call(fn, args, kwargs, uncompiled.append, outside)
+    return Report(graphs, uncompiled, outside.graph_breaks, outside.ops)
 
 
 def graphs_of_call(
@@ -30,8 +34,12 @@ def graphs_of_call(
     args: Sequence[Any],
     kwargs: dict[str, Any],
     on_fallback: Callable[[str], None] | None = None,
+    outside: OutsideGraphs | None = None,
 ) -> list[CompiledGraph]:
-    """The graphs that one call of `fn` runs, in order, and then the backward graphs that it did not run."""
+    """The graphs that one call of `fn` runs, in order, and then the backward graphs that it did not run.
+
+    `outside` is told of all that the call does outside those graphs.
+    """
     if not callable(fn):
         raise TypeError(f"expected a function or a module to compile, got {type(fn).__name__}")
     options = read_options(None, {"cpu": "emulator"}).without_replay()  # A replay would bypass `logged`.
@@ -50,15 +58,17 @@ def graphs_of_call(
                 ran.append(graph)
                 return graph.executable.run(arguments)
 
-            return run
+            return outside.ignoring(run) if outside else run  # Autograd calls a backward graph from outside.
 
-        return compile_module(module, example_inputs, options, logged, on_fallback)
+        compiled = compile_module(module, example_inputs, options, logged, on_fallback)
+        return outside.ignoring(compiled) if outside else compiled
 
     # Dynamo keeps compiled code, and a count of recompiles, on each function that it has seen.
     torch.compiler.reset()
     try:
-        with backward_compiled_with_forward():
-            torch.compile(fn, backend=backend, dynamic=False)(*args, **kwargs)
+        compiled = torch.compile(fn, backend=backend, dynamic=False)
+        with backward_compiled_with_forward(), outside.watching() if outside else contextlib.nullcontext():
+            compiled(*args, **kwargs)
     finally:
         torch.compiler.reset()
     owed = [backward_of[graph] for graph in reversed(ran) if graph in backward_of]

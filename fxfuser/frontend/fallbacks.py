@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 
 from torch import fx
 
+from fxfuser.core.subgraphs import graphs_of
 from fxfuser.core.torch_internals import (
     dynamo_signals,
     graphs_unwind_on_errors,
@@ -16,7 +17,6 @@ from fxfuser.core.torch_internals import (
     tree_leaves,
 )
 from fxfuser.core.warnings import FallbackWarning, warn_once
-from fxfuser.frontend.subgraphs import graphs_of
 from fxfuser.inspection.dump import UnwritableFolder
 from fxfuser.runtime.cudagraphs.replay import Runner
 
@@ -55,7 +55,7 @@ class Fallbacks:
 
     def compiled(self, compiler: Callable[[], Callable[..., Any]]) -> Callable[..., Any]:
         """Returns what `compiler` does. If that fails, returns Dynamo's graph as it was before any pass."""
-        parts = [part for part in self._module.modules() if isinstance(part, fx.GraphModule)]
+        parts = graphs_of(self._module)
         originals = [copy.deepcopy(part.graph) for part in parts]
         try:
             with graphs_unwind_on_errors():

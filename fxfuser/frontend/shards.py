@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from fxfuser.core.subgraphs import graphs_of
 from fxfuser.core.torch_internals import is_of_backward, local_part, traced_from, unwrapped_place
 from fxfuser.partition.graph import Logical
 from fxfuser.rewrites.editing import same_shape
@@ -14,7 +15,7 @@ class ShardLabels:
     """Labels the local tensors that AOTAutograd traces with the DTensors in Dynamo's graph that they are part of."""
 
     def __init__(self, module: fx.GraphModule) -> None:
-        graphs = (part.graph for part in module.modules() if isinstance(part, fx.GraphModule))
+        graphs = (part.graph for part in graphs_of(module))
         values = {(id(graph), node.name): _value(node) for graph in graphs for node in graph.nodes}
         self._dtensors = {place: value for place, value in values.items() if local_part(value) is not None}
         self._ends = {

@@ -8,6 +8,7 @@ generic ones, which torch 2.11 does not wait for.
 import torch
 from torch import fx
 
+from fxfuser.core.subgraphs import graphs_of
 from fxfuser.frontend.fallbacks import Fallbacks
 
 _DEVICE_WAITS = ("synchronize", "_cuda_synchronize", "_accelerator_synchronizeDevice")
@@ -15,7 +16,7 @@ _DEVICE_WAITS = ("synchronize", "_cuda_synchronize", "_accelerator_synchronizeDe
 
 def skip_frame_with_streams(module: fx.GraphModule, fallbacks: Fallbacks) -> None:
     """Skips the frame if its graph, or a subgraph, names a stream or an event, or waits for the device."""
-    nodes = (node for part in module.modules() if isinstance(part, fx.GraphModule) for node in part.graph.nodes)
+    nodes = (node for part in graphs_of(module) for node in part.graph.nodes)
     if any(map(_is_about_streams, nodes)):
         fallbacks.skip_frame(
             "it uses streams or events, or synchronizes, and compiled code would not keep that order. "

@@ -1,17 +1,22 @@
 """Describes one compiled graph as plain values, for reports, plan text and the plan page."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
-from fxfuser.compiler import CompiledGraph
+from torch import fx
+
+from fxfuser.compiler import CompiledGraph, LoweredGraph
 from fxfuser.core.collectives import op_of
 from fxfuser.core.sizes import Size
+from fxfuser.core.subgraphs import higher_order_name
 from fxfuser.language.kernel import LIBRARY, Choice, Variant
 from fxfuser.lowering.kernel import LoweredKernel
 from fxfuser.lowering.matmul_variants import MatmulVariants
 from fxfuser.partition.cuts import find_cuts
 from fxfuser.partition.graph import Kind, Node
 from fxfuser.partition.plan import Partition, Plan
+from fxfuser.runtime.launcher import Launcher
+from fxfuser.runtime.program import Launch
 
 
 @dataclass(frozen=True)
@@ -36,7 +41,7 @@ class CandidateReport:
 @dataclass(frozen=True)
 class PartitionReport:
     kind: str
-    """`"meta"`, `"kernel"` or `"aten"`."""
+    """`"meta"`, `"kernel"`, `"aten"`, or `"call"` for a region, a branch or a loop."""
     ops: list[str]
     """The names of its graph nodes. A clone goes by its original's name."""
     kernel: KernelReport | None = None
@@ -47,6 +52,8 @@ class PartitionReport:
     candidates: list[CandidateReport] = field(default_factory=list)
     library_kernels: list[KernelReport] = field(default_factory=list)
     """On a matmul's library route, those that run before and after cuBLAS."""
+    subgraphs: list["GraphReport"] = field(default_factory=list, repr=False)
+    """What a call runs."""
 
 
 @dataclass(frozen=True)
@@ -68,12 +75,31 @@ class ShardReport:
     placements: tuple[str, ...]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class GraphReport:
-    compiled: CompiledGraph
+    compiled: LoweredGraph
     partitions: list[PartitionReport]
     collectives: list[CollectiveReport]
     shards: list[ShardReport]
+
+    def with_subgraphs(self) -> Iterator["GraphReport"]:
+        """This graph and then its subgraphs at any depth, each as often as a partition calls it."""
+        yield self
+        for partition in self.partitions:
+            for subgraph in partition.subgraphs:
+                yield from subgraph.with_subgraphs()
+
+    def all_partitions(self) -> Iterator[PartitionReport]:
+        """Its partitions in run order, with those of the subgraphs after each call."""
+        for partition in self.partitions:
+            yield partition
+            for subgraph in partition.subgraphs:
+                yield from subgraph.all_partitions()
+
+    def labels(self, number: int) -> dict["GraphReport", str]:
+        """Names this graph `graph 2`, given 2, and its distinct subgraphs `graph 2.1`, `graph 2.2` and so on."""
+        distinct = dict.fromkeys(self.with_subgraphs())
+        return {graph: f"graph {number}.{k}" if k else f"graph {number}" for k, graph in enumerate(distinct)}
 
 
 def op_name(node: Node) -> str:
@@ -89,12 +115,25 @@ def byte_count(count: int) -> str:
 
 
 def describe(graph: CompiledGraph) -> GraphReport:
-    reports = [_partition(graph, partition) for partition in graph.plan.partitions]
+    return _describe(graph, graph.executable.launchers, {})
+
+
+def _describe(
+    graph: LoweredGraph, launchers: Mapping[Launch, Launcher], described: dict[LoweredGraph, GraphReport]
+) -> GraphReport:
+    reports = []
+    for partition in graph.plan.partitions:
+        if subgraphs := graph.subgraphs.get(partition.nodes[0]):
+            called = [described.get(subgraph) or _describe(subgraph, launchers, described) for subgraph in subgraphs]
+            reports.append(PartitionReport("call", partition.ops, subgraphs=called))
+        else:
+            reports.append(_partition(graph, partition, launchers))
     for cut in find_cuts(graph.plan, graph.rules):
         reports[cut.later].reasons.append(f"cut from {cut.earlier}: {cut.reason}")
     nodes = (node for node in graph.plan.graph.nodes if node.type)
     shards = [ShardReport(n.name, tuple(map(_size, n.layout.sizes)), *n.logical) for n in nodes if n.logical]
-    return GraphReport(graph, reports, _collectives(graph.plan, reports), shards)
+    described[graph] = GraphReport(graph, reports, _collectives(graph.plan, reports), shards)
+    return described[graph]
 
 
 def _size(size: Size) -> int | str:
@@ -128,14 +167,22 @@ def _collectives(plan: Plan, reports: list[PartitionReport]) -> list[CollectiveR
     return found
 
 
-def _partition(graph: CompiledGraph, partition: Partition) -> PartitionReport:
+def _why_not_lowered(call: Node) -> str:
+    if not (higher_order_name(call.target) and any(isinstance(node.target, fx.GraphModule) for node in call.inputs)):
+        return call.reason
+    wrapped = higher_order_name(call.args[0])  # Functionalization wraps an op that updates its operands.
+    cause = f"this {wrapped} updates an operand" if wrapped else f"only {op_name(call)} itself can run them"
+    return f"its subgraphs run in PyTorch as they were written, since {cause}"
+
+
+def _partition(graph: LoweredGraph, partition: Partition, launchers: Mapping[Launch, Launcher]) -> PartitionReport:
     if partition.kind == "meta":
         return PartitionReport("meta", partition.ops)
     if partition.kind == "aten":
         call = partition.nodes[0]
-        return PartitionReport("aten", partition.ops, None, [op_name(call)], [f"not lowered: {call.reason}"])
+        return PartitionReport("aten", partition.ops, None, [op_name(call)], [f"not lowered: {_why_not_lowered(call)}"])
     launch = graph.lowered.launches[partition]
-    launcher, variants = graph.executable.launchers[launch], graph.lowered.specializer.variants_of(launch)
+    launcher, variants = launchers[launch], graph.lowered.specializer.variants_of(launch)
     lowered = variants.lowered(launcher.latest_values) if variants and not launcher.failure else None
     if lowered is None:
         left = [op_name(node) for node in partition.nodes if node.kind is Kind.COMPUTE]

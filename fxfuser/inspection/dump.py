@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from fxfuser.compiler import CompiledGraph
+from fxfuser.compiler import CompiledGraph, LoweredGraph
 from fxfuser.core.options import Options
 from fxfuser.core.passes import Snapshot
 from fxfuser.inspection.report import Report
@@ -26,6 +26,9 @@ def dump(graph: CompiledGraph, folder: str, earlier: Sequence[Snapshot] = ()) ->
     """
     report = Report([graph])
     sources = dict.fromkeys(kernel.source for kernel in report.kernels)
+    _, *subgraphs = _with_subgraphs(graph)
+    called = (graph.executable.called[id(subgraph.lowered.program)] for subgraph in subgraphs)
+    functions = [graph.executable.source, *(f"# graph 0.{k}\n{each.source}" for k, each in enumerate(called, 1))]
     try:
         Path(folder).mkdir(parents=True, exist_ok=True)
         for number in itertools.count():
@@ -36,15 +39,23 @@ def dump(graph: CompiledGraph, folder: str, earlier: Sequence[Snapshot] = ()) ->
             try:
                 # Creating the file claims its number, even against other processes.
                 with path.open("x", encoding="utf-8") as file:
-                    file.write("\n\n".join([str(report), *sources, graph.executable.source]))
+                    file.write("\n\n".join([str(report), *sources, *functions]))
                 break
             except FileExistsError:
                 continue
         report.save(path.with_suffix(".html"))
         _write_snapshots([*earlier, *graph.snapshots], passes)
+        for k, subgraph in enumerate(subgraphs, 1):
+            _write_snapshots(subgraph.snapshots, passes / f"subgraph_{k}")
     except OSError as error:
         raise UnwritableFolder(f"fxfuser cannot write to its dump folder {folder!r}: {error}") from error
     log.info("the %s graph is dumped to %s", graph.role, path)
+
+
+def _with_subgraphs(graph: LoweredGraph) -> list[LoweredGraph]:
+    """`graph` and its distinct subgraphs at any depth, in the order of a report."""
+    called = (inner for part in graph.plan.partitions for inner in graph.subgraphs.get(part.nodes[0], ()))
+    return list(dict.fromkeys([graph, *(each for inner in called for each in _with_subgraphs(inner))]))
 
 
 def _write_snapshots(snapshots: Sequence[Snapshot], folder: Path) -> None:

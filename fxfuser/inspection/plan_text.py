@@ -15,7 +15,7 @@ _SPELLINGS = {"_unsafe_view": "view", "_reshape_alias": "view", "lift_fresh_copy
 
 
 def stable_text(graphs: list[GraphReport]) -> str:
-    return "\n".join(_Printer(graph).text() for graph in graphs)
+    return "\n".join(_Printer(part).text() for graph in graphs for part in dict.fromkeys(graph.with_subgraphs()))
 
 
 def _addressing(layout: Layout) -> Layout:

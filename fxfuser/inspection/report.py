@@ -3,7 +3,7 @@
 import os
 import textwrap
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from fxfuser.compiler import CompiledGraph
@@ -17,6 +17,7 @@ from fxfuser.inspection.description import (
     describe,
     shape_text,
 )
+from fxfuser.inspection.graph_breaks import EagerOp, GraphBreak, eager_op_lines, graph_break_lines
 from fxfuser.inspection.viewer import render_page
 
 _OPS_WIDTH = 72
@@ -25,16 +26,27 @@ _OPS_WIDTH = 72
 class Report:
     """The graphs of one call, in run order."""
 
-    def __init__(self, graphs: Iterable[CompiledGraph], uncompiled: Iterable[str] = ()) -> None:
+    def __init__(
+        self,
+        graphs: Iterable[CompiledGraph],
+        uncompiled: Iterable[str] = (),
+        graph_breaks: Iterable[GraphBreak] = (),
+        eager_ops: Iterable[EagerOp] = (),
+    ) -> None:
+        self.graph_breaks = list(graph_breaks)
+        self.eager_ops = list(eager_ops)
+        """The ops that ran outside any graph, in order. Views are left out."""
         self.uncompiled = list(dict.fromkeys(uncompiled))
         """A line for each reason why a whole function, graph or call runs in PyTorch."""
         order = list(graphs)
         described = {graph: describe(graph) for graph in dict.fromkeys(order)}
         self._graphs = [described[graph] for graph in order]
-        self.partitions = [partition for graph in self._graphs for partition in graph.partitions]
+        self.partitions = [partition for graph in self._graphs for partition in graph.all_partitions()]
+        """Those of a subgraph follow each call of it. Both branches are there, and the body of a loop once."""
         self.kernels = [kernel for partition in self.partitions for kernel in _kernels(partition)]
         self.fallbacks = [op for partition in self.partitions for op in partition.fallbacks]
-        self.collectives = [collective for graph in self._graphs for collective in graph.collectives]
+        parts = [part for graph in self._graphs for part in graph.with_subgraphs()]
+        self.collectives = [collective for part in parts for collective in part.collectives]
         self.shards = [shard for graph in self._graphs for shard in graph.shards]
         self.bytes_read = sum(kernel.bytes_read for kernel in self.kernels)
         self.bytes_written = sum(kernel.bytes_written for kernel in self.kernels)
@@ -49,12 +61,15 @@ class Report:
             f" reading {byte_count(self.bytes_read)} and writing {byte_count(self.bytes_written)}\n"
             f"left to PyTorch: {left}{collectives if self.collectives else ''}"
         )
-        return "\n".join([totals, *self.uncompiled])
+        return "\n".join([totals, *self._outside_graphs()])
+
+    def _outside_graphs(self) -> list[str]:
+        return [*self.uncompiled, *eager_op_lines(self.eager_ops), *graph_break_lines(self.graph_breaks)]
 
     def __str__(self) -> str:
-        tables = (f"graph {k} ({g.compiled.role})\n{_table(g)}" for k, g in enumerate(self._graphs))
+        tables = (table for number, graph in enumerate(self._graphs) for table in _tables(graph, number))
         if not self._graphs:
-            return "\n".join(["no graph was compiled", *self.uncompiled])
+            return "\n".join(["no graph was compiled", *self._outside_graphs()])
         return "\n\n".join([*tables, self.summary()])
 
     def __repr__(self) -> str:
@@ -69,7 +84,14 @@ def _kernels(partition: PartitionReport) -> list[KernelReport]:
     return [partition.kernel] if partition.kernel else partition.library_kernels
 
 
-def _table(graph: GraphReport) -> str:
+def _tables(graph: GraphReport, number: int) -> list[str]:
+    """The table of `graph`, and then one for each of its distinct subgraphs."""
+    labels, calls = graph.labels(number), Counter(graph.with_subgraphs())
+    counts = {part: f", {count} calls" if count > 1 else "" for part, count in calls.items()}
+    return [f"{label} ({part.compiled.role}{counts[part]})\n{_table(part, labels)}" for part, label in labels.items()]
+
+
+def _table(graph: GraphReport, labels: Mapping[GraphReport, str]) -> str:
     copies = Counter(op for partition in graph.partitions for op in partition.ops)
     lines = [f"{'#':>4}  {'kind':<6}  {'read':>10}  {'written':>10}  ops"]
     indent = " " * (len(lines[0]) - len("ops"))
@@ -78,7 +100,8 @@ def _table(graph: GraphReport) -> str:
         read, written = [byte_count(sum(counts)) for counts in traffic] or ("", "")
         ops = textwrap.wrap(", ".join(f"{op}*" if copies[op] > 1 else op for op in partition.ops), _OPS_WIDTH)
         lines.append(f"{number:>4}  {partition.kind:<6}  {read:>10}  {written:>10}  {ops[0]}")
-        notes = (f"- {note}" for note in (*partition.reasons, *candidate_lines(partition)))
+        called = (f"{subgraph.compiled.role}: {labels[subgraph]}" for subgraph in partition.subgraphs)
+        notes = (f"- {note}" for note in (*called, *partition.reasons, *candidate_lines(partition)))
         lines += [indent + line for line in (*ops[1:], *notes)]
     if copies and max(copies.values()) > 1:
         lines.append("      * cloned: in more than one partition")

@@ -19,7 +19,7 @@ from fxfuser.partition.graph import Group, Kind, Node
 from fxfuser.partition.plan import Partition, Plan
 from fxfuser.runtime import buffers
 from fxfuser.runtime.overlap import OverlapCheck, refuse_offsets, refuse_strides
-from fxfuser.runtime.program import Call, Launch, Program, Ref, Step, View
+from fxfuser.runtime.program import Call, Launch, Program, Ref, Step, View, names_read, references
 from fxfuser.runtime.program_source import program_text
 
 aten = torch.ops.aten
@@ -36,20 +36,35 @@ class LoweredPlan:
     """The program's check for overlap, as a function of all its arguments."""
 
 
+def new_specializer(disabled: Collection[str]) -> Specializer:
+    return Specializer(specializes="specialize_sizes" not in disabled)
+
+
 def lower_plan(
-    plan: Plan, targets: Mapping[torch.device, Target], is_guarded: bool = True, passes: PassRunner | None = None
+    plan: Plan,
+    targets: Mapping[torch.device, Target],
+    is_guarded: bool = True,
+    passes: PassRunner | None = None,
+    specializer: Specializer | None = None,
+    subgraph_steps: Mapping[Node, Sequence[Step]] | None = None,
 ) -> LoweredPlan:
-    """Lowers `plan`. `is_guarded` says whether Dynamo checks the arguments' strides before each call."""
+    """Lowers `plan`. `is_guarded` says whether Dynamo checks the arguments' strides before each call.
+
+    `subgraph_steps` has the steps for each call of compiled subgraphs. Those must come from the same `specializer`.
+    """
     passes = passes or PassRunner()
-    lowered = _Lowering(plan, targets, passes.disabled).run(is_guarded)
+    lowering = _Lowering(plan, targets, passes.disabled, specializer or new_specializer(passes.disabled))
+    lowered = lowering.run(is_guarded, subgraph_steps or {})
     return replace(lowered, program=passes.run("program", PROGRAM_PASSES, lowered.program, program_text))
 
 
 class _Lowering:
-    def __init__(self, plan: Plan, targets: Mapping[torch.device, Target], disabled: Collection[str]) -> None:
+    def __init__(
+        self, plan: Plan, targets: Mapping[torch.device, Target], disabled: Collection[str], specializer: Specializer
+    ) -> None:
         self.plan, self.targets, graph = plan, targets, plan.graph
         self.steps: list[Step] = []
-        self.specializer = Specializer(specializes="specialize_sizes" not in disabled)
+        self.specializer = specializer
         self.launches: dict[Partition, Launch] = {}
         calls = [node for node in graph.nodes if node.kind in (Kind.ATEN, Kind.META)]
         taken = [*graph.returned, *(tensor for call in calls for tensor in call.inputs)]
@@ -73,7 +88,7 @@ class _Lowering:
         for symbol, source in graph.sources.items():
             self.symbols_of.setdefault(source.node, []).append(symbol)
 
-    def run(self, is_guarded: bool) -> LoweredPlan:
+    def run(self, is_guarded: bool, subgraph_steps: Mapping[Node, Sequence[Step]]) -> LoweredPlan:
         graph = self.plan.graph
         inputs = [node for node in graph.nodes if node.kind is Kind.INPUT]
         for node in inputs:
@@ -98,10 +113,11 @@ class _Lowering:
                 elif self._can_fill_a_buffer(node):
                     self._fill_a_buffer(node)
                 else:
-                    self.steps.append(call_of(node))
+                    self.steps += subgraph_steps.get(node) or [call_of(node)]
                     self._define_symbols(node)
                     self._check_types([node])
-        constants = {node.name: node.target for node in inputs if node.target is not None}
+        read = {ref.name for ref in references(refs_of(graph.outputs))}.union(*map(names_read, self.steps))
+        constants = {node.name: node.target for node in inputs if node.target is not None and node.name in read}
         arguments = tuple(node.name for node in graph.arguments)
         program = Program(arguments, constants, tuple(self.steps), refs_of(graph.outputs))
         return LoweredPlan(program, self.specializer, self.launches, self.check_arguments)

@@ -14,7 +14,19 @@ from fxfuser.runtime import buffers
 from fxfuser.runtime.dispatch import Dispatcher
 from fxfuser.runtime.generated import define
 from fxfuser.runtime.launcher import Launcher, compile_ahead
-from fxfuser.runtime.program import Allocate, Call, Launch, Name, Program, Ref, Step, View, names_read, references
+from fxfuser.runtime.program import (
+    Allocate,
+    Call,
+    Launch,
+    Name,
+    Program,
+    Ref,
+    Step,
+    View,
+    launches_of,
+    names_read,
+    references,
+)
 from fxfuser.runtime.program_source import SourceWriter, function_name
 
 
@@ -22,17 +34,27 @@ class Executable(SourceWriter):
     """A program as the function `run`, whose text is `source`.
 
     `run` takes a list of arguments and empties it, so that each tensor is freed after its last use. Without a
-    `dispatcher`, as for a program that was loaded, only the variants that the program holds can run.
+    `dispatcher`, as for a program that was loaded, only the variants that the program holds can run. A sub-program
+    has its `caller`, whose `launchers` and `called` it shares.
     """
 
-    def __init__(self, program: Program, options: Options, dispatcher: Dispatcher | None = None) -> None:
+    def __init__(
+        self,
+        program: Program,
+        options: Options,
+        dispatcher: Dispatcher | None = None,
+        caller: "Executable | None" = None,
+    ) -> None:
         super().__init__(reserved=("run", "arguments"))
         self._program, self._options, self._dispatcher = program, options, dispatcher or Dispatcher()
         self._globals: dict[str, Any] = {}
         self._objects: dict[int, str] = {}
-        self.launchers: dict[Launch, Launcher] = {}
+        self.launchers: dict[Launch, Launcher] = caller.launchers if caller else {}
+        self.called: dict[int, Executable] = caller.called if caller else {}
+        """The sub-programs at any depth, by their `id`."""
         self._gpu = next((s.device for s in program.steps if isinstance(s, Allocate) and s.device.type == "cuda"), None)
-        compile_ahead([step for step in program.steps if isinstance(step, Launch)], options, self._dispatcher)
+        if caller is None:
+            compile_ahead(launches_of(program), options, self._dispatcher)
         for name, value in program.constants.items():
             self._globals[self._variable(name)] = value
         self.source = "\n    ".join(["def run(arguments):", *self._body(program)]) + "\n"
@@ -46,15 +68,20 @@ class Executable(SourceWriter):
         return self._dispatcher.specialized(self._program)
 
     def _as_function(self, program: Program, options: Options) -> Callable[..., Any]:
-        """Returns a sub-program as a function of its arguments."""
+        """Returns a launch's sub-program as a function of its arguments."""
         run = Executable(program, options, self._dispatcher).run
         return lambda *arguments: run([*arguments])
+
+    def _run_of(self, program: Program) -> Callable[[list[Any]], Any]:
+        if id(program) not in self.called:
+            self.called[id(program)] = Executable(program, self._options, self._dispatcher, self)
+        return self.called[id(program)].run
 
     def _object(self, value: Any, hint: str) -> str:
         """Makes `value` a global of the function, so that no text of the user's gets into its source."""
         if id(value) not in self._objects:
             self._objects[id(value)] = name = self._fresh(hint.replace(".", "_"))
-            self._globals[name] = self._as_function(value, self._options) if isinstance(value, Program) else value
+            self._globals[name] = self._run_of(value) if isinstance(value, Program) else value
         return self._objects[id(value)]
 
     def _call(self, function: Callable[..., Any], hint: str, /, *args: Any, **kwargs: Any) -> str:

@@ -30,7 +30,7 @@ class Call:
     """Calls a function that `names.py` can name, such as an ATen op.
 
     Its arguments may hold `Ref`s, symbolic sizes and sub-programs, at any depth of lists, tuples and dicts. A
-    sub-program arrives as a function of its own arguments.
+    sub-program arrives as a function that takes a list of its arguments, and empties it.
     """
 
     result: Name
@@ -165,12 +165,32 @@ def names_read(step: Step) -> list[Name]:
     return [ref.name for ref in references(read)]
 
 
+def sub_programs(value: Any) -> Iterator[Program]:
+    """Yields the programs among the arguments `value` of a call."""
+    if isinstance(value, Program):
+        yield value
+    elif isinstance(value, (list, tuple, Mapping)):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from sub_programs(item)
+
+
+def launches_of(program: Program) -> list[Launch]:
+    """The launches of `program` and of the sub-programs that it calls, each once."""
+    calls = (step for step in program.steps if isinstance(step, Call))
+    called = {id(inner): inner for call in calls for inner in sub_programs((call.args, call.kwargs))}
+    own = (step for step in program.steps if isinstance(step, Launch))
+    return list(dict.fromkeys([*own, *(launch for inner in called.values() for launch in launches_of(inner))]))
+
+
 def map_launches(program: Program, change: Callable[[Launch], Launch]) -> Program:
     """Returns `program` with `change` applied to each launch, those of its sub-programs included."""
+    changed: dict[int, Program] = {}  # A sub-program with several callers stays one object.
 
     def visit(value: Any) -> Any:
         if isinstance(value, Program):
-            return replace(value, steps=visit(value.steps))
+            if id(value) not in changed:
+                changed[id(value)] = replace(value, steps=visit(value.steps))
+            return changed[id(value)]
         if isinstance(value, Launch):
             launch = change(value)
             return replace(launch, library=visit(launch.library))

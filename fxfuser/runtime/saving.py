@@ -59,11 +59,11 @@ def dumps(program: Program) -> str:
     """Returns `program` as JSON. Raises `TypeError` if it holds something that has no saved form."""
     encoder = _Encoder()
     try:
-        body = encoder.encode(program)
+        body = encoder.record(program)
     except TypeError as error:
         raise TypeError(f"fxfuser cannot save this program: {error}") from error
     kernels = [encoder.record(kernel) for kernel in encoder.kernels]
-    content = json.dumps({"kernels": kernels, "program": body})
+    content = json.dumps({"kernels": kernels, "programs": encoder.programs, "program": body})
     # The header has a line of its own, so that it can be read whatever has happened to the rest.
     return f"{json.dumps({**_versions(), 'sha256': _digest(content.encode())})}\n{content}\n"
 
@@ -83,7 +83,7 @@ def loads(text: str) -> Program:
         raise UnusableProgram("the saved program is damaged: it does not match its checksum")
     parts = json.loads(content)
     try:
-        return _Decoder(parts["kernels"]).decode(parts["program"])
+        return _Decoder(parts["kernels"], parts["programs"]).decode(parts["program"])
     except LookupError as error:
         raise UnusableProgram(f"the program cannot be loaded: {error}") from error
 
@@ -103,6 +103,9 @@ class _Encoder:
     def __init__(self) -> None:
         self.kernels: dict[Kernel, int] = {}
         """Layers that do the same work share their kernels, so each is saved once and referred to by its number."""
+        self.programs: list[Any] = []
+        """Likewise for sub-programs, each after those that it holds."""
+        self._numbers: dict[int, int] = {}
 
     def record(self, value: Any) -> dict[str, Any]:
         return {type(value).__name__: {name: self.encode(getattr(value, name)) for name in _FIELDS[type(value)]}}
@@ -112,6 +115,11 @@ class _Encoder:
             return value
         if isinstance(value, Kernel):
             return {"kernel": self.kernels.setdefault(value, len(self.kernels))}
+        if isinstance(value, Program):
+            if id(value) not in self._numbers:
+                self.programs.append(self.record(value))
+                self._numbers[id(value)] = len(self.programs) - 1
+            return {"program": self._numbers[id(value)]}
         if type(value) in _FIELDS:
             return self.record(value)
         match value:
@@ -136,7 +144,7 @@ class _Encoder:
             case torch.Tensor():
                 return {"tensor": self._tensor(value)}
             case torch.fx.GraphModule():
-                raise TypeError("it calls a subgraph that runs in PyTorch, such as a branch of `torch.cond`")
+                raise TypeError("it calls a subgraph that runs in PyTorch, such as the `score_mod` of `flex_attention`")
         return {"name": name_of(value)}
 
     def _tensor(self, tensor: torch.Tensor) -> list[Any]:
@@ -151,8 +159,11 @@ class _Encoder:
 
 
 class _Decoder:
-    def __init__(self, kernels: list[Any]) -> None:
+    def __init__(self, kernels: list[Any], programs: list[Any]) -> None:
         self._kernels = [*map(self.decode, kernels)]
+        self._programs: list[Program] = []
+        for program in programs:
+            self._programs.append(self.decode(program))
 
     def decode(self, data: Any) -> Any:
         if isinstance(data, list):
@@ -167,6 +178,8 @@ class _Decoder:
         match kind:
             case "kernel":
                 return self._kernels[value]
+            case "program":
+                return self._programs[value]
             case "library":
                 return LIBRARY
             case "tuple":

@@ -62,6 +62,19 @@ def test_partitions_are_coloured_clones_marked_and_kernels_open_on_a_click(show)
     assert "not lowered: it is not in the op table" in page.locator("#details").inner_text()
 
 
+def test_a_call_leads_to_its_subgraphs_and_the_summary_has_the_graph_breaks(show):
+    def fn(x):
+        torch._dynamo.graph_break()
+        return torch.cond(x.sum() > 0, torch.sin, torch.cos, [x])
+
+    page = show(fxfuser.explain(fn, torch.ones(3)))
+    assert "torch._dynamo.graph_break()" in page.locator("#details .summary").inner_text()
+    page.locator(".partition.call").press("Enter")
+    page.locator("button.subgraph", has_text="graph 0.2 (false branch)").click()
+    assert page.locator(".partition.kernel .node", has_text="cos").count() == 1
+    assert page.locator("#graph").input_value() == "2"
+
+
 def test_each_graph_can_be_chosen(show):
     page = show(fxfuser.explain(lambda x: x.sin(), torch.ones(3, requires_grad=True)))
     page.select_option("#graph", label="graph 1 (backward)")

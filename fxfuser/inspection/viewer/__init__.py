@@ -11,7 +11,10 @@ from fxfuser.inspection.viewer.content import describe_graph
 
 def render_page(graphs: Sequence[GraphReport], summary: str) -> str:
     distinct = {graph.compiled: graph for graph in graphs}
-    data = json.dumps({"summary": summary, "graphs": [describe_graph(graph) for graph in distinct.values()]})
+    labels = {part: label for k, graph in enumerate(distinct.values()) for part, label in graph.labels(k).items()}
+    places = {part: place for place, part in enumerate(labels)}
+    described = [{"label": label, **describe_graph(part, places)} for part, label in labels.items()]
+    data = json.dumps({"summary": summary, "graphs": described})
 
     def asset(name: str) -> str:
         return files(__package__).joinpath(name).read_text(encoding="utf-8")

@@ -1,6 +1,7 @@
 """Describes one graph for the page, as JSON values."""
 
 from collections import Counter
+from collections.abc import Mapping
 from typing import Any
 
 from fxfuser.inspection.description import (
@@ -17,7 +18,8 @@ from fxfuser.partition.origins import user_line
 from fxfuser.partition.plan import Partition
 
 
-def describe_graph(graph: GraphReport) -> dict[str, Any]:
+def describe_graph(graph: GraphReport, places: Mapping[GraphReport, int]) -> dict[str, Any]:
+    """`places` has the position of each subgraph among the graphs of the page."""
     plan = graph.compiled.plan
     copies = Counter(node for partition in plan.partitions for node in partition.nodes)
     # An edge starts at the partition that stores the value, never at a clone inside another kernel.
@@ -46,6 +48,7 @@ def describe_graph(graph: GraphReport) -> dict[str, Any]:
         {
             "nodes": [describe_node(node, number) for node in partition.nodes],
             "role": roles.get(partition.nodes[0]),
+            "subgraphs": [places[subgraph] for subgraph in report.subgraphs],
             **_details(partition, report),
         }
         for number, (partition, report) in enumerate(zip(plan.partitions, graph.partitions, strict=True))

@@ -163,6 +163,8 @@ function zoom(factor) {
   fill(picture, { width: width * state.zoom, height: height * state.zoom }, []);
 }
 
+const title = (graph) => `${graph.label} (${graph.role})`;
+
 function section(title, ...content) {
   return content.length ? [html("h3", {}, title), ...content] : [];
 }
@@ -176,12 +178,18 @@ function select(number) {
   for (const group of canvas.querySelectorAll(".partition")) {
     group.classList.toggle("selected", group.dataset.number === String(number));
   }
-  const { kind, role, name, nodes, reasons, candidates, lines, traffic, source } = state.graph.partitions[number];
+  const { kind, role, name, nodes, reasons, candidates, lines, traffic, source, subgraphs } = state.graph.partitions[number];
   const userLines = lines.map(([file, line, code]) =>
     html("div", {}, html("code", { class: "place", title: file }, `${file.split(/[\\/]/).at(-1)}:${line}  `), html("code", {}, code)),
   );
+  const links = subgraphs.map((place) => {
+    const button = html("button", { class: "subgraph" }, title(report.graphs[place]));
+    button.addEventListener("click", () => show(place));
+    return html("div", {}, button);
+  });
   details.replaceChildren(
-    html("h2", {}, `Partition ${number}: ${name ?? (kind === "aten" ? nodes[0].op : kind)}`),
+    html("h2", {}, `Partition ${number}: ${name ?? (kind === "meta" ? kind : nodes[0].op)}`),
+    ...section("Subgraphs", ...links),
     ...section(role ? "Communication" : "Why it is not fused", ...reasons.map((reason) => html("div", {}, reason))),
     ...section("Candidates", ...candidates.map((line) => html("div", {}, line))),
     ...section("Your source lines", ...userLines),
@@ -194,6 +202,7 @@ function select(number) {
 
 function show(number) {
   state.graph = report.graphs[number];
+  picker.value = number;
   details.replaceChildren(html("h2", {}, "Click a partition"), html("pre", { class: "summary" }, report.summary));
   if (!state.graph) return;
   state.shown = state.graph.folds.map(() => 0);
@@ -205,9 +214,12 @@ function show(number) {
 }
 
 const picker = document.getElementById("graph");
-picker.append(...report.graphs.map((graph, number) => html("option", { value: number }, `graph ${number} (${graph.role})`)));
+picker.append(...report.graphs.map((graph, number) => html("option", { value: number }, title(graph))));
 if (report.graphs.some((graph) => graph.partitions.some((partition) => partition.role))) {
   document.querySelector("#legend .aten").after(html("li", { class: "collective" }, "collective, wait"));
+}
+if (report.graphs.some((graph) => graph.partitions.some((partition) => partition.subgraphs.length))) {
+  document.querySelector("#legend .aten").after(html("li", { class: "call" }, "call of a subgraph"));
 }
 picker.addEventListener("change", () => show(Number(picker.value)));
 document.getElementById("zoom-in").addEventListener("click", () => zoom(1.25));

@@ -1,0 +1,46 @@
+"""The ops that call the ATen graph of a nested region: `op(graph, *operands)` gives `graph(*operands)`.
+
+Torch's own `invoke_subgraph` traces its body again for each dispatch key. These take a graph that is traced already.
+It updates no operand, and each tensor that it returns has memory of its own.
+"""
+
+from typing import Any
+
+import torch
+from torch import fx
+
+from fxfuser.core.torch_internals import HigherOrderOperator, register_subgraph_call
+
+
+class _RegionCall(HigherOrderOperator):
+    tags = ()
+
+    def __init__(self, name: str, namespace: str) -> None:
+        super().__init__(name)
+        self._namespace = namespace
+        register_subgraph_call(self, _fake_results)
+
+    @property
+    def namespace(self) -> str:
+        return self._namespace
+
+    def __call__(self, graph: fx.GraphModule, *operands: Any) -> Any:
+        return super().__call__(graph, *operands)
+
+
+def _fake_results(graph: fx.GraphModule) -> tuple[Any, ...]:
+    results: Any = graph.graph.output_node().args[0]
+    return tuple(stand_in(result.meta["val"]) for result in results)
+
+
+def stand_in(value: Any) -> Any:
+    """Under a fake mode: a new tensor with the layout of `value`, or `value` itself if it is no tensor."""
+    if not isinstance(value, torch.Tensor):
+        return value
+    return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=value.device)
+
+
+CALL_REGION = _RegionCall("call_region", "fxfuser")
+"""For a graph of pure ATen ops. It counts as built in, and so as one more such op."""
+CALL_OPAQUE_REGION = _RegionCall("call_opaque_region", "higher_order")
+"""For a graph with a draw, a user's op or control flow. Like a user's op, it keeps its place among calls."""
