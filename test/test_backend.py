@@ -99,7 +99,7 @@ def test_control_flow(device):
         return torch.cond(x.sum() > 0, torch.sin, torch.cos, [x * 2]) + 1
 
     for sign in (1, -1):
-        assert len(check(fn, sign * torch.rand(7, device=device), fallbacks=None).kernels) == 2
+        assert len(check(fn, sign * torch.rand(7, device=device)).kernels) == 4
 
 
 def test_training(device):

@@ -8,6 +8,7 @@ To make a pass optional, add its name here, its row to docs/usage.md, and a case
 OPTIMIZATIONS = {
     "densify_attention_masks": "Copies a mask whose layout would send attention to torch's unfused math path.",
     "resample_by_axis": "Interpolates along one axis at a time, so that the backward is a gather and not a scatter.",
+    "trace_regions_once": "Compiles a repeated nested region once, and calls it. Without it, each call is inlined.",
     "see_through_detaches": "Lets the backward recompute a result that autograd would save.",
     "cancel_complex_views": "Drops a conjugate of a conjugate, and a real view of a complex view, so that ops fuse.",
     "merge_duplicates": "Computes equal expressions once.",

@@ -11,6 +11,7 @@ from torch import fx
 from fxfuser.compiler import CompiledGraph, compile_graph, pass_runner
 from fxfuser.core.graph_text import module_text
 from fxfuser.core.options import Options
+from fxfuser.core.subgraphs import graphs_of
 from fxfuser.core.torch_internals import (
     backward_traced_without_autocast,
     boxed,
@@ -41,10 +42,12 @@ from fxfuser.frontend.forward_ad import skip_frame_with_own_tangents
 from fxfuser.frontend.list_arguments import flat, taking_lists, with_flat_arguments
 from fxfuser.frontend.min_cut import split_joint_graph
 from fxfuser.frontend.passes import DYNAMO_PASSES
+from fxfuser.frontend.regions import trace_regions_once
 from fxfuser.frontend.replay_planning import ReplayPlanner
 from fxfuser.frontend.semi_structured import eager_without_a_backward
 from fxfuser.frontend.shards import ShardLabels
 from fxfuser.frontend.streams import skip_frame_with_streams
+from fxfuser.frontend.subgraphs import other_subgraphs_stay_whole
 from fxfuser.frontend.workarounds import updated_and_returned_as_views
 from fxfuser.frontend.wrappers import as_backward, as_ddp_subgraph, as_forward, as_inference, with_eager_fallback
 from fxfuser.inspection.dump import dumped
@@ -96,7 +99,7 @@ def _compile_with_aot(
     """Splits a graph from Dynamo into ATen graphs, and compiles each."""
     is_guarded = not is_ddp_subgraph()
     log.info("Dynamo's %s has %d nodes", "graph" if is_guarded else "DDP subgraph", len(module.graph.nodes))
-    is_much_work = options.tunes or len(module.graph.nodes) >= _NODES_WORTH_WORKERS
+    is_much_work = options.tunes or sum(len(part.graph.nodes) for part in graphs_of(module)) >= _NODES_WORTH_WORKERS
     if is_much_work and any(getattr(x, "is_cuda", False) for x in example_inputs):
         workers.start()
     must_be_dense = updated_and_returned_as_views(module)
@@ -108,6 +111,8 @@ def _compile_with_aot(
     updated: list[int] = []
     recomputed_from: list[tuple[int, int]] = []
     planner, shards = ReplayPlanner(is_guarded), ShardLabels(module)
+    table = decompositions(options.eager_random)
+    trace_regions_once(module, passes, table, functools.partial(split_joint_graph, passes, shards))
 
     def split(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
         save_before_set(joint.graph)
@@ -153,6 +158,7 @@ def _compile_with_aot(
         collectives_have_effects(),
         backward_traced_without_autocast(),
         draws_have_effects(module),
+        other_subgraphs_stay_whole(),
         linear_cumprod_backward(),
     ):
         wrapped = aot_module_simplified(
@@ -162,7 +168,7 @@ def _compile_with_aot(
             bw_compiler=compile_backward,
             inference_compiler=compile_inference,
             partition_fn=split,
-            decompositions=decompositions(options.eager_random),
+            decompositions=table,
             keep_inference_input_mutations=True,
         )
     inputs = ()  # A backward graph compiles later, and must not keep the first call's tensors until then.

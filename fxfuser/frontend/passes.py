@@ -9,10 +9,11 @@ from fxfuser.core.passes import Pass
 from fxfuser.frontend.attention import densify_attention_masks
 from fxfuser.frontend.collective_tracing import functionalize_collectives, pin_collectives
 from fxfuser.frontend.draws import pin_draws
+from fxfuser.frontend.regions import pin_regions
 from fxfuser.frontend.resampling import resample_by_axis
 from fxfuser.frontend.shortcuts import skip_dropouts, skip_resampling, skip_self_assignments
 from fxfuser.frontend.strides import lay_out_results
-from fxfuser.frontend.subgraphs import in_each_graph, inline_checkpoints_of_control_flow, inline_regions
+from fxfuser.frontend.subgraphs import in_each_graph, inline_checkpoints_of_control_flow
 from fxfuser.frontend.workarounds import (
     check_one_hots,
     keep_addcmul_whole,
@@ -55,7 +56,6 @@ DYNAMO_PASSES: tuple[Pass[fx.GraphModule], ...] = (
     Pass(in_each_graph(skip_self_assignments)),
     Pass(skip_dropouts),
     Pass(in_each_graph(lay_out_results)),
-    Pass(in_each_graph(inline_regions)),
     Pass(in_each_graph(inline_checkpoints_of_control_flow)),
     # After skip_resampling, which replaces the calls that eager does not resample along each axis.
     Pass(in_each_graph(resample_by_axis)),
@@ -88,6 +88,8 @@ JOINT_PASSES: tuple[Pass[fx.Graph], ...] = (
     Pass(recompute_lookups),
     # After every pass that adds a reader of an argument, or marks one to be recomputed.
     Pass(save_what_reads_updated_arguments),
+    # Its place is free.
+    Pass(pin_regions),
     # After the passes that mark nodes to be recomputed or saved, since it reads those marks.
     Pass(pin_draws),
     # Last: it reads the final marks, and gives ops a keyword argument with which they can no longer be called.

@@ -62,6 +62,11 @@ def fill_a_row(x):
     return y
 
 
+@torch.compiler.nested_compile_region
+def region(x):
+    return x.sin()
+
+
 def update_a_row(x):
     x[1].add_(1)
 
@@ -161,6 +166,12 @@ def allocations(count):
 
 # The same for the optimizations of later stages. The last item says whether sizes are symbolic.
 LATER_CASES = {
+    "trace_regions_once": (
+        lambda x: region(region(x)),
+        trained,
+        lambda report: report.partitions[0].subgraphs != [],
+        False,
+    ),
     "dequantize_prologue": (
         layer("int8"),
         lambda device: exact_operands("int8", 4, 16, 64, device),

@@ -52,7 +52,7 @@ def test_a_branch_may_return_an_inactive_dropout_of_its_operand(device):
     def fn(x):
         return torch.cond(x.sum() > 0, lambda t: F.dropout(t, 0.0), torch.neg, [x]) + 1
 
-    check(fn, torch.rand(8, device=device), fallbacks=["cond"])
+    check(fn, torch.rand(8, device=device))
 
 
 def test_dropping_everything_keeps_nan(device):

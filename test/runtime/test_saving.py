@@ -191,7 +191,7 @@ def test_a_call_can_take_sub_programs():
 
     steps = (
         Call("chosen", operator.getitem, ([branch(lambda x: x.sin()), branch(lambda x: -x)], Ref("k"))),
-        Call("results", operator.call, (Ref("chosen"), Ref("x"))),
+        Call("results", operator.call, (Ref("chosen"), [Ref("x")])),
     )
     run, x = Executable(loads(dumps(Program(("k", "x"), {}, steps, (Ref("results"),)))), STRICT).run, torch.randn(7)
     with record_traffic() as launches:
