@@ -9,6 +9,7 @@ from torch import fx
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from fxfuser.compiler import CompiledGraph
+from fxfuser.core.subgraphs import REGIONS, higher_order_name, subgraphs_of
 from fxfuser.core.torch_internals import (
     HigherOrderOperator,
     OpOverload,
@@ -27,6 +28,8 @@ log = logging.getLogger(__name__)
 
 _ITEM = aten._local_scalar_dense.default
 _NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
+# These run their subgraphs without asking the GPU what to do next.
+_FIXED_CONTROL_FLOW = (*REGIONS, "scan", "map_impl", "associative_scan")
 _SHARED_WITH_OTHERS = ("_c10d_functional", "c10d_functional", "_dtensor", "symm_mem", "streams")
 # These keep their dropout seed on the host unless they are captured. A replayed backward could not follow both ways.
 _SEEDED_ON_THE_HOST = (
@@ -53,7 +56,7 @@ class ReplayPlanner:
             return run
         plan = self._plan(graph, module)
         launches = sum(partition.kind != "meta" for partition in graph.plan.partitions)
-        if launches <= 1:  # A replay is itself a launch, and its results are copied.
+        if launches <= 1 and not graph.subgraphs:  # A replay is itself a launch, and its results are copied.
             log.info("the %s graph runs without CUDA graphs: it has at most one launch", graph.role)
             return run
         log.info("the %s graph will be replayed as a CUDA graph, in place of %d launches", graph.role, launches)
@@ -110,8 +113,17 @@ def _is_boxed_number(node: fx.Node) -> bool:
     With `dynamic=True` that is every `eps` of a model.
     """
     value: Any = node.meta.get("val")
-    is_read = [user.target is _ITEM for user in node.users if user.op != "output"]
+    is_read = [_reads_as_number(user, node) for user in node.users if user.op != "output"]
     return node.op == "placeholder" and bool(storage_of(node) and value.is_cpu and value.dim() == 0 and all(is_read))
+
+
+def _reads_as_number(user: fx.Node, tensor: fx.Node) -> bool:
+    if higher_order_name(user.target) not in REGIONS:
+        return user.target is _ITEM
+    arguments = subgraphs_of(user)[0].graph.find_nodes(op="placeholder")
+    return all(
+        _is_boxed_number(inner) for inner, outer in zip(arguments, user.args[1:], strict=True) if outer is tensor
+    )
 
 
 def _devices(module: fx.GraphModule) -> set[torch.device]:
@@ -136,7 +148,10 @@ def _obstacle(module: fx.GraphModule, role: str) -> str | None:
             return "it takes something other than strided tensors and numbers"
         if op is _ITEM and _is_boxed_number(node.args[0]):
             continue
-        if isinstance(op, HigherOrderOperator):
+        if higher_order_name(op) in _FIXED_CONTROL_FLOW:
+            if reason := _obstacle(subgraphs_of(node)[0], role):
+                return reason
+        elif isinstance(op, HigherOrderOperator):
             if not op.name().startswith("auto_functionalized"):
                 return f"{op.name()} runs Python at each call"
             op = node.args[0]

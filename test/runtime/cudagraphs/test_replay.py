@@ -105,6 +105,27 @@ def test_results_outlive_later_calls_and_arguments_may_move(device, log):
     torch.testing.assert_close(compiled(compiled(first, w), -w), layer(layer(first, w), -w), **TOLERANCE)
 
 
+def test_regions_and_scans_are_replayed(device, log):
+    block = torch.compiler.nested_compile_region(lambda x, w: F.dropout(layer(x, w) + 1, 0.5))
+
+    def fn(x, w):
+        return torch._higher_order_ops.map(lambda row: row.softmax(0), x), block(block(x, w), w)
+
+    compiled, w = log.compile(fn), torch.randn(8, 8, device=device, requires_grad=True)
+    inputs = [torch.randn(4, 8, device=device) for _ in range(5)]
+    with torch.no_grad():
+        results = [compiled(inputs[0], w) for _ in inputs]
+    torch.testing.assert_close(results[-1][0], inputs[0].softmax(1))
+    assert len(log.replays) >= 3 and not torch.equal(results[-1][1], results[-2][1])
+
+    exact = torch.compiler.nested_compile_region(lambda x, w: layer(x, w))
+    compiled, count = log.compile(lambda x, w: exact(exact(x, w), w)), len(log.replays)
+    for x in inputs:
+        ours, eagers = compiled(x.requires_grad_(), w), layer(layer(x, w), w)
+        torch.testing.assert_close(*(torch.autograd.grad(y.sum(), (x, w)) for y in (ours, eagers)), **TOLERANCE)
+    assert len(log.replays) >= count + 6
+
+
 @pytest.mark.parametrize("shape", [lambda x: x[1:33].view(4, 8), lambda x: x.view(4, 16)[:, ::2], lambda x: x[:8]])
 def test_arguments_that_are_misaligned_gapped_or_expanded(device, log, shape):
     def fn(x, y, w):
