@@ -10,6 +10,7 @@ OPTIMIZATIONS = {
     "resample_by_axis": "Interpolates along one axis at a time, so that the backward is a gather and not a scatter.",
     "complex_as_real": "Runs complex arithmetic in our kernels, as ops on real and imaginary parts.",
     "linear_cumprod_backward": "Computes the gradient of `cumprod` with four scans, and not one for each element.",
+    "trace_regions_once": "Compiles a repeated nested region once, and calls it. Without it, each call is inlined.",
     "see_through_detaches": "Lets the backward recompute a result that autograd would save.",
     "cancel_complex_views": "Drops a conjugate of a conjugate, and a real view of a complex view, so that ops fuse.",
     "merge_duplicates": "Computes equal expressions once.",

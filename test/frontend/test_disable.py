@@ -62,6 +62,11 @@ def fill_a_row(x):
     return y
 
 
+@torch.compiler.nested_compile_region
+def region(x):
+    return x.sin()
+
+
 def update_a_row(x):
     x[1].add_(1)
 
@@ -168,6 +173,12 @@ LATER_CASES = {
         False,
     ),
     "linear_cumprod_backward": (lambda x: x.cumprod(1), trained, has("cumsum", 3), False),
+    "trace_regions_once": (
+        lambda x: region(region(x)),
+        trained,
+        lambda report: report.partitions[0].subgraphs != [],
+        False,
+    ),
     "dequantize_prologue": (
         layer("int8"),
         lambda device: exact_operands("int8", 4, 16, 64, device),
