@@ -27,6 +27,8 @@ _MOST_DRAGGED = 24
 _MOST_CHECKS = 4
 # The following kernels that a kernel tries to merge with.
 _NEIGHBOURS = 2
+# A move goes through a buffer that is this many times smaller than another only after that one.
+_NEGLIGIBLE = 64
 
 # Shifts work on one buffer between an earlier and a later slot, and says whether it could.
 _Step = Callable[[Node, int, int], bool]
@@ -193,6 +195,9 @@ class _Refiner:
                 crossing = [b for b in exposed - tried if self._crosses(b, early, late)]
             if not crossing:
                 return
+            # A norm's statistics are not worth a step, and moving their reductions would get the whole move refused.
+            largest = max(b.new_bytes for b in crossing)
+            crossing = [b for b in crossing if b.new_bytes * _NEGLIGIBLE >= largest]
             # Work that moves later is followed by what feeds it; work that moves earlier, by what it feeds.
             buffer = in_program_order(crossing)[0 if step == self.hoist else -1]
             tried.add(buffer)
