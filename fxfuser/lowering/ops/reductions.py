@@ -19,6 +19,7 @@ Dims = int | Sequence[int] | None
 _LONGEST_LONE_SCAN = 1 << 16
 _ROWS_THAT_FILL_A_GPU = 128
 _LOW_WORD = 0xFFFFFFFF
+_FREE_BITS = {DType.bf16: 16, DType.f16: 13, DType.i16: 16, DType.i8: 23, DType.u8: 23}
 
 
 def _dims(x: Node, dim: Dims) -> list[int]:
@@ -95,17 +96,24 @@ def _position_of_extreme(kind: str, element: Element, x: Node, dim: int | None =
 
         return element.reduce("min", x, dims, DType.i64, position_if_extreme)
 
+    # A narrow type leaves the low bits of its rank free, and one word compares in a quarter of the instructions.
+    free = _FREE_BITS.get(dtype, 0)
+    is_narrow = free > 0 and at_most(length, 1 << free)
+    low_bits = (1 << free) - 1 if is_narrow else _LOW_WORD
+
     def rank_and_position(value: Value, position: Index) -> Value:
         """Packs a value's rank and its position into one integer, so that a single pass finds the winner."""
-        rank = value.to(DType.i32)
+        rank = value.to(DType.i32) << free if is_narrow else value.to(DType.i32)
         if dtype.is_float:
             bits = ir.bitcast(value.widened() + 0.0, DType.i32)  # Zeros of both signs tie.
             rank = where(bits < 0, bits ^ 0x7FFFFFFF, bits)
         rank = rank if kind == "max" else ~rank
         rank = where(value.ne(value), 0x7FFFFFFF, rank) if dtype.is_float else rank
+        if is_narrow:
+            return (rank | low_bits) ^ ir.position(position).to(DType.i32)
         return rank.to(DType.i64) << 32 | (_LOW_WORD - ir.position(position))
 
-    return ~element.reduce("max", x, dims, DType.i64, rank_and_position) & _LOW_WORD
+    return ~element.reduce("max", x, dims, DType.i32 if is_narrow else DType.i64, rank_and_position) & low_bits
 
 
 op(aten.argmax.default, cost=MODERATE)(functools.partial(_position_of_extreme, "max"))
