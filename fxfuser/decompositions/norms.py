@@ -153,10 +153,19 @@ def group_norm_backward(
         return NotImplemented
     mean, rstd = (widened(value).reshape(batch, groups, *[1] * (x.dim() - 1)) for value in (mean, rstd))
     normed, wide = (_grouped(widened(x), groups) - mean) * rstd, widened(gradient)
-    of_normed = _grouped(_affine(wide, _per_channel(weight, x), None), groups)
-    others, dtype = [0, *range(2, x.dim())], x.dtype if weight is None else weight.dtype
-    of_x = _input_gradient(of_normed, normed, rstd, list(range(2, x.dim() + 1))).flatten(1, 2)
-    gradients = _like_input(of_x, x), _total(wide * normed.flatten(1, 2), others, dtype), _total(wide, others, dtype)
+    terms, space = [wide * normed.flatten(1, 2), wide], list(range(2, x.dim()))
+    if space and any(wanted[1:]):
+        # All three gradients follow from each sample's sums over each channel, which one read gives.
+        terms = [term.sum(space, keepdim=True) for term in terms]
+
+    def weighted(value: Tensor) -> Tensor:
+        return _grouped(_affine(value, _per_channel(weight, x), None), groups)
+
+    within, count = list(range(2, x.dim() + 1)), math.prod(normed.shape[2:])
+    slope, shift = (weighted(term).sum(within, keepdim=True) / count for term in terms)
+    of_x = ((weighted(wide) - normed * slope - shift) * rstd).flatten(1, 2)
+    dtype = x.dtype if weight is None else weight.dtype
+    gradients = _like_input(of_x, x), *(_total(term, [0, *space], dtype) for term in terms)
     return tuple(value if is_wanted else None for value, is_wanted in zip(gradients, wanted, strict=True))
 
 
