@@ -7,7 +7,7 @@ Without reductions, a nest is a flat loop over `i`. With them it is a loop over 
 import functools
 import itertools
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -22,6 +22,10 @@ from fxfuser.lowering.ops import OPS
 from fxfuser.lowering.ops.element import column, is_column
 from fxfuser.partition.graph import Group, Node
 from fxfuser.partition.regions import disjoint_union
+
+_FEWEST_REORDERED = 1 << 16
+# Along shorter axes a store would be neither contiguous nor tiled, and scattered stores cost more than a second read.
+_SHORTEST_REORDERED = 48
 
 
 @dataclass(frozen=True)
@@ -114,7 +118,8 @@ class _Builder:
         flat_stores: dict[Var, list[Store]] = defaultdict(list)
         for target in loose:
             if not any(self._adopt(target, by_rows, k) for k in range(len(by_rows))):
-                flat_stores[target.flat.outer] += target.flat.stores
+                earlier = flat_stores[target.flat.outer]
+                earlier += self._in_order_of(earlier, target)
         return by_rows + [self._of_stores(i, *stores) for i, stores in flat_stores.items()]
 
     def _of_stores(self, outer: Var, *stores: Store) -> LoopNest:
@@ -149,16 +154,36 @@ class _Builder:
     def _adopt(self, target: _Target, nests: list[LoopNest], which: int) -> bool:
         """Moves a pointwise store into a nest that already walks one of its tensors, element for element."""
         nest = nests[which]
-        walked: dict[Node, list[Index]] = defaultdict(list)
-        for node, offset, _ in nest.evaluations:
-            walked[node].append(offset)
-        for node, own, _ in reversed(target.flat.evaluations):
-            for theirs in walked.get(node, ()):
-                if position := _matching_position(own, theirs, target.flat.outer, nest.outer):
-                    adopted = self._nest(target.op, target.region, position, nest.outer)
-                    nests[which] = replace(nest, stores=nest.stores + adopted.stores)
-                    return True
-        return False
+        if position := next(_matching_positions(target.flat, nest), None):
+            adopted = self._nest(target.op, target.region, position, nest.outer)
+            nests[which] = replace(nest, stores=nest.stores + adopted.stores)
+        return position is not None
+
+    def _in_order_of(self, earlier: list[Store], target: _Target) -> tuple[Store, ...]:
+        """The store of `target`, in the order of the `earlier` ones if it reads a large tensor of theirs in another.
+
+        So `y, y.t().contiguous()` come from one read.
+        """
+        flat, i = target.flat, target.flat.outer
+        if not earlier or flat.scatters or typical(i.extent) < _FEWEST_REORDERED:
+            return flat.stores
+        nest, position = self._of_stores(i, *earlier), None
+        for position in _matching_positions(flat, nest):
+            if position == Index.of(i):
+                return flat.stores
+        innermost = [axis for axis in axes(position or ZERO) or () if 1 in (axis.unit, axis.stride)]
+        if position is None or nest.scatters or any(typical(axis.extent) < _SHORTEST_REORDERED for axis in innermost):
+            return flat.stores
+        return self._nest(target.op, target.region, position, i).stores
+
+
+def _matching_positions(flat: LoopNest, nest: LoopNest) -> Iterator[Index]:
+    """For each tensor that both walk whole, the position in `flat` at which it meets `nest`. Later ops come first."""
+    walked: dict[Node, list[Index]] = defaultdict(list)
+    for node, offset, _ in nest.evaluations:
+        walked[node].append(offset)
+    for node, own, _ in reversed(flat.evaluations):
+        yield from filter(None, (_matching_position(own, at, flat.outer, nest.outer) for at in walked.get(node, ())))
 
 
 def _matching_position(own: Index, theirs: Index, i: Var, row: Var) -> Index | None:

@@ -56,5 +56,5 @@ class Reindexer:
 
 def reindexed(nest: LoopNest, loops: Mapping[Var, Index], outer: Var) -> LoopNest:
     reindexer = Reindexer(loops)
-    stores = reindexer.stores(nest.stores)
-    return replace(nest, outer=outer, stores=stores, evaluated=reindexer.evaluations(nest))
+    stores, extra = reindexer.stores(nest.stores), tuple(map(reindexer.value, nest.extra))
+    return replace(nest, outer=outer, stores=stores, extra=extra, evaluated=reindexer.evaluations(nest))

@@ -1,5 +1,6 @@
 """Picks a schedule for each loop nest of a group, or says why the group makes no efficient kernel."""
 
+import contextlib
 from collections import Counter
 from collections.abc import Sequence
 
@@ -8,8 +9,11 @@ from fxfuser.language.target import Target
 from fxfuser.lowering.ir import Unsupported
 from fxfuser.lowering.ir.size_class import SizeClass
 from fxfuser.lowering.loops.nests import LoopNest, build_nests, check_updates
+from fxfuser.lowering.loops.pieces import cut_into_pieces
 from fxfuser.lowering.ops import OPS
+from fxfuser.lowering.ops.table import TRIVIAL
 from fxfuser.lowering.schedules.base import SMALL_WORK, Choices, Role, Schedule
+from fxfuser.lowering.schedules.broadcasts import schedule_broadcasts
 from fxfuser.lowering.schedules.foreach import schedule_foreach
 from fxfuser.lowering.schedules.limits import check_arguments, check_registers, check_shared_memory
 from fxfuser.lowering.schedules.matmul.candidates import by_rule, traced_sizes
@@ -19,12 +23,14 @@ from fxfuser.lowering.schedules.pointwise import as_rows, schedule_pointwise
 from fxfuser.lowering.schedules.reduction import schedule_reduction
 from fxfuser.lowering.schedules.row_and_column import find_pairing, schedule_row_and_column
 from fxfuser.lowering.schedules.transpose import schedule_transpose
+from fxfuser.lowering.schedules.transposed_rows import schedule_transposed_rows
 from fxfuser.partition.graph import Group, Node
 
 MOST_OPS = 128
 _LARGE_NEST = 1 << 22
 # What a memory-bound kernel can spend on each element for free, in the op table's units of cost.
 _FREE_ARITHMETIC = 32
+_MOST_REPEATS = 32
 
 
 def schedule(
@@ -44,6 +50,9 @@ def schedule(
     if matmul := group.matmul:
         return [_schedule_matmul(group, matmul, sizes, target, choices)]
     nests = build_nests(group, sizes)
+    if in_pieces := cut_into_pieces(group, nests):
+        with contextlib.suppress(Unsupported):  # One loop for all pieces may still fit.
+            return schedule(in_pieces, target, sizes, must_accept, choices)
     check_updates(nests)
     check_arguments(nests, members)
     if not must_accept:
@@ -92,10 +101,13 @@ def _schedule(nest: LoopNest, target: Target, choices: Choices, must_accept: boo
     """The first schedule that suits `nest`. A new schedule for single nests gets its line here."""
     if nest.stores[0].op.tensor.batch:
         return schedule_foreach(nest, target, choices)
-    if nest.columns:
-        return schedule_reduction(nest, target, choices, must_accept, role)
     if transpose := schedule_transpose(nest, choices):
         return transpose
+    if nest.columns:
+        staged = schedule_transposed_rows(nest, target, choices) if role is not Role.LATER else None
+        return staged or schedule_reduction(nest, target, choices, must_accept, role)
+    if columns := schedule_broadcasts(nest, target, choices):
+        return columns
     if rows := as_rows(nest):
         return schedule_reduction(rows, target, choices, must_accept, role)
     return schedule_pointwise(nest, target, choices)
@@ -116,6 +128,12 @@ def _check_repeated_work(nests: Sequence[LoopNest], group: Group) -> None:
     for op, length in row_lengths.items():
         if repeats.get(op, 0) * typical(length) > SMALL_WORK:
             raise Unsupported(f"{op.name} is a reduction, and would be computed many times over")
+    for op, count in repeats.items():
+        # A short reduction is written out, with a load for each of its terms.
+        elements = typical(op.layout.numel)
+        if count > max(_LARGE_NEST // 2, _MOST_REPEATS * elements) and OPS[op.target].cost > TRIVIAL:
+            if any(typical(operand.layout.numel) > elements for operand in op.operands[:1]):
+                raise Unsupported(f"{op.name} is a reduction, and would be computed many times over")
     wasted = {op: count * OPS[op.target].cost for op, count in repeats.items()}
     if sum(wasted.values()) > _FREE_ARITHMETIC * max(SMALL_WORK, sum(typical(nest.elements) for nest in nests)):
         raise Unsupported(f"{max(wasted, key=wasted.__getitem__).name} would be computed many times over")

@@ -18,6 +18,7 @@ from fxfuser.lowering.ir import Store, Value
 from fxfuser.lowering.ir.index import Var
 from fxfuser.lowering.ir.size_class import SizeClass
 from fxfuser.lowering.loops.nests import LoopNest
+from fxfuser.lowering.loops.pieces import pieces_of_row
 from fxfuser.lowering.loops.vectors import Vector
 from fxfuser.lowering.ops.element import identity, is_column
 from fxfuser.lowering.schedules.base import divided_up
@@ -104,10 +105,10 @@ def registers_of_passes(nest: LoopNest, tiling: Tiling) -> int:
     return max(map(of_loop, passes_of(nest)))
 
 
-def held_buffers(loads: Iterable[ir.Load], tiling: Tiling, column: Var, sizes: SizeClass) -> list[SharedBuffer]:
-    """The dynamic shared buffers that hold a block's part of a row, one for each of `loads`."""
+def held_buffers(values: Iterable[Value], tiling: Tiling, column: Var, sizes: SizeClass) -> list[SharedBuffer]:
+    """The dynamic shared buffers that hold a block's part of a row, one for each of `values`."""
     count = tiling.step(column) * (tiling.most_iterations(column, sizes) or 0)
-    return in_dynamic_memory(SharedBuffer("held", each.dtype, count) for each in loads)
+    return in_dynamic_memory(SharedBuffer("held", each.dtype, count) for each in values)
 
 
 class PassPlan:
@@ -127,11 +128,11 @@ class PassPlan:
         return self.tiling.most_iterations(column, self.nest.sizes) != 1
 
     @functools.cached_property
-    def held(self) -> dict[ir.Load, SharedBuffer]:
+    def held(self) -> dict[Value, SharedBuffer]:
         if not self.tiling.held:
             return {}
-        loads = dict.fromkeys(value for each in self.passes for value in each.loads if value in self.tiling.held)
-        return dict(zip(loads, held_buffers(loads, self.tiling, self.nest.columns[0], self.nest.sizes), strict=True))
+        held = dict.fromkeys(value for each in self.passes for value in each.values if value in self.tiling.held)
+        return dict(zip(held, held_buffers(held, self.tiling, self.nest.columns[0], self.nest.sizes), strict=True))
 
     @functools.cached_property
     def scans(self) -> dict[tuple[ir.Scan, int], SharedBuffer]:
@@ -197,7 +198,7 @@ class PassBuilder:
         self._edges: _Part | None = None
         self._head: Operand = 0
         self._tail: Expr | None = None
-        self._held: dict[ir.Load, Name] = {}
+        self._held: dict[Value, Name] = {}
 
     def build(self) -> None:
         plan, threads = self.plan, self.threads
@@ -294,13 +295,14 @@ class PassBuilder:
         b, renderer, tiling, column, width = self.b, self.renderer, self.tiling, current.column, part.vector.width
         states = {each: self.threads.accumulators(each) for each in current.reducers}
         carries = {scan: b.accumulator("carry", typed_literal(identity("sum", scan.dtype))) for scan in scans}
-        held = [value for value in current.loads if value in self.plan.held]
+        held = [value for value in current.values if value in self.plan.held]
         first_read = [value for value in held if value not in self._held]
         self._held |= {value: b.shared(self.plan.held[value]) for value in first_read}
+        first_read = [value for value in first_read if not self._hold_piece_by_piece(value, part)]
         # No whole vector starts among a peeled row's last few columns.
         stop = b.size(column.extent if self._tail is None else column.extent - (width - 1), "columns")
         step = b.size(tiling.step(column) * tiling.splits, "step")
-        if prefetched := [value for value in first_read if renderer.is_plain_vector(value)]:
+        if prefetched := [v for v in first_read if isinstance(v, ir.Load) and renderer.is_plain_vector(v)]:
             with b.loop("ahead", step, stop, step) as ahead, renderer.scope():
                 renderer.bindings[column] = self.columns(column, ahead)
                 for value in prefetched:
@@ -325,6 +327,20 @@ class PassBuilder:
                 self.threads.update(states[each], state)
         del renderer.bindings[column]
         return dict(states)
+
+    def _hold_piece_by_piece(self, value: Value, part: _Part) -> bool:
+        """Brings a `cat` into its held buffer with a few statements for each piece, if its vectors are whole."""
+        b, width, threads = self.b, part.vector.width, self.tiling.threads
+        pieces, end = pieces_of_row(value, part.column), self.plan.held[value].count
+        if len(pieces) < 2 or self.tiling.cluster > 1 or self._edges or any(piece.start % width for piece in pieces):
+            return False
+        for piece, stop in zip(pieces, [*(piece.start for piece in pieces[1:]), end], strict=True):
+            unroll, renderer = divided_up(stop - piece.start, threads * width), Renderer(b, self.nest, part.vector)
+            col = b.assign("col", piece.start + b.unroll(unroll) * (threads * width) + self.threads.thread * width)
+            renderer.bindings = {**self.renderer.bindings, part.column: Binding(col, is_padded=stop == end)}
+            b.store(self._held[value], col, renderer.value(piece.value), width, col < stop)
+        b.barrier(comment="The passes divide the columns among the threads in another way.")
+        return True
 
     def _load_from(self, value: ir.Load, part: _Part, start: Operand) -> Expr:
         """Loads `value` for the iteration that begins at `start`, which may lie past the row's end."""

@@ -64,6 +64,9 @@ _SET_UP_ITERATIONS = 0.5
 _ITERATIONS_PER_SPLIT = 8
 _COLUMN_TILE = 64
 _SHORTEST_PEELED = 48
+_LONGEST_AFTER_TINY, _TINY_FRACTION = 1024, 32
+_FEWEST_READERS = 2
+_SHORT_ROW_VECTORS = 16
 # A block gets through this many elements in about the time of a launch.
 _QUICK_BLOCK = 1 << 15
 # What a block holds of a row in shared memory, if a cluster can make it so. Several must fit on a multiprocessor.
@@ -144,11 +147,12 @@ def runs_down_columns(nest: LoopNest) -> bool:
 def schedule_reduction(nest: LoopNest, target: Target, choices: Choices, must_accept: bool, role: Role) -> Reduction:
     estimate, rows, longest = nest.sizes.estimate, nest.outer.extent, nest.columns[0]
     down_columns = runs_down_columns(nest)
-    tiling = _column_tiling(nest, choices) if down_columns else row_tiling(nest, target, choices)
+    tiling = column_tiling(nest, choices) if down_columns else row_tiling(nest, target, choices)
     work = min(estimate(rows), tiling.rows_per_block) * longest.extent
     tiles, is_long = divided_up(estimate(rows), tiling.rows_per_block), estimate(work) > _QUICK_BLOCK
     if nest.reductions and not must_accept and typical(nest.elements) >= _FILLS_A_GPU:
         _check_coalescing(nest, nest.outer if down_columns else longest)
+        _check_proportions(nest)
     if not nest.reductions:
         if not row_stores(nest) and len(nest.columns) == 1:
             iterations = _ITERATIONS_PER_SPLIT if estimate(nest.elements) > _ITERATIONS_PER_SPLIT * _FILLS_A_GPU else 1
@@ -169,6 +173,17 @@ def _check_coalescing(nest: LoopNest, inner: Var) -> None:
     full_size = accesses(nest, nest.columns[0])
     if 4 * sum(a.traffic for a in full_size if crossing_axis(a.index, inner)) > sum(a.traffic for a in full_size):
         raise Unsupported("a reduction would read or write a transposed tensor element by element")
+    if 2 * contiguous_traffic(full_size, inner) < sum(a.traffic for a in full_size):
+        rows_read = Counter(op for op, _ in {(op, at) for op, at, _ in nest.evaluations if op in nest.row_lengths})
+        if several := [op for op, count in rows_read.items() if count > 1]:
+            raise Unsupported(f"{several[0].name} is a reduction, and its rows would be read element by element")
+
+
+def _check_proportions(nest: LoopNest) -> None:
+    """Refuses to tie a large pointwise loop to the few rows of a tiny reduction, whose own launch costs less."""
+    length, reduced = typical(nest.columns[0].extent), max(typical(each.column.extent) for each in nest.reductions)
+    if length >= _LONGEST_AFTER_TINY and length >= _TINY_FRACTION * reduced:
+        raise Unsupported("a large loop would have to keep to the rows of a tiny reduction")
 
 
 def _split(tiling: Tiling, target: Target, longest: Var, work: Size) -> Tiling:
@@ -204,7 +219,9 @@ def row_tiling(nest: LoopNest, target: Target, choices: Choices) -> Tiling:
     most_unroll = {column: _most_unroll(nest, vector[column], choices) for column in nest.columns}
     per_row = next_power_of_two(divided_up(counts[longest], most_unroll[longest]))
     # Eight threads cover a 128-byte line; and few rows are spread thin, to fill the GPU.
-    spread = max(8, min(DEFAULT_THREADS, next_power_of_two(target.resident_threads // 4 // estimate(rows))))
+    is_only_read = nest.reductions and len(row_stores(nest)) == len(nest.stores) and vector[longest].width >= 4
+    fewest = _FEWEST_READERS if is_only_read and counts[longest] <= _SHORT_ROW_VECTORS else 8
+    spread = max(fewest, min(DEFAULT_THREADS, next_power_of_two(target.resident_threads // 4 // estimate(rows))))
     per_row = max(per_row, min(spread, next_power_of_two(counts[longest])))
     # Few large blocks of many registers fit at once. That matters only if there are rows enough to fill the GPU.
     is_plenty = estimate(rows) * _SHORT_ROW_BLOCK >= target.resident_threads
@@ -241,14 +258,20 @@ def _most_unroll(nest: LoopNest, vector: Vector, choices: Choices) -> int:
     return choices.unroll or max(1, min(most, elements // vector.width))
 
 
-def _loads_to_hold(nest: LoopNest, vector: Vector) -> tuple[ir.Load, ...]:
-    """The loads that several passes make along a row, without the indices that only lead to them."""
+def _values_to_hold(nest: LoopNest, vector: Vector) -> tuple[ir.Value, ...]:
+    """The loads that several passes make along a row, without the indices that only lead to them.
+
+    A `cat` is held as one value, in place of the loads of its pieces.
+    """
     if nest.sizes.highest(vector.variable.extent) is None:
         return ()
     visits = Counter(load for each in passes_of(nest) for load in each.loads)
     again = [load for load in nest.streams if visits[load] > 1 and (load in vector.varying or vector.width == 1)]
-    indices = ir.postorder(operand for load in again for operand in load.operands)
-    return tuple(load for load in again if load not in indices)
+    guards = {condition for load in again for condition in load.guard}
+    joins = [value for value in vector.varying if ir.is_call(value, "where") and value.operands[0] in guards]
+    joins = [value for value in joins if not any(isinstance(v, ir.Reduce) for v in ir.postorder([value]))]
+    inner = set(ir.postorder(operand for value in (*again, *joins) for operand in value.operands))
+    return tuple(value for value in nest.values if (value in again or value in joins) and value not in inner)
 
 
 def _least_padded(threads: int, iterations_alone: int) -> int:
@@ -263,7 +286,7 @@ def _held_tiling(nest: LoopNest, tiling: Tiling, target: Target, choices: Choice
     if tiling.threads_across_rows > 1 or tiling.is_in_registers(column, sizes):
         return tiling
     vector, length = tiling.fragments[column].vector, sizes.estimate(column.extent)
-    held, room = _loads_to_hold(nest, vector), target.shared_bytes * _MOST_HELD_FRACTION
+    held, room = _values_to_hold(nest, vector), target.shared_bytes * _MOST_HELD_FRACTION
     itemsize = sum(load.dtype.itemsize for load in held)
     cluster = next_power_of_two(divided_up(length * itemsize, _HELD_BYTES))
     # Twice as much is the lesser cost where it saves having a cluster, or a very large one.
@@ -290,7 +313,7 @@ def _held_tiling(nest: LoopNest, tiling: Tiling, target: Target, choices: Choice
     return replace(tiling, held=held) if is_looped and fits else tiling
 
 
-def _column_tiling(nest: LoopNest, choices: Choices) -> Tiling:
+def column_tiling(nest: LoopNest, choices: Choices) -> Tiling:
     estimate, rows, most_unroll = nest.sizes.estimate, nest.outer.extent, choices.unroll or _MOST_UNROLL
     threads, vector = (
         choices.threads or DEFAULT_THREADS,

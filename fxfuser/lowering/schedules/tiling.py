@@ -40,8 +40,8 @@ class Tiling:
     """How many blocks share a row."""
     cluster: int = 1
     """Equal to `splits` if those blocks form a cluster, in which they can read a reduction back."""
-    held: tuple[ir.Load, ...] = ()
-    """The loads that stay in shared memory for the later passes."""
+    held: tuple[ir.Value, ...] = ()
+    """The loads, and the `cat`s of loads, that stay in shared memory for the later passes."""
 
     @property
     def threads(self) -> int:
