@@ -12,6 +12,7 @@ OPTIMIZATIONS = {
     "mask_relus_by_their_operands": "After a norm, has a ReLU's backward test its recomputed operand, not its result.",
     "recompute_dense_weights": "Saves a sparse or quantized weight as stored, and expands it again in the backward.",
     "inline_fill_values": "Makes the 5 of `x[0] = 5` a constant in the kernel.",
+    "split_reductions": "Reduces a channels-last group norm over each channel first, and then over each group.",
     "narrow_updates": "Writes back only the updated slice of an argument.",
     "scatter_in_place": "Runs scatters in our kernels, as updates in place.",
     "store_into_padding": "Has a kernel store a matmul's operand straight into its padded buffer.",

@@ -12,6 +12,7 @@ from fxfuser.rewrites.duplicates import merge_duplicates
 from fxfuser.rewrites.foreach import batch_foreach_ops
 from fxfuser.rewrites.matmuls import pad_matmuls, store_into_padding
 from fxfuser.rewrites.overflows import check_varying_numbers
+from fxfuser.rewrites.reductions import split_reductions
 from fxfuser.rewrites.results import split_results
 from fxfuser.rewrites.scatters import scatter_in_place
 from fxfuser.rewrites.seeds import share_seeds
@@ -32,6 +33,8 @@ ATEN_PASSES: tuple[Pass[fx.Graph], ...] = (
     #
     # A new rewrite of pure ops goes here, where equal ops are one node. The user's own updates are in the graph.
     #
+    # After whatever changes layouts, by which it decides.
+    Pass(split_reductions),
     # After merge_duplicates, so that a number is checked once. Before scatter_in_place: it knows scatters only by
     # their out-of-place ops.
     Pass(check_varying_numbers),

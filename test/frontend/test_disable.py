@@ -77,6 +77,11 @@ CASES = {
         has("expand_sparse", 2),
     ),
     "inline_fill_values": (fill_a_row, lambda device: [matrix(device)], has("lift_fresh_copy", 0)),
+    "split_reductions": (
+        lambda x: x.sum((0, 2)),
+        lambda device: [matrix(device, shape=(32, 3, 5))],
+        has("sum_dim_int_list", 2),
+    ),
     "narrow_updates": (update_a_row, lambda device: [matrix(device)], lambda report: report.bytes_written == 6 * 4),
     "scatter_in_place": (
         lambda x, index: (x + 1).index_add(0, index, x),
@@ -101,6 +106,7 @@ CASES = {
 def test_a_disabled_pass_does_not_run_and_results_stay_right(name, device, monkeypatch):
     monkeypatch.setattr(matmuls, "_MULTIPLIES_PER_COPY", 0)
     monkeypatch.setattr(matmuls, "_LEAST_MULTIPLIES", 0)
+    monkeypatch.setattr("fxfuser.rewrites.reductions._FEWEST_ELEMENTS", 0)
     fn, arguments, has_run = CASES[name]
     calls = [arguments(device)]
     report = check_calls(fn, calls, dynamic=False, fallbacks=None)
