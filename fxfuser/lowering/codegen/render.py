@@ -105,6 +105,8 @@ class Renderer:
         self.bindings: dict[Var, Binding] = {}
         self.known: ChainMap[Any, Expr] = ChainMap()
         """The expression of each value so far, and the variable of each expression that has one."""
+        self.staged: dict[Store, tuple[Expr, Expr]] = {}
+        """The shared buffer and index for each store that the schedule itself takes on to global memory."""
         self._uses = Counter(operand for value in nest.values for operand in value.operands)
         self._uses.update(nest.roots)
         self._offsets = Counter(place.index for place in (*nest.loads, *nest.stores))  # type: ignore[attr-defined]
@@ -352,6 +354,9 @@ class Renderer:
     def store(self, store: Store, only: Expr | None = None) -> None:
         """Adds a store or scatter. `only` picks one of the threads that hold the same element."""
         value = self.value(store.value)
+        if store in self.staged:
+            self.b.store(*self.staged[store], value, self.vector.width)
+            return
         index, width = self._address(store.index, dtype_of(store.buffer))
         kind = store.value.kind if isinstance(store.value, ir.Scattered) else None
         # Every element of a scatter counts, also where its neighbours have the same address and value.

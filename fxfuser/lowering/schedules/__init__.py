@@ -12,7 +12,7 @@ from fxfuser.lowering.loops.nests import LoopNest, build_nests, check_updates
 from fxfuser.lowering.loops.pieces import cut_into_pieces
 from fxfuser.lowering.ops import OPS
 from fxfuser.lowering.ops.table import TRIVIAL
-from fxfuser.lowering.schedules.base import SMALL_WORK, Choices, Role, Schedule
+from fxfuser.lowering.schedules.base import SMALL_WORK, WORTH_A_LAUNCH, Choices, Role, Schedule
 from fxfuser.lowering.schedules.broadcasts import schedule_broadcasts
 from fxfuser.lowering.schedules.foreach import schedule_foreach
 from fxfuser.lowering.schedules.limits import check_arguments, check_registers, check_shared_memory
@@ -128,12 +128,11 @@ def _check_repeated_work(nests: Sequence[LoopNest], group: Group) -> None:
     for op, length in row_lengths.items():
         if repeats.get(op, 0) * typical(length) > SMALL_WORK:
             raise Unsupported(f"{op.name} is a reduction, and would be computed many times over")
-    for op, count in repeats.items():
+    for op in (op for op, count in repeats.items() if count > WORTH_A_LAUNCH and OPS[op.target].cost > TRIVIAL):
         # A short reduction is written out, with a load for each of its terms.
         elements = typical(op.layout.numel)
-        if count > max(_LARGE_NEST // 2, _MOST_REPEATS * elements) and OPS[op.target].cost > TRIVIAL:
-            if any(typical(operand.layout.numel) > elements for operand in op.operands[:1]):
-                raise Unsupported(f"{op.name} is a reduction, and would be computed many times over")
+        if repeats[op] > _MOST_REPEATS * elements and any(typical(x.layout.numel) > elements for x in op.operands[:1]):
+            raise Unsupported(f"{op.name} is a reduction, and would be computed many times over")
     wasted = {op: count * OPS[op.target].cost for op, count in repeats.items()}
     if sum(wasted.values()) > _FREE_ARITHMETIC * max(SMALL_WORK, sum(typical(nest.elements) for nest in nests)):
         raise Unsupported(f"{max(wasted, key=wasted.__getitem__).name} would be computed many times over")

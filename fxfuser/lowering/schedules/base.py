@@ -15,6 +15,8 @@ from fxfuser.lowering.schedules.configuration import Configuration
 DEFAULT_THREADS = 256
 # Less work than this takes about as long as a launch, so wasting it costs nothing.
 SMALL_WORK = 1 << 16
+# A poor schedule for this many elements costs more than a further launch.
+WORTH_A_LAUNCH = 1 << 20
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,6 @@ A channels-last group norm has a mean and a deviation for each sample and channe
 than the tensor itself. A thread that walks down its channels loads them once.
 """
 
-import itertools
 from dataclasses import replace
 
 from fxfuser.core.sizes import Size, ceil_div, quotient, typical
@@ -20,6 +19,7 @@ from fxfuser.lowering.schedules.reduction import Reduction, column_tiling
 
 _FEWEST_REPEATS = 32
 _MOST_ITERATIONS = 4
+_TILE = 256
 _LOADS_TO_A_STREAM = 2
 
 
@@ -33,11 +33,13 @@ def _instructions(vector: Vector, access: Access) -> int:
 def _widest_gap(repeated: list[Access], count: Size) -> tuple[Size, Size] | None:
     """The unit and extent of the longest digit of the loop that none of `repeated` has, but for the lowest."""
     spans = [(a.unit, a.unit * a.extent) for access in repeated for a in axes(access.index) or ()]
-    spans = [*sorted(spans, key=lambda span: typical(span[0])), (count, count)]
-    reaches = itertools.accumulate((high for _, high in spans), lambda a, b: max(a, b, key=typical))
-    gaps = ((reach, quotient(low, reach)) for reach, (low, _) in zip(reaches, spans[1:], strict=False))
-    found = [(unit, extent) for unit, extent in gaps if extent is not None and typical(unit) >= SHORTEST_AXIS]
-    return max(found, key=lambda gap: typical(gap[1]), default=None)
+    gaps: list[tuple[Size, Size]] = []
+    reach: Size = 1
+    for low, high in [*sorted(spans, key=lambda span: typical(span[0])), (count, count)]:
+        if typical(reach) >= SHORTEST_AXIS and (extent := quotient(low, reach)) is not None:
+            gaps.append((reach, extent))
+        reach = max(reach, high, key=typical)
+    return max(gaps, key=lambda gap: typical(gap[1]), default=None)
 
 
 def schedule_broadcasts(nest: LoopNest, target: Target, choices: Choices) -> Reduction | None:
@@ -61,7 +63,7 @@ def schedule_broadcasts(nest: LoopNest, target: Target, choices: Choices) -> Red
     row, col = Var("row", rows), column(extent)
     position = (Index.of(row) // unit * extent + Index.of(col)) * unit + Index.of(row) % unit
     columns = reindexed(nest, {nest.outer: position}, row)
-    tiling = column_tiling(columns, choices)
+    tiling = column_tiling(columns, choices, _TILE)
     each = tiling.fragments[col].unroll * tiling.row_vector.width
     iterations = max(1, min(_MOST_ITERATIONS, count // (each * target.resident_threads)))
     return Reduction(columns, "column", replace(tiling, splits=ceil_div(extent, tiling.step(col) * iterations)))

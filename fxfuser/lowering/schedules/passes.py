@@ -4,12 +4,13 @@ A pass visits each column once. It accumulates every reduction whose inputs are 
 value is. A row that fits in registers needs no loop, and is loaded only once.
 """
 
+import contextlib
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from fxfuser.core.sizes import at_most, quotient
+from fxfuser.core.sizes import at_most, derived, quotient
 from fxfuser.lowering import ir
 from fxfuser.lowering.codegen.expressions import Accumulator, Expr, Name, Operand, as_expr, cast, load, masked, prim
 from fxfuser.lowering.codegen.render import Binding, Renderer, typed_literal
@@ -36,6 +37,7 @@ from fxfuser.lowering.schedules.tiling import Tiling
 _VECTORS_IN_A_LINE = 8
 # A pass with more aliased loads has enough of them in flight, and no registers to spare.
 _MOST_LOADED_EARLY = 2
+_BACKWARDS = True
 
 
 class Pass(NamedTuple):
@@ -305,16 +307,16 @@ class PassBuilder:
         if prefetched := [v for v in first_read if isinstance(v, ir.Load) and renderer.is_plain_vector(v)]:
             with b.loop("ahead", step, stop, step) as ahead, renderer.scope():
                 renderer.bindings[column] = self.columns(column, ahead)
-                for value in prefetched:
-                    renderer.prefetch(value)
+                for stream in prefetched:
+                    renderer.prefetch(stream)
         # The assembler moves other loads ahead of an earlier iteration's stores, but cannot know that these may move.
         aliased = [v for v in current.loads if b.is_aliased(v.buffer) and column in v.variables and not v.operands]
         early = [v for v in aliased if v not in held] if current.stores and len(aliased) <= _MOST_LOADED_EARLY else []
         carried = {v: b.accumulator(f"next_{renderer.hint(v)}", self._load_from(v, part, 0)) for v in early}
-        with b.loop("start", 0, stop, step) as start, renderer.scope():
-            for value, register in carried.items():
-                renderer.known[value] = b.assign(renderer.hint(value), register)
-                b.update(register, self._load_from(value, part, start + step))
+        with self._starts(current, stop, step) as start, renderer.scope():
+            for stream, register in carried.items():
+                renderer.known[stream] = b.assign(renderer.hint(stream), register)
+                b.update(register, self._load_from(stream, part, start + step))
             renderer.bindings[column] = self.columns(column, start)
             index = self._held_index(part, start) if held else 0
             for value in held:
@@ -328,6 +330,22 @@ class PassBuilder:
         del renderer.bindings[column]
         return dict(states)
 
+    @contextlib.contextmanager
+    def _starts(self, current: Pass, stop: Operand, step: Operand) -> Iterator[Expr]:
+        """Opens a pass's loop. A column reduction that only reads runs backwards.
+
+        The L2 cache still has the end of what the kernel before it wrote, and keeps the start for the one after it.
+        """
+        b, tiling = self.b, self.tiling
+        if not (_BACKWARDS and tiling.rows_are_adjacent and len(self.plan.passes) == 1 and not current.stores):
+            with b.loop("start", 0, stop, step) as start:
+                yield start
+            return
+        stride = tiling.step(current.column) * tiling.splits
+        last = b.size(derived("//", current.column.extent - 1, stride) * stride, "last_start")
+        with b.loop("done", 0, stop, step) as done:
+            yield b.assign("start", cast(b.index_dtype, last) - done)
+
     def _hold_piece_by_piece(self, value: Value, part: _Part) -> bool:
         """Brings a `cat` into its held buffer with a few statements for each piece, if its vectors are whole."""
         b, width, threads = self.b, part.vector.width, self.tiling.threads
@@ -337,7 +355,8 @@ class PassBuilder:
         for piece, stop in zip(pieces, [*(piece.start for piece in pieces[1:]), end], strict=True):
             unroll, renderer = divided_up(stop - piece.start, threads * width), Renderer(b, self.nest, part.vector)
             col = b.assign("col", piece.start + b.unroll(unroll) * (threads * width) + self.threads.thread * width)
-            renderer.bindings = {**self.renderer.bindings, part.column: Binding(col, is_padded=stop == end)}
+            is_padded = not at_most(piece.start + unroll * threads * width, part.column.extent)
+            renderer.bindings = {**self.renderer.bindings, part.column: Binding(col, is_padded)}
             b.store(self._held[value], col, renderer.value(piece.value), width, col < stop)
         b.barrier(comment="The passes divide the columns among the threads in another way.")
         return True

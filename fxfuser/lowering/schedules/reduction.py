@@ -33,9 +33,11 @@ from fxfuser.lowering.loops.vectors import (
     crossing_axis,
     peeled_vector,
 )
+from fxfuser.lowering.ops import element
 from fxfuser.lowering.schedules.base import (
     DEFAULT_THREADS,
     SMALL_WORK,
+    WORTH_A_LAUNCH,
     Choices,
     Role,
     counted,
@@ -152,7 +154,9 @@ def schedule_reduction(nest: LoopNest, target: Target, choices: Choices, must_ac
     tiles, is_long = divided_up(estimate(rows), tiling.rows_per_block), estimate(work) > _QUICK_BLOCK
     if nest.reductions and not must_accept and typical(nest.elements) >= _FILLS_A_GPU:
         _check_coalescing(nest, nest.outer if down_columns else longest)
+    if nest.reductions and not must_accept:
         _check_proportions(nest)
+        _check_neighbouring_rows(nest, down_columns)
     if not nest.reductions:
         if not row_stores(nest) and len(nest.columns) == 1:
             iterations = _ITERATIONS_PER_SPLIT if estimate(nest.elements) > _ITERATIONS_PER_SPLIT * _FILLS_A_GPU else 1
@@ -173,16 +177,23 @@ def _check_coalescing(nest: LoopNest, inner: Var) -> None:
     full_size = accesses(nest, nest.columns[0])
     if 4 * sum(a.traffic for a in full_size if crossing_axis(a.index, inner)) > sum(a.traffic for a in full_size):
         raise Unsupported("a reduction would read or write a transposed tensor element by element")
-    if 2 * contiguous_traffic(full_size, inner) < sum(a.traffic for a in full_size):
-        rows_read = Counter(op for op, _ in {(op, at) for op, at, _ in nest.evaluations if op in nest.row_lengths})
-        if several := [op for op, count in rows_read.items() if count > 1]:
-            raise Unsupported(f"{several[0].name} is a reduction, and its rows would be read element by element")
+
+
+def _check_neighbouring_rows(nest: LoopNest, down_columns: bool) -> None:
+    """Refuses to reduce several interleaved rows in each thread, as a short reduction of a column reduction would."""
+    rows_read = Counter(op for op, _, _ in nest.evaluations if op in nest.row_lengths)
+    for op, count in rows_read.items():
+        along = element.column(nest.row_lengths[op])
+        if count > 1 and count * typical(nest.outer.extent * along.extent) >= WORTH_A_LAUNCH:
+            moving = accesses(nest, along)
+            if 2 * contiguous_traffic(moving, nest.outer if down_columns else along) < sum(a.traffic for a in moving):
+                raise Unsupported(f"{op.name} is a reduction, and several of its rows would be read element by element")
 
 
 def _check_proportions(nest: LoopNest) -> None:
     """Refuses to tie a large pointwise loop to the few rows of a tiny reduction, whose own launch costs less."""
     length, reduced = typical(nest.columns[0].extent), max(typical(each.column.extent) for each in nest.reductions)
-    if length >= _LONGEST_AFTER_TINY and length >= _TINY_FRACTION * reduced:
+    if length >= max(_LONGEST_AFTER_TINY, _TINY_FRACTION * reduced) and typical(nest.elements) >= WORTH_A_LAUNCH:
         raise Unsupported("a large loop would have to keep to the rows of a tiny reduction")
 
 
@@ -265,11 +276,11 @@ def _values_to_hold(nest: LoopNest, vector: Vector) -> tuple[ir.Value, ...]:
     """
     if nest.sizes.highest(vector.variable.extent) is None:
         return ()
-    visits = Counter(load for each in passes_of(nest) for load in each.loads)
+    visits = Counter(value for each in passes_of(nest) for value in each.values)
     again = [load for load in nest.streams if visits[load] > 1 and (load in vector.varying or vector.width == 1)]
     guards = {condition for load in again for condition in load.guard}
-    joins = [value for value in vector.varying if ir.is_call(value, "where") and value.operands[0] in guards]
-    joins = [value for value in joins if not any(isinstance(v, ir.Reduce) for v in ir.postorder([value]))]
+    joins = [v for v in visits if visits[v] > 1 and ir.is_call(v, "where") and v.operands[0] in guards]
+    joins = [v for v in joins if v in vector.varying and set(ir.postorder([v])).isdisjoint(nest.reductions)]
     inner = set(ir.postorder(operand for value in (*again, *joins) for operand in value.operands))
     return tuple(value for value in nest.values if (value in again or value in joins) and value not in inner)
 
@@ -313,14 +324,14 @@ def _held_tiling(nest: LoopNest, tiling: Tiling, target: Target, choices: Choice
     return replace(tiling, held=held) if is_looped and fits else tiling
 
 
-def column_tiling(nest: LoopNest, choices: Choices) -> Tiling:
+def column_tiling(nest: LoopNest, choices: Choices, tile: int | None = None) -> Tiling:
     estimate, rows, most_unroll = nest.sizes.estimate, nest.outer.extent, choices.unroll or _MOST_UNROLL
     threads, vector = (
         choices.threads or DEFAULT_THREADS,
         choose_vector(nest, nest.outer, choices.width or VECTOR_BYTES),
     )
     vectors = next_power_of_two(divided_up(estimate(rows), vector.width))
-    across = min(max(8, _COLUMN_TILE // vector.width // (1 + (vector.width == 1))), vectors)
+    across = min(max(8, (tile or _COLUMN_TILE) // vector.width // (1 + (vector.width == 1))), vectors)
     down = next_power_of_two(divided_up(estimate(nest.columns[0].extent), 2 * _MOST_UNROLL))
     threads_per_row = max(min(threads // across, down), threads // max(across, vectors))
     unroll = {column: divided_up(estimate(column.extent), threads_per_row) for column in nest.columns}

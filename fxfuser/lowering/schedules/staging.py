@@ -17,7 +17,7 @@ from fxfuser.language.dtypes import DType
 from fxfuser.language.primitives import LINE_BYTES, VECTOR_BYTES
 from fxfuser.lowering import ir
 from fxfuser.lowering.codegen.builder import KernelBuilder
-from fxfuser.lowering.codegen.expressions import Expr, Operand, load, prim
+from fxfuser.lowering.codegen.expressions import Expr, Operand, as_expr, load, prim
 from fxfuser.lowering.codegen.render import Binding, Renderer
 from fxfuser.lowering.codegen.statements import SharedBuffer, in_dynamic_memory
 from fxfuser.lowering.ir.index import Index, Var
@@ -106,8 +106,12 @@ class Staging:
 
     @property
     def columns_per_thread(self) -> int:
-        widest = max(dtype_at(place).itemsize for place in self.places)
-        return math.gcd(self.length, min(self.elements // self.down.width, VECTOR_BYTES // widest))
+        """As many as fit a vector; fewer if the threads then cover the tile with no mask."""
+        sizes = [dtype_at(place).itemsize for place in self.places]
+        most = math.gcd(self.length, min(self.elements // self.down.width, VECTOR_BYTES // max(sizes)))
+        each, rest = divmod(self.length, self.threads // self.threads_down)
+        even = math.gcd(each, most)
+        return even if not rest and even * min(sizes) >= _BANK_BYTES else most
 
     def pitch(self, dtype: DType) -> int:
         """How many elements one thread's rows take. Padding puts those of its neighbours in other banks."""
@@ -133,7 +137,7 @@ class _Across(NamedTuple):
 class BlockTile:
     """Builds the statements of a `Staging`, for the tile that starts at `first_row` and `first_col`.
 
-    The schedule puts a barrier between `fill` and `read`. `outer` binds any other variables of the nest.
+    The schedule puts a barrier between `fill` and `serve`. `outer` binds any other variables of the nest.
     """
 
     def __init__(
@@ -153,7 +157,7 @@ class BlockTile:
     def fill(self) -> None:
         """Brings the staged loads into the tile."""
         if loads := self.staging.loads:
-            with self._across(loads) as (renderer, indices, live):
+            with self._across(loads, self.thread) as (renderer, indices, live):
                 renderer.issue_loads(loads)
                 for value in loads:
                     rows = prim.transposed(renderer.variable(value))
@@ -161,47 +165,42 @@ class BlockTile:
                         self._pointers[value], indices[value.dtype], rows, self.staging.columns_per_thread, live
                     )
 
-    def read(self, renderer: Renderer, tile_row: Operand, tile_col: Operand) -> None:
-        """Makes the staged loads known to `renderer`, whose vectors start at these places in the tile."""
-        for value in self.staging.loads:
-            vectors = load(
-                self._pointers[value], self._index(renderer, value, tile_row, tile_col), renderer.vector.width
-            )
-            renderer.known[value] = renderer.named(renderer.hint(value), vectors)
-
-    def write(self, renderer: Renderer, tile_row: Operand, tile_col: Operand) -> None:
-        """Computes the values of the staged stores, and leaves them in the tile."""
-        for store in self.staging.stores:
-            value, index = renderer.value(store.value), self._index(renderer, store, tile_row, tile_col)
-            self.b.store(self._pointers[store], index, value, renderer.vector.width)
+    def serve(self, renderer: Renderer, tile_row: Operand, tile_col: Operand) -> None:
+        """Has `renderer` take the staged loads from these places in the tile, and leave the staged stores there."""
+        staging, rows = self.staging, self.staging.down.width
+        for place, pointer in self._pointers.items():
+            padding = staging.pitch(dtype_at(place)) - rows * staging.length
+            first = tile_row * staging.length + (tile_row // rows * padding if padding else 0)
+            index = renderer.named("tile_index", as_expr(first + tile_col))
+            if isinstance(place, ir.Load):
+                vectors = load(pointer, index, staging.vector.width)
+                renderer.known[place] = renderer.named(renderer.hint(place), vectors)
+            else:
+                renderer.staged[place] = pointer, index
 
     def drain(self) -> None:
-        """Waits for the block to `write`, and then makes the staged stores."""
+        """Waits for the block, and then takes the staged stores from the tile to global memory."""
         if stores := self.staging.stores:
             self.b.barrier()
-            with self._across(stores) as (renderer, indices, live):
+            # In the order of `fill`, the compiler would keep each of its addresses in a register until here.
+            thread = self.b.assign("mirrored", self.staging.threads - 1 - self.thread) if self.staging.loads else None
+            with self._across(stores, self.thread if thread is None else thread) as (renderer, indices, live):
                 for store in stores:
                     rows = load(self._pointers[store], indices[dtype_at(store)], self.staging.columns_per_thread, live)
                     renderer.known[store.value] = self.b.assign("columns", prim.transposed(rows))
                     renderer.store(store)
 
-    def _index(self, renderer: Renderer, place: Place, tile_row: Operand, tile_col: Operand) -> Expr:
-        staging, rows = self.staging, self.staging.down.width
-        padding = staging.pitch(dtype_at(place)) - rows * staging.length
-        index = tile_row * staging.length + (tile_row // rows * padding if padding else 0) + tile_col
-        return renderer.named("tile_index", index)
-
     @contextlib.contextmanager
-    def _across(self, places: Sequence[Place]) -> Iterator[_Across]:
+    def _across(self, places: Sequence[Place], thread: Expr) -> Iterator[_Across]:
         """Lays neighbouring threads down the tile's columns, in a loop if they cannot cover it at once."""
         b, staging, renderer = self.b, self.staging, Renderer(self.b, self.staging.nest, self.staging.down)
         row, column, rows = staging.nest.outer, staging.vector.variable, staging.down.width
         step = staging.threads // staging.threads_down * staging.columns_per_thread
-        group = b.assign("row_group", self.thread % staging.threads_down)
+        group = b.assign("row_group", thread % staging.threads_down)
         is_padded = quotient(row.extent, staging.height) is None
         renderer.bindings = {**self.outer, row: Binding(b.let("row", self.first_row + group * rows), is_padded)}
         with b.loop("start", 0, staging.length, step) if step < staging.length else contextlib.nullcontext(0) as start:
-            tile_col = b.assign("tile_col", start + self.thread // staging.threads_down * staging.columns_per_thread)
+            tile_col = b.assign("tile_col", start + thread // staging.threads_down * staging.columns_per_thread)
             live = b.assign("in_tile", tile_col < staging.length) if staging.length % step else None
             col = b.let("col", self.first_col + tile_col + b.unroll(staging.columns_per_thread))
             renderer.bindings[column] = Binding(col, quotient(column.extent, math.lcm(step, staging.length)) is None)

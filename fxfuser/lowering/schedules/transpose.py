@@ -45,6 +45,7 @@ from fxfuser.lowering.schedules.tiling import Tiling
 # What a thread takes: this many elements, or this many bytes if that is more.
 _ELEMENTS = 16
 _BYTES = 32
+_LIMITS = (40, 64)
 # The cache serves a smaller plane as well as shared memory would.
 _SMALLEST_PLANE = 2048
 _MOST_STAGED_BYTES = 32 << 10
@@ -59,7 +60,10 @@ class Transpose:
     staging: Staging
     name = "transpose"
     cluster = 1
-    register_limits = ()
+
+    @property
+    def register_limits(self) -> tuple[int, ...]:
+        return _LIMITS
 
     @property
     def nests(self) -> tuple[LoopNest, ...]:
@@ -132,10 +136,9 @@ class Transpose:
         renderer.issue_loads(value for value in tiled.loads if set(ir.postorder([value])).isdisjoint(staging.loads))
         if staging.loads:
             b.barrier()
-        tile.read(renderer, tile_row, tile_col)
-        tile.write(renderer, tile_row, tile_col)
+        tile.serve(renderer, tile_row, tile_col)
         states = self._reduce_own_elements(renderer)
-        renderer.stores(store for store in tiled.stores if store not in staging.stores)
+        renderer.stores(tiled.stores)
         tile.drain()
         if states:
             threads = RowThreads(Renderer(b, self.nest), self._exchange, thread)
@@ -146,8 +149,8 @@ class Transpose:
     def _reduce_own_elements(self, renderer: Renderer) -> States:
         states: States = {}
         for each, body in zip(self._reducers, self.staging.nest.extra, strict=True):
-            terms = prim.spread(renderer.variable(body), self._unroll, self.staging.vector.width)
-            terms = masked(renderer.mask(self._sides, per_element=True), terms, each.initial()[0])
+            each_element = prim.spread(renderer.variable(body), self._unroll, self.staging.vector.width)
+            terms = masked(renderer.mask(self._sides, per_element=True), each_element, each.initial()[0])
             kind = each.fields[0].kind
             states[each] = [renderer.b.assign(kind, prim.reduce_unrolled(kind, prim.reduce_vector(kind, terms)))]
         return states

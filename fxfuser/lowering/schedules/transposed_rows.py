@@ -7,15 +7,16 @@ shared memory, and works through the rows a few at a time, each in registers.
 import functools
 from dataclasses import dataclass, replace
 
-from fxfuser.core.sizes import Size, ceil_div, quotient, typical
-from fxfuser.language.primitives import LINE_BYTES, VECTOR_BYTES
+from fxfuser.core.sizes import Size, ceil_div, common_factor, derived, quotient, typical
+from fxfuser.language.kernel import REGISTERS_OF_A_MULTIPROCESSOR
+from fxfuser.language.primitives import LINE_BYTES, VECTOR_BYTES, WARP
 from fxfuser.language.target import Target
 from fxfuser.lowering import ir
 from fxfuser.lowering.codegen.builder import KernelBuilder
 from fxfuser.lowering.codegen.expressions import Expr, Operand
 from fxfuser.lowering.codegen.render import Binding, Renderer
 from fxfuser.lowering.codegen.statements import SharedBuffer, dynamic_bytes
-from fxfuser.lowering.ir.index import Index, Var
+from fxfuser.lowering.ir.index import Index, Var, axes
 from fxfuser.lowering.loops.nests import LoopNest
 from fxfuser.lowering.loops.reindex import reindexed
 from fxfuser.lowering.loops.vectors import Vector, accesses, choose_vector, contiguous_traffic, crossing_axis
@@ -38,9 +39,13 @@ _SECTOR_BYTES = 32
 _RESIDENT_ELEMENTS = 32
 _MOST_UNROLL = 8
 _MOST_THREADS = 512
-# Of a multiprocessor's shared memory: what a tile should take at most, and what it may.
-_USUAL_FRACTION, _MOST_FRACTION = 0.3, 0.6
-_PREFETCHES = True
+_REGISTER_LIMITS = (40, 48, 64, 80, 128)
+# A tile should leave room for this many threads on its multiprocessor, and must leave room for a second tile.
+_RESIDENT_THREADS = 768
+_MOST_FRACTION = 0.45
+_MOST_RUNS = 8
+_RUN_DIVISOR = 1
+_SHORT_ELEMENTS = 32
 
 
 @dataclass(frozen=True)
@@ -50,7 +55,9 @@ class TransposedRows:
     nest: LoopNest
     staging: Staging
     tiling: Tiling
-    register_limits: tuple[int, ...] = (40, 64)
+    register_limits: tuple[int, ...]
+    runs: int = 1
+    """A tile of short rows has this many runs of adjacent rows, and neighbouring threads take one row from each."""
     name = "transpose_row"
     cluster = 1
 
@@ -68,10 +75,7 @@ class TransposedRows:
 
     @functools.cached_property
     def _plan(self) -> PassPlan:
-        """The passes, which leave the values of the staged stores to `build`."""
-        nest, staged = self.staging.nest, self.staging.stores
-        direct = tuple(store for store in nest.stores if store not in staged)
-        return PassPlan(replace(nest, stores=direct, extra=tuple(store.value for store in staged)), self.tiling)
+        return PassPlan(self.staging.nest, self.tiling)
 
     @property
     def shared_buffers(self) -> list[SharedBuffer]:
@@ -93,41 +97,30 @@ class TransposedRows:
         passes = PassBuilder(self._plan, threads)
         first_row = b.let("first_row", block * staging.height)
         renderer.bindings[column] = columns = passes.columns(column)
-        direct = [value for value in nest.streams if value not in staging.loads and not value.operands]
-
-        def take_rows(start: Expr) -> Expr:
-            tile_row = b.assign("tile_row", start + threads.row_in_block)
-            threads.row = b.let("row", first_row + tile_row)
-            renderer.bindings[nest.outer] = Binding(threads.row, quotient(tiling.rows, staging.height) is None)
-            return tile_row
-
-        # An iteration waits for its loads, so they are all asked for at the start.
-        first = 0 if staging.loads else tiling.rows_per_block
-        if _PREFETCHES and first < staging.height and (prefetched := list(filter(renderer.is_plain_vector, direct))):
-            with b.loop("ahead", first, staging.height, tiling.rows_per_block) as ahead, renderer.scope():
-                take_rows(ahead)
-                for value in prefetched:
-                    renderer.prefetch(value)
         tile = BlockTile(b, staging, thread, first_row)
         tile.fill()
         if staging.loads:
             b.barrier()
         with b.loop("start", 0, staging.height, tiling.rows_per_block) as start, renderer.scope():
-            tile_row = take_rows(start)
-            renderer.issue_loads(direct)
-            tile.read(renderer, tile_row, columns.position)
-            renderer.issue_loads(value for value in nest.loads if _is_known_at_once(value) and value in nest.streams)
+            tile_row = b.assign("tile_row" if self.runs == 1 else "nth", start + threads.row_in_block)
+            if self.runs > 1:
+                run_length = staging.height // self.runs
+                tile_row = b.assign("tile_row", tile_row % self.runs * run_length + tile_row // self.runs)
+            threads.row = b.let("row", first_row + tile_row)
+            renderer.bindings[nest.outer] = Binding(threads.row, quotient(tiling.rows, staging.height) is None)
+            renderer.issue_loads(value for value in nest.streams if value not in staging.loads and not value.operands)
+            tile.serve(renderer, tile_row, columns.position)
             passes.build()
-            renderer.vector = staging.vector
-            tile.write(renderer, tile_row, columns.position)
             if tiling.warps_per_row > 1:
                 b.barrier(comment="The next iteration overwrites the shared buffers.")
         tile.drain()
 
 
-def _is_known_at_once(value: ir.Load) -> bool:
-    """Whether a load needs no reduction's result."""
-    return not any(isinstance(operand, ir.Reduce) for operand in ir.postorder(value.operands))
+def _staged_places(nest: LoopNest) -> list[Place]:
+    """The loads and stores that lie across the rows, but for a load that needs a reduction's result."""
+    loads = (load for load in nest.loads if set(ir.postorder(load.operands)).isdisjoint(nest.reductions))
+    places: list[Place] = [*loads, *nest.stores]
+    return [place for place in places if lies_across(place.index, nest.outer, nest.columns[0])]
 
 
 def _with_adjacent_rows(nest: LoopNest) -> LoopNest | None:
@@ -140,9 +133,33 @@ def _with_adjacent_rows(nest: LoopNest) -> LoopNest | None:
     if 8 * min(across, along) <= across + along:
         return None
     _, unit, extent, _ = max(crossing, key=lambda pair: pair[0].traffic)[1]
-    at = Index.of(row)
-    renumbered = at // (unit * extent) * (unit * extent) + at % extent * unit + at // extent % unit
-    return nest if unit == 1 else reindexed(nest, {row: renumbered}, row)
+    return _renumbered(nest, unit, extent, 1)
+
+
+def _renumbered(nest: LoopNest, unit: Size, extent: Size, new_unit: int) -> LoopNest:
+    """`nest`, with the digit `row // unit % extent` of its rows' numbers moved down to `new_unit`."""
+    if unit == new_unit:
+        return nest
+    row, span = Index.of(nest.outer), unit * extent
+    passed = row // (new_unit * extent) % derived("//", unit, new_unit)
+    old = row // span * span + row // new_unit % extent * unit + passed * new_unit + row % new_unit
+    return reindexed(nest, {nest.outer: old}, nest.outer)
+
+
+def _with_runs(nest: LoopNest, run_length: int, most: int) -> tuple[LoopNest, int]:
+    """Puts behind each run of adjacent rows those that continue them in memory, as a matrix's blocks of 32 do.
+
+    Gives the nest, and how many runs now belong together.
+    """
+    (column,) = nest.columns
+    for access in sorted(accesses(nest, column), key=lambda access: -access.need_of_vectors):
+        for variable, unit, extent, stride in axes(access.index) or ():
+            if (variable, stride) == (nest.outer, column.extent) and quotient(unit, run_length) is not None:
+                runs = typical(common_factor(extent, most))
+                renumbered = _renumbered(nest, unit, runs, run_length)
+                if len(_staged_places(renumbered)) == len(_staged_places(nest)):
+                    return renumbered, runs
+    return nest, 1
 
 
 def _row_tiling(nest: LoopNest, vector: Vector, length: int, choices: Choices) -> Tiling | None:
@@ -150,7 +167,9 @@ def _row_tiling(nest: LoopNest, vector: Vector, length: int, choices: Choices) -
     vectors = divided_up(length, vector.width)
     most = choices.unroll or min(_MOST_UNROLL, _RESIDENT_ELEMENTS // vector.width)
     per_row = next_power_of_two(max(divided_up(vectors, most), min(vectors, LINE_BYTES // VECTOR_BYTES)))
-    threads = choices.threads or (_MOST_THREADS if length > _MOST_THREADS else DEFAULT_THREADS)
+    # A division keeps dividends and quotients alive together, and two large blocks lack the registers for that.
+    divides = any(ir.is_call(value, "truediv") and vector.variable in value.variables for value in nest.values)
+    threads = choices.threads or (_MOST_THREADS if per_row >= WARP and not divides else DEFAULT_THREADS)
     if per_row > threads:
         return None
     fragments = {vector.variable: Fragment(vector, divided_up(vectors, per_row))}
@@ -161,10 +180,13 @@ def _row_tiling(nest: LoopNest, vector: Vector, length: int, choices: Choices) -
 def _height(tiling: Tiling, places: list[Place], column: Var, rows: int, target: Target) -> int:
     """How many rows a block takes: a cache line of each column, or less so that more blocks fit or have work."""
     narrowest, step = min(dtype_at(place).itemsize for place in places), tiling.step(column)
-    height = max(LINE_BYTES // narrowest, min(tiling.threads, tiling.threads * _RESIDENT_ELEMENTS // step))
-    height, least = next_power_of_two(height), max(_SECTOR_BYTES // narrowest, tiling.rows_per_block)
-    room = _USUAL_FRACTION * target.shared_bytes // (step * staged_itemsize(places))
-    while height > least and height > min(room, rows // target.multiprocessors):
+    height = next_power_of_two(
+        max(LINE_BYTES // narrowest, min(tiling.threads, tiling.threads * _SHORT_ELEMENTS // step))
+    )
+    least = max(_SECTOR_BYTES // narrowest, tiling.rows_per_block)
+    room = min(_MOST_FRACTION, tiling.threads / _RESIDENT_THREADS) * target.shared_bytes
+    most = min(room // (step * staged_itemsize(places)), rows // target.multiprocessors)
+    while height > max(least, most):
         height //= 2
     return max(height, least)
 
@@ -176,14 +198,22 @@ def schedule_transposed_rows(nest: LoopNest, target: Target, choices: Choices) -
     (column,) = nest.columns
     if (length := nest.sizes.highest(column.extent)) is None or (tiled := _with_adjacent_rows(nest)) is None:
         return None
-    places: list[Place] = [*filter(_is_known_at_once, tiled.loads), *tiled.stores]
-    places = [place for place in places if lies_across(place.index, tiled.outer, column)]
+    places = _staged_places(tiled)
     vector = choose_vector(tiled, column, choices.width or VECTOR_BYTES, direct_accesses(tiled, column, places))
     if not places or (tiling := _row_tiling(tiled, vector, length, choices)) is None:
         return None
     height = _height(tiling, places, column, nest.sizes.estimate(tiling.rows), target)
+    runs, run_length = 1, LINE_BYTES // min(dtype_at(place).itemsize for place in places) // _RUN_DIVISOR
+    if height > run_length:
+        tiled, runs = _with_runs(tiled, run_length, min(_MOST_RUNS, height // run_length))
+        places, vector = _staged_places(tiled), Vector(tiled, column, vector.width)
+        tiling = replace(tiling, fragments={column: tiling.fragments[column]._replace(vector=vector)})
     staging = Staging(
         tiled, vector, tuple(places), height, tiling.step(column), tiling.threads, _RESIDENT_ELEMENTS, is_dynamic=True
     )
-    room = min(_MOST_FRACTION * target.shared_bytes, target.dynamic_shared_bytes)
-    return TransposedRows(nest, staging, tiling) if dynamic_bytes(staging.buffers) <= room else None
+    needed = dynamic_bytes(staging.buffers)
+    if needed > min(_MOST_FRACTION * target.shared_bytes, target.dynamic_shared_bytes):
+        return None
+    # Fewer registers gain nothing once shared memory decides how many blocks fit.
+    enough = REGISTERS_OF_A_MULTIPROCESSOR // (target.block_shared_bytes // needed + 1) // tiling.threads
+    return TransposedRows(nest, staging, tiling, tuple(limit for limit in _REGISTER_LIMITS if limit > enough), runs)

@@ -46,6 +46,8 @@ RESULTS = [
     lambda x, y: torch.var_mean(x.float(), 0),
     lambda x, y: x[:, 1:-2] * 2,
     lambda x, y: x.float().sum(),
+    lambda x, y: x.t().contiguous(),
+    lambda x, y: (x - y.amax(1, keepdim=True)).t().contiguous(),
 ]
 
 
@@ -62,7 +64,9 @@ def matrix(rng, rows, width, **options):
 def low_thresholds(monkeypatch):
     """Small matrices get the schedules of large ones."""
     lowered = {"row_and_column._SMALLEST": 0, "pointwise._SHORTEST_ROW": 48, "reduction._HELD_BYTES": 4096}
-    lowered |= {f"{module}.SMALL_WORK": 0 for module in ("reduction", "pointwise", "transpose")}
+    lowered |= {f"{module}.SMALL_WORK": 0 for module in ("reduction", "pointwise", "transpose", "transposed_rows")}
+    lowered |= {"broadcasts.SMALL_WORK": 0, "broadcasts._LOADS_TO_A_STREAM": 0.5}
+    monkeypatch.setattr("fxfuser.lowering.loops.nests._FEWEST_REORDERED", 0)
     for name, value in {**lowered, "reduction._QUICK_BLOCK": 4096}.items():
         monkeypatch.setattr(f"fxfuser.lowering.schedules.{name}", value)
 
