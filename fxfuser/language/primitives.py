@@ -21,6 +21,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from fxfuser.language.dtypes import DType
+from fxfuser.language.target import Capability
 
 WARP = 32
 VECTOR_BYTES = 16
@@ -32,6 +33,8 @@ QUAD = 4
 """How many neighbouring threads share a row of a tensor core's operand."""
 FRAGMENT_WIDTH = 8
 """The elements of each vector that `load_fragments` gives."""
+NO_KEY = 0xFFFFFFFF
+"""Marks a slot that no key has asked for with `claim`."""
 MOST_NIBBLE_ZERO = 16
 """The largest magnitude of a zero point that `widen_nibbles` takes."""
 
@@ -85,7 +88,7 @@ class TableType:
 
 
 Operand = FragmentType | Number
-Rule = Callable[..., FragmentType | PointerType | None]
+Rule = Callable[..., FragmentType | PointerType | Number | None]
 
 RULES: dict[str, Rule] = {}
 """Each primitive's typing rule, which gives the type of its result, or raises `TypeError`."""
@@ -100,6 +103,8 @@ OPERATORS: dict[str, Callable[..., Any]] = {
 }
 COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 COMBINERS = {"sum": "add", "prod": "mul", "max": "maximum", "min": "minimum"}
+ASSOCIATIVE = {**COMBINERS, "logsumexp": "logaddexp"}
+"""The kinds of reductions and scans. Only `COMBINERS` have atomics."""
 # Philox's multipliers, the steps of its key, and its rounds.
 PHILOX = (0xD2511F53, 0xCD9E8D57), (0x9E3779B9, 0xBB67AE85), 10
 MATH = (
@@ -123,7 +128,7 @@ ELEMENTWISE: dict[str, tuple[int, tuple[str, ...]]] = {
     **dict.fromkeys(("and_", "or_", "xor"), (2, _BITS)),
     **dict.fromkeys(("lshift", "rshift", "div_trunc"), (2, _INTEGERS)),
     **dict.fromkeys((*COMPARISONS, "maximum", "minimum"), (2, _ANY)),
-    **dict.fromkeys(("truediv", "atan2", "copysign"), (2, _FLOATS)),
+    **dict.fromkeys(("truediv", "atan2", "copysign", "logaddexp"), (2, _FLOATS)),
     **dict.fromkeys(("fmod", "power"), (2, _NUMBERS)),
     **dict.fromkeys((*MATH, "fast_exp", "fast_sigmoid"), (1, _FLOATS)),
     "invert": (1, _BITS),
@@ -230,6 +235,17 @@ def window(low: FragmentType, high: FragmentType, start: FragmentType) -> Fragme
 
 
 @_primitive
+def pick(*arguments: Operand) -> FragmentType:
+    """Takes fragments and then positions. Joins the fragments' vectors end to end, and gives the elements there."""
+    pieces = [argument for argument in arguments if isinstance(argument, FragmentType)]
+    positions = [_literal(argument) for argument in arguments[len(pieces) :]]
+    width = sum(piece.width for piece in pieces)
+    _require(positions and all(0 <= at < width for at in positions), f"cannot pick {positions} of {width} elements")
+    shape = broadcast(common_dtype(*pieces), *(replace(piece, width=1) for piece in pieces))
+    return replace(shape, width=len(positions))
+
+
+@_primitive
 def where(condition: FragmentType, chosen: Operand, otherwise: Operand) -> FragmentType:
     """Selects `chosen` where `condition` holds, and `otherwise` elsewhere."""
     _require(condition.dtype is DType.boolean, f"a condition must be boolean, got {condition}")
@@ -269,6 +285,11 @@ def store(
     _require(common_dtype(access, value) and broadcast(access.dtype, access, value) == access, f"cannot store {value}")
 
 
+def has_vector_atomics(kind: str, dtype: DType, capability: Capability) -> bool:
+    """Whether one instruction scatters a whole vector to global memory. If not, each element takes its own."""
+    return kind == "sum" and dtype is DType.f32 and capability >= (9, 0)
+
+
 @_primitive
 def scatter(
     kind: str,
@@ -280,9 +301,33 @@ def scatter(
 ) -> None:
     """Stores to places that other threads may hit too. With "assign" any one wins; the other kinds are atomic."""
     access = _access(pointer, index, width, mask)
-    _require(pointer.writable and not pointer.shared, "expected writable global memory")
+    _require(pointer.writable, "the pointer is read-only")
     _require(kind == "assign" or (kind in COMBINERS and access.dtype.bits >= 32), f"cannot {kind} {access.dtype}")
     broadcast(common_dtype(access, value), access, value)
+
+
+@_primitive
+def claim(
+    owners: PointerType, askers: PointerType, slot: FragmentType, key: FragmentType, mask: FragmentType
+) -> FragmentType:
+    """Tells whether a slot of a block's cache belongs to `key`. False where masked off.
+
+    A slot goes, for good, to the first key that asks for it twice in a row. `owners` and `askers` hold each slot's
+    owner and the last key that asked. Both start as `NO_KEY`.
+    """
+    _require(owners == askers and owners.shared and owners.dtype is DType.u32, "expected two shared buffers of u32")
+    _require(_access(owners, slot, None, mask) == key and key.width == 1, f"expected a key for each slot, got {key}")
+    return replace(key, dtype=DType.boolean)
+
+
+@_primitive
+def most_in_warp(count: FragmentType) -> Number:
+    """A number that is at least the `count` of every thread in the warp, as the end of a loop.
+
+    So the loop's body must mask off the iterations that a thread has no need of, and cannot hold a barrier.
+    """
+    _require(count == FragmentType(count.dtype) and count.dtype.kind == "uint", f"expected one count, got {count}")
+    return Number(DType.i64)
 
 
 @_primitive
@@ -383,9 +428,31 @@ def wait_until_all_taken(pointer: PointerType, index: Operand, mask: FragmentTyp
     all_taken(pointer, index, mask)
 
 
+def mailbox_words(dtype: DType) -> int:
+    """The u32 words that one element takes in a mailbox. Each 32 bits travel in one access with their flag."""
+    return 2 * max(1, dtype.bits // 32)
+
+
+@_primitive
+def post(mailbox: PointerType, index: Operand, value: FragmentType, width: Number, mask: FragmentType) -> None:
+    """Posts `width` adjacent elements to other blocks. `index` counts elements, whose words must all be zero before."""
+    _require(wait_for_post(mailbox, index, value.dtype.name, width, mask) == value, f"cannot post {value}")
+
+
+@_primitive
+def wait_for_post(mailbox: PointerType, index: Operand, dtype: str, width: Number, mask: FragmentType) -> FragmentType:
+    """Waits until `width` adjacent elements have been posted, and gives them. It orders no other accesses.
+
+    The block that posts them must be known to have started. A masked-off element reads zero.
+    """
+    _require(mailbox == PointerType(DType.u32, writable=True), f"expected a mailbox, got {mailbox}")
+    _require(_access(mailbox, index, None, mask) == FragmentType(DType.u32), "expected one index and one boolean")
+    return FragmentType(DType[dtype], 1, _literal(width))
+
+
 def _combinable(kind: str, value: FragmentType) -> FragmentType:
-    _require(kind in COMBINERS, f"unknown reduction {kind!r}")
-    return _elementwise(COMBINERS[kind], value, value)
+    _require(kind in ASSOCIATIVE, f"unknown reduction {kind!r}")
+    return _elementwise(ASSOCIATIVE[kind], value, value)
 
 
 @_primitive
@@ -401,6 +468,13 @@ def reduce_vector(kind: str, value: FragmentType) -> FragmentType:
 
 
 @_primitive
+def reduce_windows(kind: str, value: FragmentType, width: Number, stride: Number) -> FragmentType:
+    """Reduces each `width` neighbouring vectors of a thread to one, starting at every `stride`-th."""
+    _require(0 < _literal(width) <= value.unroll and _literal(stride) > 0, f"{value} has no such windows")
+    return replace(_combinable(kind, value), unroll=(value.unroll - _literal(width)) // _literal(stride) + 1)
+
+
+@_primitive
 def warp_reduce(kind: str, value: FragmentType, threads: Number, stride: Number | None = None) -> FragmentType:
     """Reduces over `threads` threads of a warp, `stride` apart, by shuffles. Each gets the result."""
     span = _literal(threads) * (_literal(stride) if stride else 1)
@@ -408,16 +482,35 @@ def warp_reduce(kind: str, value: FragmentType, threads: Number, stride: Number 
     return _combinable(kind, value)
 
 
-@_primitive
-def vector_cumsum(value: FragmentType) -> FragmentType:
-    """The inclusive prefix sums of each vector."""
-    return _combinable("sum", value)
+def _starts(start: FragmentType, value: FragmentType) -> bool:
+    return broadcast(common_dtype(start, value), start, value) == value
 
 
 @_primitive
-def warp_prefix(value: FragmentType, threads: Number) -> FragmentType:
-    """The sum of `value` over the earlier threads, in each group of `threads` within a warp."""
-    return warp_reduce("sum", value, threads)  # type: ignore[return-value]
+def scan_vector(kind: str, value: FragmentType, start: FragmentType, step: Number | None = None) -> FragmentType:
+    """Combines each element with `start` and all before it in its vector. A `step` of -1 goes from the last."""
+    _require(start.width == 1 and _starts(start, _combinable(kind, value)), f"cannot start {value} from {start}")
+    return value
+
+
+@_primitive
+def prefix_unrolled(kind: str, value: FragmentType, start: FragmentType, step: Number | None = None) -> FragmentType:
+    """Gives each of a thread's vectors `start`, combined with the vectors before it. A `step` of -1 means after it."""
+    _require(start.unroll == 1 and _starts(start, _combinable(kind, value)), f"cannot start {value} from {start}")
+    return value
+
+
+@_primitive
+def warp_scan(kind: str, value: FragmentType, threads: Number, stride: Number | None = None) -> FragmentType:
+    """Combines `value` with that of the earlier of `threads` threads of a warp, `stride` apart, up or down."""
+    return warp_reduce(kind, value, threads, stride)  # type: ignore[return-value]
+
+
+@_primitive
+def from_lane(value: FragmentType, lane: FragmentType) -> FragmentType:
+    """Reads `value` from the thread of this warp whose place in it is `lane % 32`."""
+    _require(lane == FragmentType(DType.u32), f"expected one u32, got {lane}")
+    return value
 
 
 @_primitive

@@ -8,15 +8,18 @@ from torch import fx
 
 from fxfuser.core.graph_text import graph_text
 from fxfuser.core.passes import Pass, PassRunner
+from fxfuser.rewrites.complex_views import cancel_complex_views
+from fxfuser.rewrites.convolutions import split_convolution_biases
 from fxfuser.rewrites.duplicates import merge_duplicates
+from fxfuser.rewrites.fills import inline_fill_values
 from fxfuser.rewrites.foreach import batch_foreach_ops
+from fxfuser.rewrites.layouts import choose_layouts
 from fxfuser.rewrites.matmuls import pad_matmuls, store_into_padding
 from fxfuser.rewrites.overflows import check_varying_numbers
 from fxfuser.rewrites.reductions import split_reductions
 from fxfuser.rewrites.results import split_results
-from fxfuser.rewrites.scatters import scatter_in_place
 from fxfuser.rewrites.seeds import share_seeds
-from fxfuser.rewrites.updates import inline_fill_values, narrow_updates
+from fxfuser.rewrites.updates import call_in_place, narrow_updates, scatter_in_place, update_in_place
 from fxfuser.rewrites.views import retrace_views
 from fxfuser.rewrites.waits import read_through_waits, wait_before_updates
 from fxfuser.rewrites.write_backs import write_back_before_tile_reductions
@@ -28,24 +31,32 @@ ATEN_PASSES: tuple[Pass[fx.Graph], ...] = (
     Pass(read_through_waits),
     # Before merge_duplicates: two fills with the same number then have equal arguments.
     Pass(inline_fill_values),
+    # Before merge_duplicates, which then sees one view where there were several.
+    Pass(cancel_complex_views),
     # Before the passes that add updates in place, since it leaves alone whatever is updated.
     Pass(merge_duplicates),
     #
     # A new rewrite of pure ops goes here, where equal ops are one node. The user's own updates are in the graph.
     #
-    # After whatever changes layouts, by which it decides.
+    # After the rewrites of pure ops, so that it sees their tensors. A training graph's were chosen before the min cut.
+    Pass(choose_layouts),
+    # After choose_layouts: a convolution's layout decides which library runs it, and so who adds its bias.
+    Pass(split_convolution_biases),
+    # After choose_layouts, since it decides by them.
     Pass(split_reductions),
-    # After merge_duplicates, so that a number is checked once. Before scatter_in_place: it knows scatters only by
+    # After merge_duplicates, so that a number is checked once. Before update_in_place: it knows scatters only by
     # their out-of-place ops.
     Pass(check_varying_numbers),
     # After merge_duplicates, so that equal operands share one pad. A training graph was padded before the min cut.
     Pass(pad_matmuls),
-    # Before narrow_updates: it looks for the write-backs of whole arguments, and adds more of them.
+    # Before update_in_place: it looks for the write-backs of whole arguments, and adds more of them.
     Pass(write_back_before_tile_reductions),
-    # After write_back_before_tile_reductions, whose write-backs it cuts down to the tile.
+    # These three only pick the ops that update_in_place may rewrite.
     Pass(narrow_updates),
-    # After check_varying_numbers, which knows only the out-of-place scatters. It adds updates in place.
     Pass(scatter_in_place),
+    Pass(call_in_place),
+    # After write_back_before_tile_reductions, whose write-backs it cuts down to the tile.
+    Pass(update_in_place),
     # After pad_matmuls, whose pads it replaces.
     Pass(store_into_padding),
     # After the passes that add updates in place: it moves ops, and must see each update so as not to cross one.

@@ -21,6 +21,7 @@ from fxfuser.runtime.program import Allocate
 
 from matmul_support import exact_operands, layer
 from support import check_calls, pruned, whole_numbers
+from update_support import add_into
 
 BF16 = torch.bfloat16
 PASS_NAMES = {each.name for each in (*DYNAMO_PASSES, *JOINT_PASSES, *ATEN_PASSES)}
@@ -72,14 +73,40 @@ CASES = {
         lambda device: [matrix(device, shape=(4, 8)) / 8, matrix(device, shape=(4, 4))],
         has("clone"),
     ),
+    "resample_by_axis": (
+        lambda x: F.interpolate(x[None], scale_factor=2, mode="linear"),
+        trained,
+        has("index_put_", 0),
+    ),
     "see_through_detaches": (lambda x: x.exp() * 2, trained, has("exp", 2)),
+    "cancel_complex_views": (
+        lambda x: torch.view_as_real(torch.view_as_complex(x * 2)) + 1,
+        lambda device: [matrix(device, shape=(4, 2))],
+        has("view_as_real", 0),
+    ),
     "merge_duplicates": (lambda x: x.sin() + x.sin(), lambda device: [matrix(device)], has("sin")),
+    "narrow_pool_indices": (lambda x: F.max_pool1d(x, 2), trained, has("max_pool_offsets")),
+    "choose_layouts": (
+        lambda x, w: F.conv2d(x + 1, w) * 2,
+        lambda device: [matrix(device, BF16, (2, 16, 4, 6)), matrix(device, BF16, (16, 16, 3, 3)).sign()],
+        lambda report: "clone" in ops(report),
+    ),
+    "split_convolution_biases": (
+        lambda x, w, bias: F.conv1d(x, w, bias) * 2,
+        lambda device: [matrix(device, torch.float64, shape) for shape in ((2, 4, 6), (4, 4, 3), (4,))],
+        has("add_tensor"),
+    ),
     "pad_matmuls": (torch.mm, odd_operands, has("constant_pad_nd", 2)),
     "mask_relus_by_their_operands": (lambda x: (x * x).relu() * 2, trained, has("relu")),
     "recompute_dense_weights": (
         lambda x, values, positions: F.linear(x, EXPAND_SPARSE(values, positions, 8)),
         sparse_operands,
         has("expand_sparse", 2),
+    ),
+    "recompute_lookups": (
+        lambda x, index: x.index_select(0, index).square(),
+        lambda device: [*trained(device), torch.randint(4, (50,), device=device)],
+        has("index_select", 2),
     ),
     "inline_fill_values": (fill_a_row, lambda device: [matrix(device)], has("lift_fresh_copy", 0)),
     "split_reductions": (
@@ -92,6 +119,11 @@ CASES = {
         lambda x, index: (x + 1).index_add(0, index, x),
         lambda device: [matrix(device), torch.tensor([0, 2, 2, 1], device=device)],
         keeps_from_pytorch("index_add"),
+    ),
+    "call_in_place": (
+        lambda x, y: add_into(x[1], y * 2),
+        lambda device: [matrix(device), matrix(device, shape=(6,))],
+        keeps_from_pytorch("auto_functionalized"),
     ),
     "store_into_padding": (lambda a, b: (a + 1) @ (b + 1), odd_operands, has("constant_pad_nd", 0)),
     "batch_foreach_ops": (

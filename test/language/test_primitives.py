@@ -36,7 +36,7 @@ SIGNS = {
 # CUDA documents errors of up to 5 units in the last place for its math functions, and NumPy up to 4.
 # The fast ones also lose what rounding their exponent loses. All other primitives must agree exactly.
 ULPS = {
-    **dict.fromkeys({*MATH, "atan2", "power"} - {"sqrt", "floor", "ceil", "trunc", "rint"}, 9),
+    **dict.fromkeys({*MATH, "atan2", "power", "logaddexp"} - {"sqrt", "floor", "ceil", "trunc", "rint"}, 9),
     "fast_sigmoid": 64,
     "fast_exp": 64,
 }
@@ -102,10 +102,12 @@ def accesses(dtype):
         "barrier()",
         "store(out_shared, thread * 8, load(table, (31 - thread) * 8, 8), 8)",
         "prefetch(data, thread * 64 + unroll(2), thread < 16)",
+        "picked = pick(load(data, thread * 4 + unroll(2) * 128, 4), load(loose, thread), 4, 0, 0, 3)",
+        "store(out_picked, thread * 4 + unroll(2) * 128, picked, 4)",
         "store(out_spread, thread * 4 + unroll(2) * 128, spread(load(data, thread), 2, 4), 4)",
     ]
     data, other = values(dtype, 1025)
-    outputs |= {"out_shared": blank(dtype, 256), "out_spread": blank(dtype, 256)}
+    outputs |= {f"out_{name}": blank(dtype, 256) for name in ("shared", "spread", "picked")}
     return handwritten("\n".join(lines), data=other, loose=data[1:], **outputs)
 
 
@@ -116,10 +118,17 @@ def collectives(dtype):
         results |= {
             f"{kind}_unrolled": f'reduce_unrolled("{kind}", x)',
             f"{kind}_vector": f'reduce_vector("{kind}", x)',
+            f"{kind}_windows": f'reduce_windows("{kind}", load(data, thread * 4 + unroll(5) * 64, 4), 3, 2)',
         }
         results |= {f"{kind}_warp": f'warp_reduce("{kind}", x, 32)', f"{kind}_apart": f'warp_reduce("{kind}", x, 4, 4)'}
-    if dtype is not DType.boolean:
-        results |= {"cumsum": "vector_cumsum(x)", "prefix": "warp_prefix(x, 32)", "short_prefix": "warp_prefix(x, 8)"}
+    for kind, step in [("max", 1), ("min", -1)] if dtype is DType.boolean else [("sum", 1), ("prod", -1)]:
+        results |= {
+            f"{kind}_scan": f'scan_vector("{kind}", x, load(data, thread), {step})',
+            f"{kind}_prefix": f'prefix_unrolled("{kind}", x, load(data, thread), {step})',
+            f"{kind}_warp_scan": f'warp_scan("{kind}", x, 32, {step})',
+            f"{kind}_scan_apart": f'warp_scan("{kind}", x, 4, {-2 * step})',
+        }
+    results["lane"] = "from_lane(x, thread * 5 - 3)"
     for name, expression in results.items():
         lines.append(f"store(out_{name}, i, {expression}, 4)")
         outputs[f"out_{name}"] = blank(dtype, 4096)
@@ -161,6 +170,20 @@ def waiting_block():
     """
     outputs = {name: blank(DType.u32, 256) for name in ("out_tickets", "out_partials", "out_mirrored")}
     return handwritten(body, blocks=8, out_started=blank(DType.boolean, 256), **outputs)
+
+
+def posting_block():
+    """Each block reads what the one before it posts."""
+    lines, buffers = ["place = (block * 32 + thread) * 2"], {}
+    for dtype in (DType.i8, DType.f32, DType.f64):
+        lines += [
+            f"post(out_mailbox_{dtype}, place, load(data_{dtype}, place, 2), 2, thread != 3)",
+            f'got_{dtype} = wait_for_post(out_mailbox_{dtype}, place - 64, "{dtype}", 2, (block > 0) & (thread > 3))',
+            f"store(out_{dtype}, place, got_{dtype}, 2)",
+        ]
+        buffers |= {f"data_{dtype}": values(dtype, 512)[1], f"out_{dtype}": blank(dtype, 512)}
+        buffers[f"out_mailbox_{dtype}"] = blank(DType.u32, 2048)
+    return handwritten("\n".join(lines), blocks=8, **buffers)
 
 
 def cluster_exchange(dtype, size):
@@ -208,6 +231,47 @@ def scatters(dtype):
         outputs |= {f"out_{kind}{form}": torch.randint(1, 4, (64,)).to(dtype.torch) for form in ("", "_vectors")}
     data = torch.tensor([1, 2, 3] if dtype.kind == "uint" else [1, 2, -1])[torch.randint(3, (512,))].to(dtype.torch)
     return handwritten("\n".join(lines), threads=64, blocks=2, data=data, **outputs)
+
+
+def block_totals(dtype):
+    """Scatters to shared memory, on which many of a warp's threads collide."""
+    lines, outputs = ["x = load(data, thread * 4, 4)"], {}
+    for kind in COMBINERS:
+        lines += [
+            f'{kind}_totals = shared("{dtype}", 256)',
+            f"store({kind}_totals, thread * 4, {dtype}(2), 4)",
+            "barrier()",
+            f'scatter("{kind}", {kind}_totals, thread * thread % 7 * 4, x, 4, thread % 5 != 0)',
+            f'scatter("{kind}", {kind}_totals, (thread + vector(4)) % 11 + 32, x)',
+            "barrier()",
+            f"store(out_{kind}, thread * 4, load({kind}_totals, thread * 4, 4), 4)",
+        ]
+        outputs[f"out_{kind}"] = blank(dtype, 256)
+    data = torch.tensor([1, 2, 3] if dtype.kind == "uint" else [1, 2, -1])[torch.randint(3, (256,))].to(dtype.torch)
+    return handwritten("\n".join(lines), threads=64, data=data, **outputs)
+
+
+def claiming_block():
+    """Each slot is asked for by one key, or by two threads whose keys differ. Only the first kind is taken."""
+    body = """
+        owners = shared("u32", 64)
+        askers = shared("u32", 64)
+        store(owners, thread, u32(0xFFFFFFFF))
+        store(askers, thread, u32(0xFFFFFFFF))
+        barrier()
+        slot = thread // 2
+        claim(owners, askers, slot, where(slot % 3 == 0, thread, slot) + 100, slot != 7)
+        barrier()
+        store(out_owners, thread, load(owners, thread))
+        barrier()
+        store(out_answers, thread, claim(owners, askers, slot, thread + 100 - thread % 2 * (slot + 1), slot % 3 != 0))
+        total = thread
+        for step in range(0, most_in_warp(thread % 40)):
+            total = total + where(thread % 40 > step, thread, 0)
+        store(out_looped, thread, total)
+    """
+    outputs = {name: blank(DType.u32, 64) for name in ("out_owners", "out_looped")}
+    return handwritten(body, threads=64, out_answers=blank(DType.boolean, 64), **outputs)
 
 
 def random_block():
@@ -287,9 +351,13 @@ CASES = {
     if make is not collectives or not dtype.is_float8
 }
 CASES.update({f"scatters-{dtype}": functools.partial(scatters, dtype) for dtype in DType})
-CASES.update({make.__name__: make for make in (last_block, waiting_block, random_block, shared_divisor_block)})
+CASES.update(
+    {make.__name__: make for make in (last_block, waiting_block, posting_block, random_block, shared_divisor_block)}
+)
 for make, dtype in itertools.product((widening, tensor_cores), (DType.f16, DType.bf16)):
     CASES[f"{make.__name__}-{dtype}"] = functools.partial(make, dtype)
+CASES.update({f"block_totals-{t}": functools.partial(block_totals, t) for t in DType if t.bits >= 32})
+CASES["claiming_block"] = claiming_block
 CLUSTERS = {DType.f32: 16, DType.f64: 8, DType.i16: 4, DType.u8: 2}
 CASES.update({f"cluster of {n}": functools.partial(cluster_exchange, dtype, n) for dtype, n in CLUSTERS.items()})
 
@@ -301,7 +369,8 @@ def disagreement(name, emulated, real):
         limits = torch.finfo(emulated.dtype)
         ulps = min(ULPS.get(name, 0), 1 if emulated.itemsize == 2 else 1000)
         a, b = emulated.double(), real.double()
-        close = (a - b).abs() <= ulps * limits.eps * a.abs().clamp(min=limits.tiny) if ulps else False
+        least = 1 if name == "logaddexp" else limits.tiny  # Its last sum can cancel.
+        close = (a - b).abs() <= ulps * limits.eps * a.abs().clamp(min=least) if ulps else False
         same = ((a == b) & (a.signbit() == b.signbit())) | (a.isnan() & b.isnan()) | (close & (a != b) & a.isfinite())
     else:
         same = (emulated.view(torch.uint8) == real.view(torch.uint8)).view(len(real), -1).all(1)

@@ -2,6 +2,7 @@
 
 from fxfuser.lowering.ops import (
     activations,
+    bags,
     constants,
     lookups,
     matmuls,
@@ -9,6 +10,8 @@ from fxfuser.lowering.ops import (
     pointwise,
     pooling,
     reductions,
+    resampling,
+    scans,
     scatters,
     sparse,
 )
@@ -17,6 +20,7 @@ from fxfuser.lowering.ops.table import OPS
 __all__ = [
     "OPS",
     "activations",
+    "bags",
     "constants",
     "lookups",
     "matmuls",
@@ -24,6 +28,8 @@ __all__ = [
     "pointwise",
     "pooling",
     "reductions",
+    "resampling",
+    "scans",
     "scatters",
     "sparse",
 ]

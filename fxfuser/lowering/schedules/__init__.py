@@ -16,14 +16,19 @@ from fxfuser.lowering.schedules.base import SMALL_WORK, WORTH_A_LAUNCH, Choices,
 from fxfuser.lowering.schedules.broadcasts import schedule_broadcasts
 from fxfuser.lowering.schedules.foreach import schedule_foreach
 from fxfuser.lowering.schedules.limits import check_arguments, check_registers, check_shared_memory
+from fxfuser.lowering.schedules.lookups import check_lookups, in_slices
 from fxfuser.lowering.schedules.matmul.candidates import by_rule, traced_sizes
 from fxfuser.lowering.schedules.matmul.problem import read_problem
 from fxfuser.lowering.schedules.matmul.schedule import Matmul, epilogue_of
 from fxfuser.lowering.schedules.pointwise import as_rows, schedule_pointwise
 from fxfuser.lowering.schedules.reduction import schedule_reduction
 from fxfuser.lowering.schedules.row_and_column import find_pairing, schedule_row_and_column
+from fxfuser.lowering.schedules.scan import schedule_scans
+from fxfuser.lowering.schedules.scatter import check_contention, schedule_scatter
+from fxfuser.lowering.schedules.segments import check_segments, schedule_segments
 from fxfuser.lowering.schedules.transpose import schedule_transpose
 from fxfuser.lowering.schedules.transposed_rows import schedule_transposed_rows
+from fxfuser.lowering.schedules.window import schedule_window
 from fxfuser.partition.graph import Group, Node
 
 MOST_OPS = 128
@@ -54,9 +59,12 @@ def schedule(
         with contextlib.suppress(Unsupported):  # One loop for all pieces may still fit.
             return schedule(in_pieces, target, sizes, must_accept, choices)
     check_updates(nests)
+    check_segments(nests)
     check_arguments(nests, members)
     if not must_accept:
         _check_repeated_work(nests, group)
+        check_contention(nests)
+        check_lookups(nests)
     largest = max(nests, key=lambda nest: typical(nest.elements))
     found = (find_pairing(rows, [s for s in nests if s is not rows]) for rows in nests)
     pairing = next((p for p in found if p and p.rows.elements == largest.elements), None)
@@ -78,6 +86,7 @@ def _schedule_matmul(group: Group, matmul: Node, sizes: SizeClass, target: Targe
     problem, epilogue = read_problem(matmul), epilogue_of(group, matmul, sizes)
     found = Matmul(problem, epilogue, choices.matmul or by_rule(problem, traced_sizes(problem), target, sizes))
     check_arguments(found.nests, 0)
+    check_segments(found.nests, is_flat=False)
     return found
 
 
@@ -99,13 +108,22 @@ def _beside(first: Schedule, nest: LoopNest) -> Choices:
 
 def _schedule(nest: LoopNest, target: Target, choices: Choices, must_accept: bool, role: Role) -> Schedule:
     """The first schedule that suits `nest`. A new schedule for single nests gets its line here."""
+    if nest.windows:
+        return schedule_window(nest, target, choices, role)
     if nest.stores[0].op.tensor.batch:
         return schedule_foreach(nest, target, choices)
+    if scans := schedule_scans(nest, target, choices):
+        return scans
+    nest = in_slices(nest)
     if transpose := schedule_transpose(nest, choices):
         return transpose
     if nest.columns:
         staged = schedule_transposed_rows(nest, target, choices) if role is not Role.LATER else None
         return staged or schedule_reduction(nest, target, choices, must_accept, role)
+    if segments := schedule_segments(nest, choices):
+        return segments
+    if scatter := schedule_scatter(nest, target, choices):
+        return scatter
     if columns := schedule_broadcasts(nest, target, choices):
         return columns
     if rows := as_rows(nest):
@@ -121,7 +139,9 @@ def _check_repeated_work(nests: Sequence[LoopNest], group: Group) -> None:
     for nest in nests:
         row_lengths.update(nest.row_lengths)
         for node, offset, _ in nest.evaluations:
-            if node in members:
+            if node in members and not nest.windows:
+                if OPS[node.target].is_scan and offset.variables <= {nest.outer}:
+                    continue  # One element of each row comes from the scan that serves the others.
                 loops = offset.variables | {nest.outer} if node in row_lengths else offset.variables
                 counts[node] += typical(product(variable.extent for variable in loops))
     repeats = {op: max(0, count - typical(OPS[op.target].domain(op).numel)) for op, count in counts.items()}

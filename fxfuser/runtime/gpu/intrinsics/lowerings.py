@@ -10,7 +10,7 @@ from llvmlite import ir
 
 from fxfuser.language.dtypes import DType
 from fxfuser.language.primitives import (
-    COMBINERS,
+    ASSOCIATIVE,
     COMPARISONS,
     ELEMENTWISE,
     LINE_BYTES,
@@ -18,11 +18,14 @@ from fxfuser.language.primitives import (
     VECTOR_BYTES,
     WARP,
     FragmentType,
+    Number,
     PointerType,
     TableType,
     broadcast,
     common_dtype,
+    mailbox_words,
 )
+from fxfuser.language.windows import window_totals
 from fxfuser.runtime.gpu.intrinsics.arithmetic import divide_by_few, float_op, integer_op, paired_op
 from fxfuser.runtime.gpu.intrinsics.float8 import Float8Assembler
 from fxfuser.runtime.gpu.intrinsics.registers import BIT, I32, I64, Registers, llvm_type
@@ -30,7 +33,7 @@ from fxfuser.runtime.gpu.intrinsics.registers import BIT, I32, I64, Registers, l
 # Stands for the kernel's name in inline PTX, until that is known.
 KERNEL_NAME = "fxfuser_this_kernel"
 _SHARED_SPACE, _GLOBAL_SPACE = 3, 1
-_SHUFFLE_UP, _SHUFFLE_XOR = 1, 3
+_SHUFFLE_FROM, _SHUFFLE_UP, _SHUFFLE_DOWN, _SHUFFLE_XOR = range(4)
 _WORDS = {1: "u8", 2: "u16", 4: "b32", 8: "v2.b32", 16: "v4.b32"}
 
 
@@ -114,6 +117,12 @@ class Lowerings(Float8Assembler):
                 words = [self.ptx("shf.r.wrap.b32 $0, $1, $2, $3;", [I32], *pair, bits)[0] for pair in pairs]
             values += self.unpack(words, dtype, count)
         return Registers(result, values)
+
+    def pick(self, result: FragmentType, *arguments: Registers) -> Registers:
+        pieces = [piece for piece in arguments if not isinstance(piece, Scalar)]
+        places = [(piece, element) for piece in pieces for element in range(piece.type.width)]
+        picked = [places[position.literal] for position in arguments if isinstance(position, Scalar)]
+        return Registers(result, [piece.at(vector, k) for vector in range(result.unroll) for piece, k in picked])
 
     def where(self, result: FragmentType, condition: Registers, *choices: Registers) -> Registers:
         columns = [
@@ -208,56 +217,6 @@ class Lowerings(Float8Assembler):
             instruction = f"st.{space}.{_WORDS[access.count * dtype.itemsize]} [$0], {_operands(1, len(words))};"
             self._predicated(instruction, 0, access.enabled, access.address, *words)
 
-    def scatter(
-        self,
-        result: None,
-        kind: str,
-        pointer: Address,
-        index: Registers,
-        value: Registers,
-        width: Scalar | None = None,
-        mask: Registers | None = None,
-    ) -> None:
-        dtype, adjacent = pointer.type.dtype, width.literal if width else 1
-        shape = broadcast(dtype, index.type, FragmentType(dtype, 1, adjacent), (mask or index).type, value.type)
-        if adjacent == 1:
-            index = Registers(replace(shape, dtype=index.type.dtype), index.broadcast(shape))
-        else:
-            starts = FragmentType(index.type.dtype, shape.unroll)
-            index = Registers(starts, index.broadcast(starts))
-        if kind == "assign":
-            self.store(None, pointer, index, value, width, mask)
-            return
-        values, one_by_one = value.broadcast(shape), replace(pointer, type=replace(pointer.type, aligned=False))
-        for access in self._writes(one_by_one, shape, index, width, mask):
-            operand = values[access.position]
-            if kind == "sum" or (kind != "prod" and dtype.is_integer):
-                suffix = dtype.name.replace("i", "u" if kind == "sum" else "s")
-                instruction = f"red.global.{'add' if kind == 'sum' else kind}.{suffix} [$0], $1;"
-                self._predicated(instruction, 0, access.enabled, access.address, operand)
-            else:
-                self._compare_and_swap(kind, access, Registers(FragmentType(dtype), [operand]))
-
-    def _compare_and_swap(self, kind: str, access: Access, operand: Registers) -> None:
-        """Combines `operand` into memory, and tries again if another thread got there in between."""
-        builder, dtype = self.builder, operand.type.dtype
-        word = ir.IntType(dtype.bits)
-        with builder.if_then(BIT(1) if access.enabled is None else access.enabled):
-            (first,) = self.ptx(f"ld.global.cg.b{dtype.bits} $0, [$1];", [word], access.address, touches_memory=True)
-            entry, loop = builder.block, builder.append_basic_block("swap")
-            builder.branch(loop)
-            builder.position_at_end(loop)
-            expected = builder.phi(word)
-            old = Registers(operand.type, [builder.bitcast(expected, llvm_type(dtype))])
-            new = builder.bitcast(self._combine(kind, [old, operand]).values[0], word)
-            swap = f"atom.global.cas.b{dtype.bits} $0, [$1], $2, $3;"
-            (found,) = self.ptx(swap, [word], access.address, expected, new, touches_memory=True)
-            expected.add_incoming(first, entry)
-            expected.add_incoming(found, loop)
-            done = builder.append_basic_block("swap.done")
-            builder.cbranch(builder.icmp_unsigned("!=", found, expected), loop, done)
-            builder.position_at_end(done)
-
     def entry(self, result: FragmentType | PointerType, table: TableType, position: Registers) -> Registers | Address:
         # Indexing the parameter in LLVM would first copy all of it to each thread's local memory.
         place = f"mov.u64 place, {KERNEL_NAME}_param_{table.position}; mad.wide.u32 place, $1, 8, place;"
@@ -303,6 +262,8 @@ class Lowerings(Float8Assembler):
             message = self._string("index out of range; FXFUSER_CHECK_BOUNDS=1 names the line")
             origin = self._string("fxfuser")
             self.call("__assertfail", ir.VoidType(), message, origin, I32(0), origin, I64(1))
+            # Otherwise the assembler keeps every live value across that call, at the cost of many registers.
+            self.ptx("trap;", [], touches_memory=True)
         return Registers(result, values)
 
     def _variable(self, contents: ir.Constant, space: int) -> ir.GlobalVariable:
@@ -383,20 +344,27 @@ class Lowerings(Float8Assembler):
         builder.position_at_end(done)
 
     def _combine(self, kind: str, fragments: Sequence[Registers]) -> Registers:
-        return functools.reduce(functools.partial(self._elementwise, COMBINERS[kind]), fragments)
+        return functools.reduce(functools.partial(self._elementwise, ASSOCIATIVE[kind]), fragments)
 
     def reduce_unrolled(self, result: FragmentType, kind: str, value: Registers) -> Registers:
-        starts = range(0, len(value.values), result.width)
-        return self._combine(kind, [Registers(result, value.values[start : start + result.width]) for start in starts])
+        return self._combine(kind, _each_vector(value))
+
+    def reduce_windows(
+        self, result: FragmentType, kind: str, value: Registers, width: Scalar, stride: Scalar
+    ) -> Registers:
+        combine = functools.partial(self._elementwise, COMBINERS[kind])
+        totals = window_totals(_each_vector(value), combine, width.literal, stride.literal)
+        return Registers(result, [element for total in totals for element in total.values])
 
     def reduce_vector(self, result: FragmentType, kind: str, value: Registers) -> Registers:
         return self._combine(kind, _each_element(value))
 
-    def _shuffle(self, mode: int, fragment: Registers, distance: int) -> Registers:
+    def _shuffle(self, mode: int, fragment: Registers, distance: int | ir.Value) -> Registers:
+        operand = I32(distance) if isinstance(distance, int) else distance
         dtype, returned = fragment.type.dtype, ir.LiteralStructType([I32, BIT])
         edge = I32(0 if mode == _SHUFFLE_UP else WARP - 1)
         calls = [
-            self.call("llvm.nvvm.shfl.sync.i32", returned, I32(-1), I32(mode), word, I32(distance), edge)
+            self.call("llvm.nvvm.shfl.sync.i32", returned, I32(-1), I32(mode), word, operand, edge)
             for word in self.pack(fragment.values, dtype)
         ]
         words = [self.builder.extract_value(call, 0) for call in calls]
@@ -411,21 +379,82 @@ class Lowerings(Float8Assembler):
             )
         return value
 
-    def vector_cumsum(self, result: FragmentType, value: Registers) -> Registers:
-        totals = list(itertools.accumulate(_each_element(value), functools.partial(self._elementwise, "add")))
+    def most_in_warp(self, result: Number, count: Registers) -> Registers:
+        return self.convert(self.warp_reduce(count.type, "max", count, Scalar(count.type, [], WARP)), result.dtype)
+
+    def _running(self, kind: str, parts: Sequence[Registers], start: Registers, step: Scalar | None) -> list[Registers]:
+        """`start`, and then its combination with each more of `parts`, in the direction of `step`."""
+        combine = functools.partial(self._elementwise, ASSOCIATIVE[kind])
+        return list(itertools.accumulate(parts[:: step.literal if step else 1], combine, initial=start))
+
+    def scan_vector(
+        self, result: FragmentType, kind: str, value: Registers, start: Registers, step: Scalar | None = None
+    ) -> Registers:
+        totals = self._running(kind, _each_element(value), start, step)[1:][:: step.literal if step else 1]
         return Registers(result, [total.values[vector] for vector in range(result.unroll) for total in totals])
 
-    def warp_prefix(self, result: FragmentType, value: Registers, threads: Scalar) -> Registers:
-        place = self.builder.and_(self.thread_id(FragmentType(DType.u32)).values[0], I32(threads.literal - 1))
-        zero = Registers(FragmentType(result.dtype), [llvm_type(result.dtype)(0)])
+    def prefix_unrolled(
+        self, result: FragmentType, kind: str, value: Registers, start: Registers, step: Scalar | None = None
+    ) -> Registers:
+        shape = replace(result, unroll=1)
+        vectors = [
+            Registers(shape, value.values[k : k + shape.width]) for k in range(0, len(value.values), shape.width)
+        ]
+        totals = self._running(kind, vectors, start, step)[:-1][:: step.literal if step else 1]
+        return Registers(result, [element for total in totals for element in total.broadcast(shape)])
 
-        def earlier(fragment: Registers, distance: int) -> Registers:
-            exists = Registers(FragmentType(DType.boolean), [self.builder.icmp_unsigned(">=", place, I32(distance))])
-            return self.where(result, exists, self._shuffle(_SHUFFLE_UP, fragment, distance), zero)
-
+    def warp_scan(
+        self, result: FragmentType, kind: str, value: Registers, threads: Scalar, stride: Scalar | None = None
+    ) -> Registers:
+        builder, apart = self.builder, stride.literal if stride else 1
+        thread = self.thread_id(FragmentType(DType.u32)).values[0]
+        place = builder.and_(thread if apart > 0 else builder.not_(thread), I32((threads.literal - 1) * abs(apart)))
         for step in range(threads.literal.bit_length() - 1):
-            value = self._elementwise("add", value, earlier(value, 1 << step))
-        return earlier(value, 1)
+            exists = builder.icmp_unsigned(">=", place, I32(abs(apart) << step))
+            earlier = self._shuffle(_SHUFFLE_UP if apart > 0 else _SHUFFLE_DOWN, value, abs(apart) << step)
+            joined = self._combine(kind, [earlier, value])
+            value = self.where(result, Registers(FragmentType(DType.boolean), [exists]), joined, value)
+        return value
+
+    def from_lane(self, result: FragmentType, value: Registers, lane: Registers) -> Registers:
+        return self._shuffle(_SHUFFLE_FROM, value, lane.values[0])
+
+    def _slots(self, mailbox: Address, index: Registers, words: int, width: int, mask: Registers) -> list[Access]:
+        """The accesses of a mailbox's elements, each of 32 bits and their flag."""
+        first = self.builder.mul(self.convert(index, DType.i64).values[0], I64(words))
+        starts = [self.builder.add(first, I64(word)) for word in range(0, words * width, 2)]
+        places, pair = Registers(FragmentType(DType.i64, len(starts)), starts), Scalar(FragmentType(DType.i64), [], 2)
+        return list(self._accesses(mailbox, FragmentType(DType.u32, len(starts), 2), places, pair, mask))
+
+    def post(
+        self, result: None, mailbox: Address, index: Registers, value: Registers, width: Scalar, mask: Registers
+    ) -> None:
+        dtype = value.type.dtype
+        words = [word for element in value.values for word in self.pack([element], dtype)]
+        for access, word in zip(
+            self._slots(mailbox, index, mailbox_words(dtype), width.literal, mask), words, strict=True
+        ):
+            flagged = self.builder.or_(self.builder.zext(word, I64), I64(1 << 32))
+            self._predicated("st.relaxed.gpu.global.b64 [$0], $1;", 0, access.enabled, access.address, flagged)
+
+    def wait_for_post(
+        self, result: FragmentType, mailbox: Address, index: Registers, dtype: str, width: Scalar, mask: Registers
+    ) -> Registers:
+        builder, each = self.builder, mailbox_words(result.dtype) // 2
+        slots = self._slots(mailbox, index, 2 * each, width.literal, mask)
+        waiting, done = builder.append_basic_block("wait"), builder.append_basic_block("wait.done")
+        builder.branch(waiting)
+        builder.position_at_end(waiting)
+        read = "{ .reg .b64 slot; mov.b64 slot, 0x100000000; .reg .pred live; setp.ne.b32 live, $2, 0; "
+        read += "@live ld.relaxed.gpu.global.b64 slot, [$1]; mov.b64 $0, slot; }"
+        found = [self.ptx(read, [I64], s.address, builder.zext(s.enabled, I32), touches_memory=True)[0] for s in slots]
+        flags = builder.lshr(functools.reduce(builder.and_, found), I64(32))
+        builder.cbranch(builder.icmp_unsigned("==", flags, I64(0)), waiting, done)
+        builder.position_at_end(done)
+        words = [builder.trunc(slot, I32) for slot in found]
+        return Registers(
+            result, [self.unpack(words[k : k + each], result.dtype, 1)[0] for k in range(0, len(words), each)]
+        )
 
 
 def _load_space(pointer: PointerType) -> str:
@@ -441,6 +470,12 @@ def _load_space(pointer: PointerType) -> str:
 def _operands(first: int, count: int) -> str:
     names = ", ".join(f"${position}" for position in range(first, first + count))
     return names if count == 1 else f"{{{names}}}"
+
+
+def _each_vector(fragment: Registers) -> list[Registers]:
+    """Splits a fragment into its vectors."""
+    one, width = replace(fragment.type, unroll=1), fragment.type.width
+    return [Registers(one, fragment.values[start : start + width]) for start in range(0, len(fragment.values), width)]
 
 
 def _each_element(fragment: Registers) -> list[Registers]:
