@@ -115,13 +115,13 @@ def _schedule(nest: LoopNest, target: Target, choices: Choices, must_accept: boo
     if scans := schedule_scans(nest, target, choices):
         return scans
     nest = in_slices(nest)
+    if segments := schedule_segments(nest, choices):
+        return segments
     if transpose := schedule_transpose(nest, choices):
         return transpose
     if nest.columns:
         staged = schedule_transposed_rows(nest, target, choices) if role is not Role.LATER else None
         return staged or schedule_reduction(nest, target, choices, must_accept, role)
-    if segments := schedule_segments(nest, choices):
-        return segments
     if scatter := schedule_scatter(nest, target, choices):
         return scatter
     if columns := schedule_broadcasts(nest, target, choices):
