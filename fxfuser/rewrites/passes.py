@@ -16,6 +16,7 @@ from fxfuser.rewrites.foreach import batch_foreach_ops
 from fxfuser.rewrites.layouts import choose_layouts
 from fxfuser.rewrites.matmuls import pad_matmuls, store_into_padding
 from fxfuser.rewrites.overflows import check_varying_numbers
+from fxfuser.rewrites.reductions import split_reductions
 from fxfuser.rewrites.results import split_results
 from fxfuser.rewrites.seeds import share_seeds
 from fxfuser.rewrites.updates import call_in_place, narrow_updates, scatter_in_place, update_in_place
@@ -41,6 +42,8 @@ ATEN_PASSES: tuple[Pass[fx.Graph], ...] = (
     Pass(choose_layouts),
     # After choose_layouts: a convolution's layout decides which library runs it, and so who adds its bias.
     Pass(split_convolution_biases),
+    # After choose_layouts, since it decides by them.
+    Pass(split_reductions),
     # After merge_duplicates, so that a number is checked once. Before update_in_place: it knows scatters only by
     # their out-of-place ops.
     Pass(check_varying_numbers),

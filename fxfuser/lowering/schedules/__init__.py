@@ -1,5 +1,6 @@
 """Picks a schedule for each loop nest of a group, or says why the group makes no efficient kernel."""
 
+import contextlib
 from collections import Counter
 from collections.abc import Sequence
 
@@ -8,8 +9,11 @@ from fxfuser.language.target import Target
 from fxfuser.lowering.ir import Unsupported
 from fxfuser.lowering.ir.size_class import SizeClass
 from fxfuser.lowering.loops.nests import LoopNest, build_nests, check_updates
+from fxfuser.lowering.loops.pieces import cut_into_pieces
 from fxfuser.lowering.ops import OPS
-from fxfuser.lowering.schedules.base import SMALL_WORK, Choices, Role, Schedule
+from fxfuser.lowering.ops.table import TRIVIAL
+from fxfuser.lowering.schedules.base import SMALL_WORK, WORTH_A_LAUNCH, Choices, Role, Schedule
+from fxfuser.lowering.schedules.broadcasts import schedule_broadcasts
 from fxfuser.lowering.schedules.foreach import schedule_foreach
 from fxfuser.lowering.schedules.limits import check_arguments, check_registers, check_shared_memory
 from fxfuser.lowering.schedules.lookups import check_lookups, in_slices
@@ -23,6 +27,7 @@ from fxfuser.lowering.schedules.scan import schedule_scans
 from fxfuser.lowering.schedules.scatter import check_contention, schedule_scatter
 from fxfuser.lowering.schedules.segments import check_segments, schedule_segments
 from fxfuser.lowering.schedules.transpose import schedule_transpose
+from fxfuser.lowering.schedules.transposed_rows import schedule_transposed_rows
 from fxfuser.lowering.schedules.window import schedule_window
 from fxfuser.partition.graph import Group, Node
 
@@ -30,6 +35,7 @@ MOST_OPS = 128
 _LARGE_NEST = 1 << 22
 # What a memory-bound kernel can spend on each element for free, in the op table's units of cost.
 _FREE_ARITHMETIC = 32
+_MOST_REPEATS = 32
 
 
 def schedule(
@@ -49,6 +55,9 @@ def schedule(
     if matmul := group.matmul:
         return [_schedule_matmul(group, matmul, sizes, target, choices)]
     nests = build_nests(group, sizes)
+    if in_pieces := cut_into_pieces(group, nests):
+        with contextlib.suppress(Unsupported):  # One loop for all pieces may still fit.
+            return schedule(in_pieces, target, sizes, must_accept, choices)
     check_updates(nests)
     check_segments(nests)
     check_arguments(nests, members)
@@ -106,14 +115,17 @@ def _schedule(nest: LoopNest, target: Target, choices: Choices, must_accept: boo
     if scans := schedule_scans(nest, target, choices):
         return scans
     nest = in_slices(nest)
-    if nest.columns:
-        return schedule_reduction(nest, target, choices, must_accept, role)
     if segments := schedule_segments(nest, choices):
         return segments
-    if scatter := schedule_scatter(nest, target, choices):
-        return scatter
     if transpose := schedule_transpose(nest, choices):
         return transpose
+    if nest.columns:
+        staged = schedule_transposed_rows(nest, target, choices) if role is not Role.LATER else None
+        return staged or schedule_reduction(nest, target, choices, must_accept, role)
+    if scatter := schedule_scatter(nest, target, choices):
+        return scatter
+    if columns := schedule_broadcasts(nest, target, choices):
+        return columns
     if rows := as_rows(nest):
         return schedule_reduction(rows, target, choices, must_accept, role)
     return schedule_pointwise(nest, target, choices)
@@ -135,6 +147,11 @@ def _check_repeated_work(nests: Sequence[LoopNest], group: Group) -> None:
     repeats = {op: max(0, count - typical(OPS[op.target].domain(op).numel)) for op, count in counts.items()}
     for op, length in row_lengths.items():
         if repeats.get(op, 0) * typical(length) > SMALL_WORK:
+            raise Unsupported(f"{op.name} is a reduction, and would be computed many times over")
+    for op in (op for op, count in repeats.items() if count > WORTH_A_LAUNCH and OPS[op.target].cost > TRIVIAL):
+        # A short reduction is written out, with a load for each of its terms.
+        elements = typical(op.layout.numel)
+        if repeats[op] > _MOST_REPEATS * elements and any(typical(x.layout.numel) > elements for x in op.operands[:1]):
             raise Unsupported(f"{op.name} is a reduction, and would be computed many times over")
     wasted = {op: count * OPS[op.target].cost for op, count in repeats.items()}
     if sum(wasted.values()) > _FREE_ARITHMETIC * max(SMALL_WORK, sum(typical(nest.elements) for nest in nests)):

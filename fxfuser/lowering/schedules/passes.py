@@ -4,12 +4,13 @@ A pass visits each column once. It accumulates every reduction whose inputs are 
 value is. A row that fits in registers needs no loop, and is loaded only once.
 """
 
+import contextlib
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from fxfuser.core.sizes import at_most, quotient
+from fxfuser.core.sizes import at_most, derived, quotient
 from fxfuser.lowering import ir
 from fxfuser.lowering.codegen.expressions import Accumulator, Expr, Name, Operand, cast, load, masked, prim
 from fxfuser.lowering.codegen.render import Binding, Renderer, typed_literal
@@ -18,6 +19,7 @@ from fxfuser.lowering.ir import Store, Value
 from fxfuser.lowering.ir.index import Var
 from fxfuser.lowering.ir.size_class import SizeClass
 from fxfuser.lowering.loops.nests import LoopNest
+from fxfuser.lowering.loops.pieces import pieces_of_row
 from fxfuser.lowering.loops.vectors import Vector
 from fxfuser.lowering.ops.element import identity, is_column
 from fxfuser.lowering.schedules.base import divided_up
@@ -36,6 +38,7 @@ from fxfuser.lowering.schedules.tiling import Tiling
 _VECTORS_IN_A_LINE = 8
 # A pass with more aliased loads has enough of them in flight, and no registers to spare.
 _MOST_LOADED_EARLY = 2
+_BACKWARDS = True
 
 
 class Pass(NamedTuple):
@@ -105,10 +108,10 @@ def registers_of_passes(nest: LoopNest, tiling: Tiling) -> int:
     return max(map(of_loop, passes_of(nest)))
 
 
-def held_buffers(loads: Iterable[ir.Load], tiling: Tiling, column: Var, sizes: SizeClass) -> list[SharedBuffer]:
-    """The dynamic shared buffers that hold a block's part of a row, one for each of `loads`."""
+def held_buffers(values: Iterable[Value], tiling: Tiling, column: Var, sizes: SizeClass) -> list[SharedBuffer]:
+    """The dynamic shared buffers that hold a block's part of a row, one for each of `values`."""
     count = tiling.step(column) * (tiling.most_iterations(column, sizes) or 0)
-    return in_dynamic_memory(SharedBuffer("held", each.dtype, count) for each in loads)
+    return in_dynamic_memory(SharedBuffer("held", each.dtype, count) for each in values)
 
 
 class PassPlan:
@@ -128,11 +131,11 @@ class PassPlan:
         return self.tiling.most_iterations(column, self.nest.sizes) != 1
 
     @functools.cached_property
-    def held(self) -> dict[ir.Load, SharedBuffer]:
+    def held(self) -> dict[Value, SharedBuffer]:
         if not self.tiling.held:
             return {}
-        loads = dict.fromkeys(value for each in self.passes for value in each.loads if value in self.tiling.held)
-        return dict(zip(loads, held_buffers(loads, self.tiling, self.nest.columns[0], self.nest.sizes), strict=True))
+        held = dict.fromkeys(value for each in self.passes for value in each.values if value in self.tiling.held)
+        return dict(zip(held, held_buffers(held, self.tiling, self.nest.columns[0], self.nest.sizes), strict=True))
 
     @functools.cached_property
     def scans(self) -> dict[tuple[ir.Scan, int], SharedBuffer]:
@@ -198,7 +201,7 @@ class PassBuilder:
         self._edges: _Part | None = None
         self._head: Operand = 0
         self._tail: Expr | None = None
-        self._held: dict[ir.Load, Name] = {}
+        self._held: dict[Value, Name] = {}
 
     def build(self) -> None:
         plan, threads = self.plan, self.threads
@@ -295,25 +298,26 @@ class PassBuilder:
         b, renderer, tiling, column, width = self.b, self.renderer, self.tiling, current.column, part.vector.width
         states = {each: self.threads.accumulators(each) for each in current.reducers}
         carries = {scan: b.accumulator("carry", neutral(scan)) for scan in scans}
-        held = [value for value in current.loads if value in self.plan.held]
+        held = [value for value in current.values if value in self.plan.held]
         first_read = [value for value in held if value not in self._held]
         self._held |= {value: b.shared(self.plan.held[value]) for value in first_read}
+        first_read = [value for value in first_read if not self._hold_piece_by_piece(value, part)]
         # No whole vector starts among a peeled row's last few columns.
         stop = b.size(column.extent if self._tail is None else column.extent - (width - 1), "columns")
         step = b.size(tiling.step(column) * tiling.splits, "step")
-        if prefetched := [value for value in first_read if renderer.is_plain_vector(value)]:
+        if prefetched := [v for v in first_read if isinstance(v, ir.Load) and renderer.is_plain_vector(v)]:
             with b.loop("ahead", step, stop, step) as ahead, renderer.scope():
                 renderer.bindings[column] = self.columns(column, ahead)
-                for value in prefetched:
-                    renderer.prefetch(value)
+                for stream in prefetched:
+                    renderer.prefetch(stream)
         # The assembler moves other loads ahead of an earlier iteration's stores, but cannot know that these may move.
         aliased = [v for v in current.loads if b.is_aliased(v.buffer) and column in v.variables and not v.operands]
         early = [v for v in aliased if v not in held] if current.stores and len(aliased) <= _MOST_LOADED_EARLY else []
         carried = {v: b.accumulator(f"next_{renderer.hint(v)}", self._load_from(v, part, 0)) for v in early}
-        with b.loop("start", 0, stop, step) as start, renderer.scope():
-            for value, register in carried.items():
-                renderer.known[value] = b.assign(renderer.hint(value), register)
-                b.update(register, self._load_from(value, part, start + step))
+        with self._starts(current, stop, step) as start, renderer.scope():
+            for stream, register in carried.items():
+                renderer.known[stream] = b.assign(renderer.hint(stream), register)
+                b.update(register, self._load_from(stream, part, start + step))
             renderer.bindings[column] = self.columns(column, start)
             index = self._held_index(part, start) if held else 0
             for value in held:
@@ -326,6 +330,37 @@ class PassBuilder:
                 self.threads.update(states[each], state)
         del renderer.bindings[column]
         return dict(states)
+
+    @contextlib.contextmanager
+    def _starts(self, current: Pass, stop: Operand, step: Operand) -> Iterator[Expr]:
+        """Opens a pass's loop. A column reduction that only reads runs backwards.
+
+        The L2 cache still has the end of what the kernel before it wrote, and keeps the start for the one after it.
+        """
+        b, tiling = self.b, self.tiling
+        if not (_BACKWARDS and tiling.rows_are_adjacent and len(self.plan.passes) == 1 and not current.stores):
+            with b.loop("start", 0, stop, step) as start:
+                yield start
+            return
+        stride = tiling.step(current.column) * tiling.splits
+        last = b.size(derived("//", current.column.extent - 1, stride) * stride, "last_start")
+        with b.loop("done", 0, stop, step) as done:
+            yield b.assign("start", cast(b.index_dtype, last) - done)
+
+    def _hold_piece_by_piece(self, value: Value, part: _Part) -> bool:
+        """Brings a `cat` into its held buffer with a few statements for each piece, if its vectors are whole."""
+        b, width, threads = self.b, part.vector.width, self.tiling.threads
+        pieces, end = pieces_of_row(value, part.column), self.plan.held[value].count
+        if len(pieces) < 2 or self.tiling.cluster > 1 or self._edges or any(piece.start % width for piece in pieces):
+            return False
+        for piece, stop in zip(pieces, [*(piece.start for piece in pieces[1:]), end], strict=True):
+            unroll, renderer = divided_up(stop - piece.start, threads * width), Renderer(b, self.nest, part.vector)
+            col = b.assign("col", piece.start + b.unroll(unroll) * (threads * width) + self.threads.thread * width)
+            is_padded = not at_most(piece.start + unroll * threads * width, part.column.extent)
+            renderer.bindings = {**self.renderer.bindings, part.column: Binding(col, is_padded)}
+            b.store(self._held[value], col, renderer.value(piece.value), width, col < stop)
+        b.barrier(comment="The passes divide the columns among the threads in another way.")
+        return True
 
     def _load_from(self, value: ir.Load, part: _Part, start: Operand) -> Expr:
         """Loads `value` for the iteration that begins at `start`, which may lie past the row's end."""
