@@ -71,7 +71,7 @@ def test_a_graph_of_the_gradient_keeps_the_saved_tensors(device, overwrites):
     of_x, _ = assert_gradients(result, loss, args, create_graph=True)
     assert_gradients(result, loss, args, retain_graph=True)
     assert overwrites == [False, False]
-    with pytest.raises(RuntimeError, match="double backward|does not require grad"):
+    with pytest.raises(RuntimeError, match=r"double backward|does not require grad"):
         of_x.sum().backward()
 
 

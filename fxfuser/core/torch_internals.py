@@ -148,6 +148,11 @@ def keep_in_forward(node: fx.Node) -> None:
     node.meta.update(partitioner_tag="must_be_in_forward", recompute=CheckpointPolicy.MUST_SAVE)
 
 
+def share_half(node: fx.Node, model: fx.Node) -> None:
+    """Counts a new node of a joint graph as traced in the same pass as `model`, the forward or the backward."""
+    node.meta["partitioner_tag"] = "is_backward" if is_of_backward(model) else "is_forward"
+
+
 def local_part(value: Any) -> torch.Tensor | None:
     """Returns this rank's part of a DTensor, or None for any other value."""
     return getattr(value, "_local_tensor", None) if hasattr(value, "placements") else None

@@ -9,7 +9,7 @@ from functorch.compile import aot_module_simplified
 from torch import fx
 
 from fxfuser.compiler import CompiledGraph, compile_graph, pass_runner
-from fxfuser.core.graph_text import module_text
+from fxfuser.core.graph_text import graph_text, module_text
 from fxfuser.core.options import Options
 from fxfuser.core.subgraphs import graphs_of
 from fxfuser.core.torch_internals import (
@@ -41,7 +41,7 @@ from fxfuser.frontend.fallbacks import CannotCompile, Fallbacks, uses_a_gpu
 from fxfuser.frontend.forward_ad import skip_frame_with_own_tangents
 from fxfuser.frontend.list_arguments import flat, taking_lists, with_flat_arguments
 from fxfuser.frontend.min_cut import split_joint_graph
-from fxfuser.frontend.passes import DYNAMO_PASSES
+from fxfuser.frontend.passes import DYNAMO_PASSES, INFERENCE_PASSES
 from fxfuser.frontend.regions import trace_regions_once
 from fxfuser.frontend.replay_planning import ReplayPlanner
 from fxfuser.frontend.semi_structured import eager_without_a_backward
@@ -134,6 +134,7 @@ def _compile_with_aot(
     @hidden_from_dynamo
     def compile_inference(aten_module: fx.GraphModule, example_inputs: Sequence[Any]) -> Runner:
         shards.label(aten_module.graph)
+        passes.run("inference", INFERENCE_PASSES, aten_module.graph, graph_text)
         run = compile_aten("inference", aten_module)
         if not why_wrapped and (work := wrapper_work(aten_module, inputs)):
             log.info("calls skip AOTAutograd's wrapper")

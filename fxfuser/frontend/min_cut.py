@@ -8,10 +8,11 @@ from torch import fx
 
 from fxfuser.core.graph_text import graph_text
 from fxfuser.core.passes import PassRunner
-from fxfuser.core.torch_internals import also_saving, fusible_for_min_cut, saving_symbols_from
+from fxfuser.core.torch_internals import also_impure, also_saving, fusible_for_min_cut, saving_symbols_from
 from fxfuser.custom_ops.fast_exp import FAST_EXP
 from fxfuser.frontend.collective_tracing import FORWARD_RESULTS, unpin_collectives
 from fxfuser.frontend.draws import replaying_draws, tidy_replays
+from fxfuser.frontend.losses import is_gradient_ahead
 from fxfuser.frontend.passes import JOINT_PASSES
 from fxfuser.frontend.shards import ShardLabels
 from fxfuser.frontend.workarounds import marked_as_saved, read_inner_sizes
@@ -33,6 +34,7 @@ def split_joint_graph(
         saving_symbols_from(read_inner_sizes),
         also_saving(marked_as_saved),
         replaying_draws(),
+        also_impure(is_gradient_ahead),
     ):
         forward, backward = min_cut_rematerialization_partition(joint, *args, **kwargs)
     unpin_collectives(forward, backward)

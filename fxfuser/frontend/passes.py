@@ -9,6 +9,7 @@ from fxfuser.core.passes import Pass
 from fxfuser.frontend.attention import densify_attention_masks
 from fxfuser.frontend.collective_tracing import functionalize_collectives, pin_collectives
 from fxfuser.frontend.draws import pin_draws
+from fxfuser.frontend.losses import chunk_losses
 from fxfuser.frontend.regions import pin_regions
 from fxfuser.frontend.resampling import resample_by_axis
 from fxfuser.frontend.shortcuts import skip_dropouts, skip_resampling, skip_self_assignments
@@ -83,6 +84,8 @@ JOINT_PASSES: tuple[Pass[fx.Graph], ...] = (
     Pass(pad_matmuls),
     # After see_through_detaches.
     Pass(mask_relus_by_their_operands),
+    # After pad_matmuls, which would not pad the matmuls of the gradients that it writes.
+    Pass(chunk_losses),
     # Before save_what_reads_updated_arguments, whose marks must override these.
     Pass(recompute_dense_weights),
     Pass(recompute_lookups),
@@ -95,3 +98,6 @@ JOINT_PASSES: tuple[Pass[fx.Graph], ...] = (
     # Last: it reads the final marks, and gives ops a keyword argument with which they can no longer be called.
     Pass(pin_collectives),
 )
+
+# These run on a graph that has no backward, in place of JOINT_PASSES.
+INFERENCE_PASSES: tuple[Pass[fx.Graph], ...] = (Pass(chunk_losses),)

@@ -128,6 +128,8 @@ def _describe(
             reports.append(PartitionReport("call", partition.ops, subgraphs=called))
         else:
             reports.append(_partition(graph, partition, launchers))
+    for partition, report in zip(graph.plan.partitions, reports, strict=True):
+        report.reasons.extend(node.note for node in partition.nodes if node.note and node.kind is not Kind.VIEW)
     for cut in find_cuts(graph.plan, graph.rules):
         reports[cut.later].reasons.append(f"cut from {cut.earlier}: {cut.reason}")
     nodes = (node for node in graph.plan.graph.nodes if node.type)

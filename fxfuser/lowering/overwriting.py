@@ -8,6 +8,7 @@ from fxfuser.lowering.ir.size_class import SizeClass
 from fxfuser.lowering.loops.nests import LoopNest, build_nests
 from fxfuser.lowering.ops.table import aten
 from fxfuser.lowering.schedules.passes import passes_of
+from fxfuser.lowering.schedules.reduction import has_scan
 from fxfuser.partition.graph import Group, Kind, Node
 from fxfuser.partition.in_place_reuse import vacancies
 from fxfuser.partition.plan import Plan
@@ -53,7 +54,7 @@ def _safe_pairs(group: Group, buffers: list[Node]) -> Iterator[tuple[Node, Node]
         return
     for buffer in (buffer for buffer in buffers if not (matmul and buffer in matmul.needs)):
         readers = [nest for nest in nests if any(load.buffer is buffer for load in nest.loads)]
-        for store in readers[0].stores if len(readers) == 1 else ():
+        for store in readers[0].stores if len(readers) == 1 and not has_scan(readers[0]) else ():
             is_only_store = sum(other.op is store.op for nest in nests for other in nest.stores) == 1
             if is_only_store and store.op is not matmul and _follows_its_loads(store, buffer, readers[0]):
                 yield store.op, buffer

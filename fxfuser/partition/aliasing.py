@@ -230,6 +230,7 @@ class _Reader:
             "args": self.translate(fx_node.args),
             "kwargs": self.translate(fx_node.kwargs),
             "inputs": tuple(dict.fromkeys(self.nodes[n] for n in fx_node.all_input_nodes)),
+            "note": fx_node.meta.get("note", ""),
             "origin": fx_node.meta.get("stack_trace") or "",
             "logical": fx_node.meta.get("logical"),
             **self._buffer(value, fx_node.meta.get("batch")),

@@ -54,6 +54,8 @@ class Node:
     """The bytes that it allocates, with symbolic sizes at their hints."""
     reason: str = ""
     """Why an ATen node is not lowered."""
+    note: str = ""
+    """What a rewrite has to say of it in reports."""
     origin: str = ""
     """The stack trace of the user's code that made it."""
     logical: Logical | None = None

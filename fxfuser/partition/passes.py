@@ -8,6 +8,7 @@ from torch import fx
 
 from fxfuser.core.passes import Pass
 from fxfuser.partition.aliasing import read_graph
+from fxfuser.partition.delaying import move_side_work_later
 from fxfuser.partition.demand import Demand
 from fxfuser.partition.fusibility import FusibilityCache
 from fxfuser.partition.fusion import earliest_slots, unfused_slots
@@ -18,6 +19,7 @@ from fxfuser.partition.placement import Cost, Placement
 from fxfuser.partition.plan import Plan, assemble
 from fxfuser.partition.refine import refined
 from fxfuser.partition.timeline import Order, order_of
+from fxfuser.partition.turns import with_chunks_in_turn
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +46,8 @@ class Partitioning:
 
 def analyze_graph(state: Partitioning) -> None:
     """Tells views from ops and calls, and then finds the used part of each result and what touches each buffer."""
-    state.graph = read_graph(state.fx_graph, state.module, state.rules, state.frees_arguments)
+    graph = read_graph(state.fx_graph, state.module, state.rules, state.frees_arguments)
+    state.graph = with_chunks_in_turn(graph, state.fx_graph)
     state.demand = Demand(state.graph, state.rules, state.skip_unused)
     state.memory = MemoryModel(state.graph)
     state.fusibility = FusibilityCache(state.rules, op_count=len(state.demand.reads))
@@ -62,6 +65,12 @@ def refine_partitions(state: Partitioning) -> None:
     if state.placement is not None:
         state.placement = refined(state.placement, state.fusibility, state.memory)
         state.why_unmerged = MORE_MEMORY
+
+
+def delay_side_work(state: Partitioning) -> None:
+    """Moves the copies of weights, and their kind, to the last kernel before their reader."""
+    if state.placement is not None:
+        move_side_work_later(state.placement, state.fusibility, state.memory)
 
 
 def order_steps(state: Partitioning) -> None:
@@ -89,6 +98,8 @@ PASSES: tuple[Pass[Partitioning], ...] = (
     Pass(fuse_ops),
     # Starts from that valid placement, and keeps only moves that lower its cost.
     Pass(refine_partitions),
+    # After the moves that lower the cost, which it keeps.
+    Pass(delay_side_work),
     # Kernels are final from here on, so the order no longer needs slots.
     Pass(order_steps),
     # After fusion, so that no value goes through memory for the sake of overlap.

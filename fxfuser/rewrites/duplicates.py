@@ -23,7 +23,7 @@ def merge_duplicates(graph: fx.Graph) -> None:
     """
     replacer = Replacer(graph)
     first: dict[Hashable, fx.Node] = {}
-    for node in filter(_is_pure, graph.nodes):
+    for node in filter(is_pure, graph.nodes):
         if replacer.must_stay(node) or any(map(replacer.is_updated, node.all_input_nodes)):
             continue
         # As text, 0.0 differs from -0.0, and 1 from 1.0.
@@ -37,7 +37,7 @@ def merge_duplicates(graph: fx.Graph) -> None:
     retrace_views(graph)
 
 
-def _is_pure(node: fx.Node) -> bool:
+def is_pure(node: fx.Node) -> bool:
     """Whether `node` is known to depend on its arguments alone. Nothing is known of a user's own ops."""
     if node.op != "call_function" or node.meta.get("val") is None or node.meta.get("unbacked_bindings"):
         return False

@@ -8,6 +8,7 @@ from torch import fx
 
 from fxfuser.core.graph_text import graph_text
 from fxfuser.core.passes import Pass, PassRunner
+from fxfuser.rewrites.chunking.accumulating import accumulate_in_place
 from fxfuser.rewrites.complex_views import cancel_complex_views
 from fxfuser.rewrites.convolutions import split_convolution_biases
 from fxfuser.rewrites.duplicates import merge_duplicates
@@ -57,6 +58,8 @@ ATEN_PASSES: tuple[Pass[fx.Graph], ...] = (
     Pass(call_in_place),
     # After write_back_before_tile_reductions, whose write-backs it cuts down to the tile.
     Pass(update_in_place),
+    # Its place is free among the passes that add updates in place.
+    Pass(accumulate_in_place),
     # After pad_matmuls, whose pads it replaces.
     Pass(store_into_padding),
     # After the passes that add updates in place: it moves ops, and must see each update so as not to cross one.

@@ -30,3 +30,9 @@ def target_of(device: torch.device) -> Target:
     except (ImportError, DriverError):  # If a requirement is missing, building the first kernel names it.
         log.info("planning without clusters, as the driver could not be asked about them", exc_info=True)
         return target
+
+
+def memory_of(device: torch.device) -> int:
+    """The bytes of memory that `device` has. An H100's stand for the emulator's, as for `target_of`."""
+    is_real = device.type == "cuda" and torch.cuda.is_available()
+    return torch.cuda.get_device_properties(device).total_memory if is_real else 80 << 30

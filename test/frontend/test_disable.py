@@ -103,6 +103,11 @@ CASES = {
     ),
     "pad_matmuls": (torch.mm, odd_operands, has("constant_pad_nd", 2)),
     "mask_relus_by_their_operands": (lambda x: (x * x).relu() * 2, trained, has("relu")),
+    "chunk_losses": (
+        lambda x, w: F.linear(x, w).logsumexp(1).mean(),
+        lambda device: [matrix(device, shape=(8, 2)).requires_grad_(), matrix(device, shape=(6, 2))],
+        has("wide_mm", 2),
+    ),
     "recompute_dense_weights": (
         lambda x, values, positions: F.linear(x, EXPAND_SPARSE(values, positions, 8)),
         sparse_operands,
@@ -149,6 +154,8 @@ def test_a_disabled_pass_does_not_run_and_results_stay_right(name, device, monke
     monkeypatch.setattr(matmuls, "_MULTIPLIES_PER_COPY", 0)
     monkeypatch.setattr(matmuls, "_LEAST_MULTIPLIES", 0)
     monkeypatch.setattr("fxfuser.rewrites.reductions._FEWEST_ELEMENTS", 0)
+    monkeypatch.setattr("fxfuser.frontend.losses._FAST_TOKENS", 4)
+    monkeypatch.setattr("fxfuser.frontend.losses._FAST_BYTES", 1)
     fn, arguments, has_run = CASES[name]
     calls = [arguments(device)]
     report = check_calls(fn, calls, dynamic=False, fallbacks=None)
