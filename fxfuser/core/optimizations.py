@@ -31,6 +31,7 @@ OPTIMIZATIONS = {
     "batch_foreach_ops": "Runs pointwise `foreach` ops in our kernels, a whole list to a launch.",
     "split_results": "Runs max pooling and `embedding_bag` in our kernels, with a node for each result.",
     "dequantize_prologue": "Runs matmuls with quantized or 2:4 sparse weights in our kernels.",
+    "estimate_time": "Cuts a kernel in two where those are estimated to be faster.",
     "fuse_ops": "Puts several ops in one kernel. Without it, each op has its own.",
     "refine_partitions": "Improves the first grouping of ops, for fewer kernels and less memory traffic.",
     "delay_side_work": "Makes a weight's cast or copy in the last kernel before its reader, not in the first.",

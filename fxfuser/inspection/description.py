@@ -25,6 +25,10 @@ class KernelReport:
     source: str
     bytes_read: int
     bytes_written: int
+    estimated_microseconds: float = 0
+    """Its expected time on the GPU that it was planned for."""
+    limited_by: str = ""
+    """`"bandwidth"`, `"coalescing"`, `"arithmetic"` or `"occupancy"`."""
 
 
 @dataclass(frozen=True)
@@ -211,8 +215,9 @@ def _partition(graph: LoweredGraph, partition: Partition, launchers: Mapping[Lau
 
 
 def _kernel(lowered: LoweredKernel) -> KernelReport:
-    kernel = lowered.kernel
-    return KernelReport(kernel.name, kernel.source, sum(lowered.reads.values()), sum(lowered.writes.values()))
+    kernel, estimate = lowered.kernel, lowered.estimate
+    read, written = sum(lowered.reads.values()), sum(lowered.writes.values())
+    return KernelReport(kernel.name, kernel.source, read, written, estimate.microseconds, estimate.limit)
 
 
 def _candidates(

@@ -21,6 +21,7 @@ from fxfuser.inspection.graph_breaks import EagerOp, GraphBreak, eager_op_lines,
 from fxfuser.inspection.viewer import render_page
 
 _OPS_WIDTH = 72
+_NOTABLE_MICROSECONDS = 5
 
 
 class Report:
@@ -80,6 +81,12 @@ class Report:
         Path(path).write_text(render_page(self._graphs, self.summary()), encoding="utf-8")
 
 
+def _estimates(partition: PartitionReport) -> list[str]:
+    """A line for each kernel that takes much longer than a launch."""
+    long = (kernel for kernel in _kernels(partition) if kernel.estimated_microseconds >= _NOTABLE_MICROSECONDS)
+    return [f"estimated at {k.estimated_microseconds:.0f} µs, limited by {k.limited_by}" for k in long]
+
+
 def _kernels(partition: PartitionReport) -> list[KernelReport]:
     return [partition.kernel] if partition.kernel else partition.library_kernels
 
@@ -101,7 +108,8 @@ def _table(graph: GraphReport, labels: Mapping[GraphReport, str]) -> str:
         ops = textwrap.wrap(", ".join(f"{op}*" if copies[op] > 1 else op for op in partition.ops), _OPS_WIDTH)
         lines.append(f"{number:>4}  {partition.kind:<6}  {read:>10}  {written:>10}  {ops[0]}")
         called = (f"{subgraph.compiled.role}: {labels[subgraph]}" for subgraph in partition.subgraphs)
-        notes = (f"- {note}" for note in (*called, *partition.reasons, *candidate_lines(partition)))
+        measures = (*candidate_lines(partition), *_estimates(partition))
+        notes = (f"- {note}" for note in (*called, *partition.reasons, *measures))
         lines += [indent + line for line in (*ops[1:], *notes)]
     if copies and max(copies.values()) > 1:
         lines.append("      * cloned: in more than one partition")

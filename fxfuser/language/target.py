@@ -18,12 +18,22 @@ class Target(NamedTuple):
     capability: Capability = (9, 0)
     threads: int = 2048
     """The most that one multiprocessor holds."""
+    bandwidth: float = 3.35e12
+    """The peak rate of its memory, in bytes a second. This and the next two bear only on estimates of time."""
+    clock: float = 1.98e9
+    """The peak rate of a multiprocessor, in cycles a second."""
+    cache_bytes: int = 50 << 20
+    """Of the L2 cache."""
 
     def __str__(self) -> str:
         return (
             f"sm_{self.capability[0]}{self.capability[1]} with {self.multiprocessors} multiprocessors, "
             f"{self.shared_bytes >> 10} KiB of shared memory in each, and clusters of up to {self.largest_cluster}"
         )
+
+    def differs_only_in_speed(self, other: "Target") -> bool:
+        """Whether each runs the kernels that were made for the other, as an H100 and an H200 do."""
+        return other == self._replace(bandwidth=other.bandwidth, clock=other.clock, cache_bytes=other.cache_bytes)
 
     @property
     def resident_threads(self) -> int:

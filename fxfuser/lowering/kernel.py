@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 
-from fxfuser.core.sizes import Size, Symbol, Symbolic, ceil_div, formula, least
+from fxfuser.core.sizes import Size, Symbol, Symbolic, ceil_div, evaluate, formula, least
 from fxfuser.language.dtypes import DType
 from fxfuser.language.kernel import Kernel, Variant
 from fxfuser.language.target import Target
@@ -23,6 +23,7 @@ from fxfuser.lowering.loops.nests import LoopNest
 from fxfuser.lowering.ops.element import dtype_of
 from fxfuser.lowering.schedules import limits, schedule
 from fxfuser.lowering.schedules.base import Choices, Schedule, counted
+from fxfuser.lowering.timing import Estimate, estimate
 from fxfuser.partition.graph import Group, HostNumber, Node
 
 INDEX_LIMIT = 2**31
@@ -39,8 +40,9 @@ class LoweredKernel:
     schedules: tuple[Schedule, ...]
     index_bounds: tuple[Size, ...]
     """32-bit indices are enough while all of these stay under `INDEX_LIMIT`."""
+    target: Target
     values: Mapping[Symbol, int] = field(default_factory=dict)
-    """The sizes at which its traffic is counted."""
+    """The sizes at which its traffic is counted, and its time estimated."""
 
     @property
     def kernel(self) -> Kernel:
@@ -57,6 +59,10 @@ class LoweredKernel:
     @functools.cached_property
     def writes(self) -> dict[Node, int]:
         return traffic.bytes_written(self.nests, self.values)
+
+    @functools.cached_property
+    def estimate(self) -> Estimate:
+        return estimate(self.schedules, self.target, functools.partial(evaluate, values=self.values))
 
 
 def lower_kernel(
@@ -111,7 +117,7 @@ def lower_kernel(
     source = print_kernel(name, (parameter.name for parameter in parameters), [*map(Comment, header), *b.statements])
     kernel = Kernel(name, source, parameters, threads, cluster, dynamic_bytes(shared), schedules[0].register_limits)
     variant = Variant(kernel, blocks, b.scratch_buffers(), tuple(b.sizes))
-    return LoweredKernel(variant, (*read, *written), tuple(b.numbers), tuple(schedules), bounds)
+    return LoweredKernel(variant, (*read, *written), tuple(b.numbers), tuple(schedules), bounds, target)
 
 
 def _kernel_name(group: Group, first: Schedule) -> str:

@@ -22,6 +22,8 @@ from fxfuser.lowering.ops.element import Element, dtype_of
 from fxfuser.lowering.ops.float8 import refusal_of_float8
 from fxfuser.lowering.ops.table import TRIVIAL, aten
 from fxfuser.lowering.schedules import MOST_OPS, schedule
+from fxfuser.lowering.timing.cuts import why_slower_than_parts
+from fxfuser.lowering.variants import class_at_hints
 from fxfuser.partition.graph import Group, HostNumber, Node, Refusal
 
 log = logging.getLogger(__name__)
@@ -70,6 +72,7 @@ class KernelRules:
     ) -> None:
         self.targets, self._strict = targets, strict
         self._has_prologues = "dequantize_prologue" not in disabled
+        self._estimates_time = "estimate_time" not in disabled
         self.failed_ops: set[str] = set()
         """The names of the ops that an internal error has left to PyTorch."""
         self._whole_reads: dict[Node, list[tuple[Node, Layout]]] = {}
@@ -147,16 +150,22 @@ class KernelRules:
     def refusal(self, group: Group) -> Refusal | None:
         target = self.targets[group.ops[0].tensor.device]
         try:
-            nests = [nest for s in schedule(group, target, SizeClass()) for nest in s.nests]
+            schedules = schedule(group, target, SizeClass())
+            nests = [nest for s in schedules for nest in s.nests]
             is_symbolic = any(not isinstance(nest.elements, int) for nest in nests)
             if is_symbolic and len(nests) + sum(len(nest.reductions) for nest in nests) > 1:
                 # That variant plans for larger sizes than the traced ones, and so for more shared memory.
                 schedule(group, target, GENERAL, must_accept=True)
+            slowness = why_slower_than_parts(group, schedules, target) if self._estimates_time else None
+            if slowness and is_symbolic:
+                # A call runs the variant for its own sizes, which may have vectors where these schedules have none.
+                specialized = schedule(group, target, class_at_hints(group), must_accept=True)
+                slowness = why_slower_than_parts(group, specialized, target)
         except Unsupported as reason:
             return Refusal(str(reason), reason.conflict)
         except Exception as error:
             return Refusal(self._internal_error(error))
-        return None
+        return Refusal(slowness) if slowness else None
 
     def _internal_error(self, error: Exception, op: Node | None = None) -> str:
         """Returns `error` as the reason for a refusal. Under `strict` it raises."""

@@ -100,6 +100,12 @@ def _narrowest_class(sizes: Sequence[Symbolic], call: GuardBuilder, base: SizeCl
     return replace(base, ceilings=tuple(ceilings), multiples=tuple(multiples))
 
 
+def class_at_hints(group: Group) -> SizeClass:
+    """Returns the class of the specialized variant that a call with the traced sizes gets."""
+    sizes = sizes_of(group)
+    return _narrowest_class(sizes, GuardBuilder({symbol: symbol.hint for symbol in free_symbols(*sizes)}), GENERAL)
+
+
 def _launch_shapes(kernel: Kernel) -> list[Choices]:
     """Returns the launch shapes that autotuning tries beside that of `kernel`."""
     shapes = [Choices(threads, unroll) for threads in (128, 256, 512) for unroll in (1, 2, 4, 8)]

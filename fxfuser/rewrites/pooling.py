@@ -9,7 +9,7 @@ import torch
 from torch import fx
 
 from fxfuser.custom_ops.pooling import MAX_POOL_GRADIENT, MAX_POOL_OFFSETS, MAX_POOLS
-from fxfuser.rewrites.editing import fake_call, insert, same_shape_and_strides
+from fxfuser.rewrites.editing import insert_call, insert_sizes, same_shape_and_strides
 from fxfuser.rewrites.views import retrace_views
 
 aten = torch.ops.aten
@@ -19,8 +19,6 @@ _BACKWARDS = {2: aten.max_pool2d_with_indices_backward.default, 3: aten.max_pool
 _ERASED = (operator.getitem, aten.relu.default, *MAX_POOLS.values(), *_BACKWARDS.values())
 # The backward visits every window that covers an element. Past this many, it is faster to pool one axis at a time.
 _MOST_COVERING = 16
-# The min cut reads these marks to tell the halves apart, and to find what a checkpoint recomputes.
-_MARKS = ("partitioner_tag", "recompute", "ac_graph_id")
 
 
 class _Windows(NamedTuple):
@@ -66,25 +64,15 @@ def _narrow(forward: Any, backward: Any, rank: int) -> None:
     added: list[fx.Node] = []
 
     def call(beside: fx.Node, target: Any, *args: Any, **kwargs: Any) -> Any:
-        value = args[0].meta["val"][args[1]] if target is operator.getitem else fake_call(target, args, kwargs)
-        added.append(insert(beside, target, args, value, kwargs))
-        added[-1].meta.update({mark: beside.meta[mark] for mark in _MARKS if mark in beside.meta})
+        added.append(insert_call(beside, target, *args, **kwargs))
         return added[-1]
-
-    def size(tensor: fx.Node, dim: int) -> Any:
-        traced = tensor.meta["val"].size(dim)
-        return (
-            traced
-            if isinstance(traced, int)
-            else call(forward, aten.sym_size.int, tensor, tensor.meta["val"].dim() + dim)
-        )
 
     # A maximum commutes with a ReLU, which then has fewer elements to work on.
     moves_relu = mask is not None and set(_readers(x)) == {forward, backward, mask}
     pooled, saved = x.args[0] if moves_relu else x, []
     for stage in stages:
         offsets = call(forward, MAX_POOL_OFFSETS, pooled, *stage, ceil, mask is not None and stage is stages[-1])
-        saved.append((offsets, [size(pooled, dim) for dim in range(-rank, 0)], *stage))
+        saved.append((offsets, insert_sizes(forward, pooled, pooled.meta["val"].shape)[-rank:], *stage))
         pooled = call(forward, operator.getitem, call(forward, MAX_POOLS[rank], pooled, *stage, ceil), 0)
     pooled = call(forward, aten.relu.default, pooled) if moves_relu else pooled
 

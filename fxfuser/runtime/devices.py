@@ -20,6 +20,9 @@ def target_of(device: torch.device) -> Target:
     gpu = torch.cuda.get_device_properties(device)
     capability, threads = (gpu.major, gpu.minor), gpu.max_threads_per_multi_processor
     target = Target(gpu.multi_processor_count, 1, gpu.shared_memory_per_multiprocessor, capability, threads)
+    # Both clocks are given in kHz, and memory moves data twice in a cycle.
+    bandwidth = 2e3 * gpu.memory_clock_rate * gpu.memory_bus_width / 8
+    target = target._replace(bandwidth=bandwidth, clock=1e3 * gpu.clock_rate, cache_bytes=gpu.L2_cache_size)
     if gpu.major < 9:
         return target
     try:

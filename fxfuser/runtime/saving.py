@@ -211,6 +211,6 @@ def _present(device: torch.device) -> torch.device:
 
 def _for_this_gpu(launch: Launch) -> Launch:
     """The emulator runs the kernels of any target."""
-    if launch.device.type == "cuda" and launch.target != (here := target_of(launch.device)):
+    if launch.device.type == "cuda" and not launch.target.differs_only_in_speed(here := target_of(launch.device)):
         raise UnusableProgram(f"the program was planned for {launch.target}; {launch.device} is {here}")
     return launch

@@ -33,15 +33,12 @@ from fxfuser.lowering.codegen.printer import INFIX, PREFIX, print_expr
 from fxfuser.lowering.ir import Store, Value
 from fxfuser.lowering.ir.index import ZERO, Atom, Digit, Index, Lookup, Var
 from fxfuser.lowering.loops.nests import LoopNest
-from fxfuser.lowering.loops.picks import within_vector
-from fxfuser.lowering.loops.vectors import Vector
+from fxfuser.lowering.loops.vectors import ELEMENT, Vector
 from fxfuser.lowering.ops.element import dtype_of
 from fxfuser.partition.graph import HostNumber
 
 # In characters. A longer expression gets a variable, which keeps the lines short.
 _LONGEST_INLINE = 44
-# The variable that runs along one vector.
-_ELEMENT = "element"
 _EXTENT_NAMES = {"i": "elements", "row": "rows", "col": "columns"}
 _VALUE_NAMES = {ir.CheckedIndex: "index", ir.InRange: "inside", ir.Position: "position", ir.RandomBits: "bits"}
 
@@ -286,7 +283,7 @@ class Renderer:
         return self.named(f"{print_expr(position)}_elems", position + self.b.vector(self.vector.width))
 
     def _atom(self, atom: Atom, per_element: bool) -> Expr:
-        if isinstance(atom, Var) and atom.name == _ELEMENT:
+        if isinstance(atom, Var) and atom.name == ELEMENT:
             return self.b.vector(self.vector.width)
         if isinstance(atom, Var):
             is_spread = per_element and atom == self.vector.variable
@@ -328,22 +325,13 @@ class Renderer:
         stride = self.vector.stride(index)
         if stride == 0:
             return self._index(index)
-        if stride is None and (split := self._split(index)):
+        if stride is None and (split := self.vector.split(index)):
             return self._index(split)
         if stride is None or index == Index.of(self.vector.variable):
             return self._index(index, per_element=True)
         magnitude = _magnitude(stride)
         steps = self.b.vector(self.vector.width) * self.b.size(magnitude, "stride")
         return self._index(index) + steps if magnitude == stride else self._index(index) - steps
-
-    def _split(self, index: Index) -> Index | None:
-        """`index` as terms of the vector plus terms of the element, which are constants; None if it is no such sum."""
-        variable, width = self.vector.variable, self.vector.width
-        if self.vector.anchor is not None or any(isinstance(atom, Lookup) for atom in index.atoms()):
-            return None
-        element = Var(_ELEMENT, width)
-        split = within_vector(index, variable, width, Index.of(element))
-        return split if all(element not in a.variables or len(a.variables) == 1 for a, _ in split.terms) else None
 
     def _address(self, index: Index, dtype: DType) -> tuple[Expr, int]:
         """The index and width of an access: whole vectors if they are aligned, and single elements if not."""

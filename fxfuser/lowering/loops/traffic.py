@@ -11,7 +11,7 @@ from fxfuser.core import sizes
 from fxfuser.core.layout import Layout
 from fxfuser.core.sizes import Size, Symbol, product, static
 from fxfuser.lowering import ir
-from fxfuser.lowering.ir.index import Atom, Digit, Index, Lookup, Var, image
+from fxfuser.lowering.ir.index import Atom, Digit, Index, Lookup, image
 from fxfuser.lowering.loops.nests import LoopNest
 from fxfuser.partition.graph import Node
 from fxfuser.partition.regions import disjoint_union
@@ -88,13 +88,12 @@ def _mark(touched: Any, index: Index, guard: ir.Guard, known: _Known) -> None:
         touched[np.broadcast_to(evaluate(index, values, known), live.shape)[live]] = True
 
 
-def evaluate(index: Index, values: dict[Var, Any], known: _Known = static) -> Any:
-    """`index` at NumPy arrays of its variables."""
+def evaluate(index: Index, values: Mapping[Any, Any], known: _Known = static) -> Any:
+    """`index` at NumPy arrays of its variables and its lookups."""
 
     def atom_value(atom: Atom) -> Any:
-        assert not isinstance(atom, Lookup)
         if not isinstance(atom, Digit):
-            return values[atom]  # type: ignore[index]
+            return values[atom]
         leading = evaluate(atom.of, values, known) // known(atom.unit)
         return leading if atom.base is None else leading % known(atom.base)
 

@@ -12,11 +12,13 @@ from fxfuser.lowering import ir
 from fxfuser.lowering.ir.index import Axis, Digit, Index, Lookup, Var, axes, image
 from fxfuser.lowering.ir.size_class import SizeClass
 from fxfuser.lowering.loops.nests import LoopNest
-from fxfuser.lowering.loops.picks import Pick, find_picks
+from fxfuser.lowering.loops.picks import Pick, find_picks, within_vector
 from fxfuser.lowering.ops.element import dtype_of
 
 # The cache makes up for a shorter stride, and a tiled transpose gains nothing along a shorter axis.
 SHORTEST_AXIS = 8
+ELEMENT = "element"
+"""The name of the variable that runs along one vector."""
 
 
 class Step(NamedTuple):
@@ -39,7 +41,7 @@ def _step(index: Index, variable: Var, width: int, sizes: SizeClass) -> Step:
         )
         if stride is None or isinstance(stride, int):
             return Step(first, stride)
-    vector, within = Var("vector", ceil_div(variable.extent, width)), Var("element", width)
+    vector, within = Var("vector", ceil_div(variable.extent, width)), Var(ELEMENT, width)
     split = index.substitute({variable: Index.of(vector) * width + Index.of(within)})
     stride = dict(split.terms).get(within, 0)
     first = split - Index.of(within) * stride
@@ -105,6 +107,14 @@ class Vector:
         if any(isinstance(atom, Lookup) and atom.value in self.varying for atom in index.atoms()):
             return None
         return self._step(index).stride
+
+    def split(self, index: Index) -> Index | None:
+        """`index` as terms of the vector plus terms of its `ELEMENT`, which are constants; None if it is no such sum."""
+        if self.anchor is not None or any(isinstance(atom, Lookup) for atom in index.atoms()):
+            return None
+        element = Var(ELEMENT, self.width)
+        split = within_vector(index, self.variable, self.width, Index.of(element))
+        return split if all(element not in a.variables or len(a.variables) == 1 for a, _ in split.terms) else None
 
     def _step(self, index: Index) -> Step:
         if self.anchor is None:

@@ -188,7 +188,7 @@ def _visit(
     return element.reduce_window(kind, product(_counts(axes, is_forward)), visited, dtype)
 
 
-def _are_tiled(axes: Axes, element: Element) -> TypeGuard[Sequence[_Sliding]]:
+def _are_tiled(axes: Axes, element: Element, kind: str) -> TypeGuard[Sequence[_Sliding]]:
     """Whether these windows are for the window schedule: they are large, and a loop visits all of them in order."""
     widths, strides = [], []
     for axis in axes:
@@ -199,7 +199,8 @@ def _are_tiled(axes: Axes, element: Element) -> TypeGuard[Sequence[_Sliding]]:
         widths.append(axis.width)
         strides.append(axis.stride)
     taps, spacing = math.prod(widths), math.prod(strides)
-    is_large = taps > UNROLLED_WINDOW or (taps > _MOST_UNTILED and taps > 2 * spacing)
+    # A maximum that is written out shares its work with its position.
+    is_large = taps > UNROLLED_WINDOW or (kind == "sum" and taps > max(_MOST_UNTILED, 2 * spacing))
     fits = spacing <= _WIDEST_TILED and math.prod(sorted(widths)[1:] if min(widths) > 1 else [1]) <= _LARGEST_FACE
     return is_large and fits and not element.guard and element.offset == Index.of(Var("i", element.layout.numel))
 
@@ -218,7 +219,7 @@ def _windowed(element: Element, kind: str, axes: Sequence[_Sliding], term: Calla
 
 def _pooled(element: Element, kind: str, x: Node, axes: Axes) -> Value:
     """Combines the members of this element's window."""
-    if _are_tiled(axes, element):
+    if _are_tiled(axes, element, kind):
         return _windowed(element, kind, axes, lambda at: element.read_at(x, at).widened())
     return _visit(element, kind, axes, True, dtype_of(x).wide, lambda tap: tap.read(x))
 
@@ -318,7 +319,7 @@ def _average_backward(element: Element, gradient: Node, axes: Axes, divisor: int
     sliding = [axis for axis in axes if isinstance(axis, _Sliding)]
     covering = [axis.transposed for axis in sliding]
     is_dense = len(sliding) == len(axes) and typical(product(_counts(axes, False))) > _MOST_UNTILED
-    if not (is_dense and _are_tiled(covering, element)):
+    if not (is_dense and _are_tiled(covering, element, "sum")):
         return _visit(
             element, "sum", axes, False, element.dtype.wide, lambda t: _divided(t.read(gradient), t.at, axes, divisor)
         )

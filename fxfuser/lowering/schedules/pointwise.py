@@ -29,6 +29,9 @@ _LONGEST_PERIOD = 1 << 14
 _BYTES_FOR_AN_OP = 2
 _FEWEST_REPEATING_OPS = 8
 _SHORTEST_ROW = 256
+_PLANES = 8
+_LEAST_TAPS, _MOST_TAPS = 4, 80
+_LEAST_ACROSS_PLANES = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -115,6 +118,8 @@ def schedule_pointwise(nest: LoopNest, target: Target, choices: Choices) -> Poin
     )
     # More loads in flight hide latency, once there are enough threads to fill the GPU.
     most = max(1, min(affordable, count // target.resident_threads) // vector.width)
+    if choices == Choices(choices.threads) and (across := _across_planes(nest, vector, threads)):
+        return across
     # A scatter counts each element, also where all its operands repeat.
     if not nest.scatters and (period := _period(nest, vector, in_flight // vector.width)):
         unroll, span = choices.unroll or min(_PERIODIC_UNROLL, 1 << most.bit_length() - 1), threads * vector.width
@@ -125,6 +130,23 @@ def schedule_pointwise(nest: LoopNest, target: Target, choices: Choices) -> Poin
     while in_flight * unroll < _BYTES_IN_FLIGHT and 2 * unroll <= min(most, _MOST_ELEMENTS // vector.width):
         unroll *= 2
     return Pointwise(nest, threads, vector, choices.unroll or unroll)
+
+
+def _across_planes(nest: LoopNest, vector: Vector, threads: int) -> Pointwise | None:
+    """Gives each thread one place in several planes, if each element of a vector would need divisions of its own.
+
+    So it is for pooling over planes of odd width. The thread then finds its taps in a plane only once.
+    """
+    irregular = [load for load in nest.loads if vector.stride(load.index) is None and load not in vector.picks]
+    count, unroll = nest.outer.extent, _PLANES if len(irregular) * _PLANES <= _MOST_TAPS else _PLANES // 2
+    if len(irregular) < _LEAST_TAPS or nest.scatters or not isinstance(count, int) or count < _LEAST_ACROSS_PLANES:
+        return None
+    periods = {typical(digit.unit * digit.base) for digit in _digits(nest) if digit.base is not None}
+    for period in sorted(periods, reverse=True):
+        found = Pointwise(nest, threads, Vector(nest, nest.outer, 1), unroll, period, period // math.gcd(threads, period))
+        if typical(found.blocks) * found.per_block < 1.2 * count:
+            return found
+    return None
 
 
 def _digits(nest: LoopNest) -> list[Digit]:

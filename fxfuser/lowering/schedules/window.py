@@ -1,8 +1,8 @@
 """The window schedule: large pooling windows, reduced one axis at a time through shared memory.
 
 A block takes a tile of the results. In each *stage*, a thread reads a line of values along one pooled axis, and
-reduces it to a run of neighbouring windows. For a 9 x 9 average, the first stage loads 24 values down a column of the
-input and keeps 16 sums in shared memory. The second adds those up along the rows. So a result takes about four
+reduces it to a *run* of neighbouring windows. For a 9 x 9 average, the first stage loads 24 values down a column of
+the input and keeps 16 sums in shared memory. The second adds those up along the rows. So a result takes about four
 loads, and not 81.
 """
 
@@ -13,12 +13,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from fxfuser.core.sizes import Size, ceil_div, product, quotient, typical
+from fxfuser.core.sizes import Size, ceil_div, product, quotient, static, typical
 from fxfuser.language.primitives import WARP
 from fxfuser.language.target import Target
 from fxfuser.lowering import ir
 from fxfuser.lowering.codegen.builder import KernelBuilder
-from fxfuser.lowering.codegen.expressions import Expr, Operand, as_expr, load, masked, prim
+from fxfuser.lowering.codegen.expressions import Expr, Operand, load, masked, prim
 from fxfuser.lowering.codegen.render import Binding, Renderer, typed_literal
 from fxfuser.lowering.codegen.statements import SharedBuffer
 from fxfuser.lowering.ir.index import Index, Var, address, dense
@@ -32,9 +32,10 @@ _RUN = 16
 _TILE = 4096
 _SMALLEST_TILE = 1024
 _MOST_SHARED_BYTES = 40 << 10
-_MOST_THREADS = 384
+_THREADS = range(2 * WARP, 12 * WARP + 1, WARP)
 
 _Shape = tuple[int, ...]
+_Totals = dict[ir.Windowed, Expr]
 
 
 class _Dim(NamedTuple):
@@ -54,13 +55,12 @@ class _Dim(NamedTuple):
 
 
 class Stage(NamedTuple):
-    """Gives each thread `run` neighbouring results along `axis`, of a block's `shape` of them."""
+    """Makes a block's `shape` of values. A thread makes `run` of them along `axis`, for which it `reads` that many."""
 
     shape: _Shape
     axis: int
     run: int
     reads: int
-    """How many values a thread reads for its run."""
 
     @property
     def reduces(self) -> bool:
@@ -72,22 +72,18 @@ class Stage(NamedTuple):
         return not self.reduces and math.prod(self.shape) == self.shape[self.axis]
 
     @property
-    def runs(self) -> int:
-        return divided_up(self.shape[self.axis], self.run)
-
-    @property
     def items(self) -> int:
         """How many threads it takes."""
-        return math.prod(self.shape) // self.shape[self.axis] * self.runs
+        return divided_up(math.prod(self.shape), self.run)
 
 
 class _Place(NamedTuple):
     """A thread's work in a stage."""
 
-    within: list[Operand]
-    """The coordinates of its results in the stage's shape."""
-    first: Operand
-    """Where its run starts."""
+    first: list[Operand]
+    """Where its run starts in the stage's shape."""
+    step: int
+    """The distance between the elements of its run."""
     live: Expr | None
 
 
@@ -103,7 +99,7 @@ class Window:
     threads: int
     name = "window"
     cluster = 1
-    register_limits = (64,)
+    register_limits = (40, 56)
 
     @property
     def nests(self) -> tuple[LoopNest, ...]:
@@ -146,21 +142,20 @@ class Window:
                 count = b.size(tiles, "tiles")
                 corner[k] = b.assign(f"first_{self.dims[k].variable.name}", block % count * self._tile[k])
                 block //= count
-        totals: dict[ir.Windowed, Expr] = {}
+        totals: _Totals = {}
         for number, (stage, buffers) in enumerate(zip(self.stages, self._buffers, strict=False)):
             earlier, totals = totals, {each: b.shared(buffer) for each, buffer in buffers.items()}
             dim = self.dims[stage.axis]
             b.comment(f"Reduce along {dim.source.name}." if stage.reduces else "Bring the inputs in.")
             with self._each_run(b, thread, stage) as place:
-                line = [*place.within]
-                if stage.reduces:
-                    start = place.first * dim.stride + b.unroll(stage.reads)
-                    line[stage.axis] = b.let(f"line_{dim.source.name}", start)
+                starts = (at * dim.stride if k == stage.axis and stage.reduces else at for k, at in enumerate(place.first))
+                line = place._replace(first=list(starts))
                 if number:
-                    terms = self._earlier_totals(b, earlier, self.stages[number - 1].shape, line, stage.axis)
+                    index = self._index(b, self.stages[number - 1].shape, line, stage.axis, stage.reads)
+                    terms: _Totals = {w: b.assign("terms", load(p, index, 1, place.live)) for w, p in earlier.items()}
                 else:
                     terms = self._inputs(b, corner, line)
-                index = b.let("tile_index", self._index(stage.shape, place.within))
+                index = self._index(b, stage.shape, place, stage.axis, stage.run)
                 for each, term in terms.items():
                     total = prim.reduce_windows(each.kind, term, dim.width, dim.stride) if stage.reduces else term
                     b.store(totals[each], index, total, mask=place.live)
@@ -171,64 +166,72 @@ class Window:
     @contextlib.contextmanager
     def _each_run(self, b: KernelBuilder, thread: Expr, stage: Stage) -> Iterator[_Place]:
         """Hands out a stage's runs. Neighbouring threads take lines that are neighbours in memory."""
+        first: list[Operand] = [0] * len(self.dims)
+        length = stage.shape[stage.axis]
+        if stage.interleaves:
+            first[stage.axis], last = thread, thread + b.unroll(stage.run) * self.threads
+            yield _Place(first, self.threads, b.assign("live", last < length) if length % self.threads else None)
+            return
         with contextlib.ExitStack() as stack:
-            item: Operand = thread
+            item: Expr = thread
             if stage.items > self.threads:
                 item = b.assign("item", stack.enter_context(b.loop("start", 0, stage.items, self.threads)) + thread)
-            within: list[Operand] = [0] * len(self.dims)
-            for k, length in reversed(list(enumerate(stage.shape))):
-                if k != stage.axis and length > 1:
-                    within[k] = b.assign(f"tile_{self.dims[k].source.name}", item % length)
-                    item //= length
-            name, length = self.dims[stage.axis].source.name, stage.shape[stage.axis]
-            first = item if stage.interleaves else b.let(f"run_{name}", item * stage.run)
-            step = self.threads if stage.interleaves else 1
-            within[stage.axis] = along = b.let(f"tile_{name}", first + b.unroll(stage.run) * step)
-            is_exact = not (stage.items % self.threads or length % stage.run)
-            yield _Place(within, first, None if is_exact else b.assign("live", as_expr(along) < length))
+            live = b.assign("live", item < stage.items) if stage.items % self.threads else None
+            for k, count in reversed(list(enumerate(stage.shape))):
+                if k != stage.axis and count > 1:
+                    first[k] = b.assign(f"tile_{self.dims[k].source.name}", item % count)
+                    item //= count
+            if stage.run < length:
+                first[stage.axis] = b.assign(f"run_{self.dims[stage.axis].source.name}", item * stage.run)
+            yield _Place(first, 1, live)
 
-    def _index(self, shape: _Shape, within: Sequence[Operand]) -> Operand:
-        strides = dense(_padded(self.dims, shape)).strides
-        return sum(at * typical(stride) for at, stride in zip(within, strides, strict=True))
+    def _index(self, b: KernelBuilder, shape: _Shape, place: _Place, axis: int, count: int) -> Operand:
+        """Where `count` elements along `axis` lie in the shared buffer for `shape`."""
+        strides = list(map(static, dense(_padded(self.dims, shape)).strides))
+        start = sum(at * stride for at, stride in zip(place.first, strides, strict=True))
+        return b.let("tile_index", start + b.unroll(count) * (place.step * strides[axis]))
 
-    def _inputs(self, b: KernelBuilder, corner: Sequence[Operand], line: Sequence[Operand]) -> dict[ir.Windowed, Expr]:
+    def _bind(self, renderer: Renderer, stage: Stage, starts: Sequence[Operand], place: _Place, is_input: bool) -> None:
+        """Binds the coordinates of a thread's inputs or results. A thread without work is placed past the end."""
+        b = renderer.b
+        for k, (dim, start) in enumerate(zip(self.dims, starts, strict=True)):
+            variable = dim.source if is_input else dim.variable
+            position = b.as_index(prim.u32(start)) if isinstance(start, int) else start
+            position -= b.size(dim.padding, "padding") if is_input else 0
+            is_padded = quotient(dim.variable.extent, self._tile[k]) is None or (is_input and dim.width > 1)
+            if k == stage.axis:
+                along = b.unroll(stage.reads) * place.step
+                if place.live is not None and stage.interleaves:
+                    position, along = position + along, 0
+                if place.live is not None:
+                    position, is_padded = prim.where(place.live, position, b.size(variable.extent)), True
+                position += along
+            renderer.bindings[variable] = Binding(b.let(variable.name, position), is_padded)
+
+    def _inputs(self, b: KernelBuilder, corner: Sequence[Operand], line: _Place) -> _Totals:
         """The terms of each window along a thread's line. A coordinate in the padding wraps around past the end."""
-        renderer = Renderer(b, self.tiled)
-        for dim, first, at in zip(self.dims, corner, line, strict=True):
-            position = first * dim.stride + at
-            position = b.as_index(prim.u32(position)) if isinstance(position, int) else position
-            position = b.let(dim.source.name, position - b.size(dim.padding, "padding"))
-            is_padded = dim.width > 1 or dim is self.dims[self.stages[0].axis] or self._overhangs(dim)
-            renderer.bindings[dim.source] = Binding(position, is_padded)
+        renderer, pooled = Renderer(b, self.tiled), [dim.source for dim in self.dims if dim.width > 1]
+        starts = [first * dim.stride + at for dim, first, at in zip(self.dims, corner, line.first, strict=True)]
+        self._bind(renderer, self.stages[0], starts, line, is_input=True)
         renderer.issue_loads(each.body for each in self.tiled.windows)
-        inside = renderer.mask([dim.source for dim in self.dims if dim.width > 1], per_element=False)
-        neutral = {each: typed_literal(identity(each.kind, each.dtype)) for each in self.tiled.windows}
-        return {each: b.assign("terms", masked(inside, renderer.value(each.body), neutral[each])) for each in neutral}
 
-    def _overhangs(self, dim: _Dim) -> bool:
-        return quotient(dim.variable.extent, self._tile[self.dims.index(dim)]) is None
+        def terms(each: ir.Windowed) -> Expr:
+            source = each.body.operands[0] if isinstance(each.body, ir.Cast) else each.body
+            if each.kind == "sum" and isinstance(source, ir.Load) and source.variables.issuperset(pooled):
+                return renderer.variable(each.body)  # A masked-off load gives zero already.
+            inside, neutral = renderer.mask(pooled, per_element=False), typed_literal(identity(each.kind, each.dtype))
+            return b.assign("terms", masked(inside, renderer.value(each.body), neutral))
 
-    def _earlier_totals(
-        self, b: KernelBuilder, totals: dict[ir.Windowed, Expr], shape: _Shape, line: Sequence[Operand], axis: int
-    ) -> dict[ir.Windowed, Expr]:
-        index = b.let("line_index", self._index(shape, line))
-        inside = b.assign("inside", as_expr(line[axis]) < shape[axis])
-        return {each: b.assign("terms", load(pointer, index, 1, inside)) for each, pointer in totals.items()}
+        return {each: terms(each) for each in self.tiled.windows}
 
-    def _store_results(
-        self, b: KernelBuilder, corner: Sequence[Operand], totals: dict[ir.Windowed, Expr], place: _Place
-    ) -> None:
-        renderer = Renderer(b, self.tiled)
-        for k, (dim, first, at) in enumerate(zip(self.dims, corner, place.within, strict=True)):
-            position, is_padded = first + at, self._overhangs(dim)
-            if k == self.stages[-1].axis and place.live is not None:
-                # What lies past the tile belongs to another block, so it is masked as if it lay past the end.
-                position, is_padded = prim.where(place.live, position, b.size(dim.variable.extent)), True
-            renderer.bindings[dim.variable] = Binding(b.let(dim.variable.name, position), is_padded)
-        index = b.let("tile_index", self._index(self._tile, place.within))
+    def _store_results(self, b: KernelBuilder, corner: Sequence[Operand], totals: _Totals, place: _Place) -> None:
+        renderer, stage = Renderer(b, self.tiled), self.stages[-1]
+        starts = [first + at for first, at in zip(corner, place.first, strict=True)]
+        self._bind(renderer, stage, starts, place, is_input=False)
+        index = self._index(b, self._tile, place, stage.axis, stage.run)
         for each, pointer in totals.items():
             total = load(pointer, index, 1, place.live)
-            is_float_sum = each.kind == "sum" and each.dtype.is_float
+            is_float_sum = each.kind == "sum" and each.dtype.is_float  # That is never -0.0.
             renderer.known[each] = b.assign(f"window_{each.kind}", total + 0.0 if is_float_sum else total)
         renderer.stores(self.tiled.stores)
 
@@ -240,10 +243,16 @@ def schedule_window(nest: LoopNest, target: Target, choices: Choices, role: Role
     dims = _dims(nest.outer.extent, slides)
     position = address([Index.of(dim.variable) for dim in dims], dense([dim.variable.extent for dim in dims]))
     extents = tuple(nest.sizes.estimate(dim.variable.extent) for dim in dims)
-    tile = _tile(dims, extents, sum(each.dtype.itemsize for each in nest.windows), target)
-    threads = choices.threads or (_fitting_threads(dims, tile) if role is Role.ALONE else DEFAULT_THREADS)
+    tile, runs = _tile(dims, extents, sum(each.dtype.itemsize for each in nest.windows), target)
+
+    def steps(threads: int) -> float:
+        """Idle threads step through the same instructions. Among equals, the usual block size wins."""
+        busy = sum(divided_up(s.items, threads) * threads * s.reads for s in _stages(dims, tile, runs, threads))
+        return busy * (1 + abs(threads - DEFAULT_THREADS) / DEFAULT_THREADS / 4)
+
+    threads = choices.threads or (min(_THREADS, key=steps) if role is Role.ALONE else DEFAULT_THREADS)
     tiled = reindexed(nest, {nest.outer: position}, dims[0].variable)
-    return Window(nest, tiled, dims, _stages(dims, tile, threads), threads)
+    return Window(nest, tiled, dims, _stages(dims, tile, runs, threads), threads)
 
 
 def _dims(elements: Size, slides: Sequence[ir.Slide]) -> tuple[_Dim, ...]:
@@ -271,51 +280,36 @@ def _padded(dims: Sequence[_Dim], shape: _Shape) -> _Shape:
     return tuple(length | (k == innermost) for k, length in enumerate(shape))
 
 
-def _shapes(dims: Sequence[_Dim], tile: _Shape) -> list[tuple[_Shape, int]]:
-    """What each stage makes, and along which axis. Memory is never read along the innermost, which is not coalesced."""
+def _stages(dims: Sequence[_Dim], tile: _Shape, runs: _Shape, threads: int) -> tuple[Stage, ...]:
+    """A stage for each pooled axis, and one that stores. Lines along the innermost axis are first copied in."""
+
+    def copying(shape: _Shape) -> Stage:
+        *outer, innermost = [k for k, length in enumerate(shape) if length > 1] or [0]
+        axis = max(outer, key=runs.__getitem__, default=innermost)
+        run = runs[axis] if outer else divided_up(shape[axis], threads)
+        return Stage(shape, axis, run, run)
+
     shape = [dim.reach(length) for dim, length in zip(dims, tile, strict=True)]
     pooled = [k for k, dim in enumerate(dims) if dim.width > 1]
-    shapes = [(tuple(shape), _copying_axis(shape))] if pooled[0] == len(dims) - 1 else []
+    stages = [copying(tuple(shape))] if pooled[0] == len(dims) - 1 else []
     for axis in pooled:
         shape[axis] = tile[axis]
-        shapes.append((tuple(shape), axis))
-    return [*shapes, (tile, _copying_axis(tile))]
+        stages.append(Stage(tuple(shape), axis, runs[axis], dims[axis].reach(runs[axis])))
+    return (*stages, copying(tile))
 
 
-def _copying_axis(shape: Sequence[int]) -> int:
-    """The axis along which a thread takes several elements in a stage that reduces nothing."""
-    longer = [k for k, length in enumerate(shape) if length > 1] or [len(shape) - 1]
-    return max(longer[:-1] or longer, key=lambda k: min(shape[k], _RUN))
+def _in_runs(dims: Sequence[_Dim], lengths: Sequence[int]) -> tuple[_Shape, _Shape]:
+    """`lengths` rounded up to whole runs, and the length of a run along each dimension."""
+    longest = (max(2, _RUN // dim.stride) for dim in dims)
+    runs = [divided_up(length, divided_up(length, most)) for length, most in zip(lengths, longest, strict=True)]
+    if dims[-1].width > 1 and math.prod(lengths[:-1]) < WARP and runs[-1] < lengths[-1]:
+        runs[-1] |= 1  # A warp takes several runs of one line, which must start in different banks.
+    return tuple(divided_up(length, run) * run for length, run in zip(lengths, runs, strict=True)), tuple(runs)
 
 
-def _stages(dims: Sequence[_Dim], tile: _Shape, threads: int) -> tuple[Stage, ...]:
-    stages: list[Stage] = []
-    shapes, before = _shapes(dims, tile), tuple(dim.reach(length) for dim, length in zip(dims, tile, strict=True))
-    for shape, axis in shapes:
-        length, reduces = shape[axis], shape != before
-        runs = max(1, threads * length // math.prod(shape))
-        run = divided_up(length, runs)
-        if reduces or math.prod(shape) > length:
-            run = min(run, max(2, _RUN // dims[axis].stride) if reduces else _RUN)
-        if reduces and axis == len(dims) - 1 and math.prod(shape) < WARP * length:
-            run |= 1  # A warp takes several runs of one line, which must start in different banks.
-        stages.append(Stage(shape, axis, run, dims[axis].reach(run) if reduces else run))
-        before = shape
-    return tuple(stages)
-
-
-def _fitting_threads(dims: Sequence[_Dim], tile: _Shape) -> int:
-    """The block size that leaves the fewest threads idle, since idle threads step through the same instructions."""
-
-    def steps(threads: int) -> int:
-        return sum(divided_up(s.items, threads) * threads * (s.reads + 4) for s in _stages(dims, tile, threads))
-
-    return min(range(DEFAULT_THREADS // 2, _MOST_THREADS + 1, WARP), key=steps)
-
-
-def _tile(dims: Sequence[_Dim], extents: _Shape, itemsize: int, target: Target) -> _Shape:
-    """Halves the results until they suit a block: first across planes, and then where the overlap matters least."""
-    spacing = math.prod(dim.stride for dim in dims)
+def _tile(dims: Sequence[_Dim], extents: _Shape, itemsize: int, target: Target) -> tuple[_Shape, _Shape]:
+    """A block's tile and its runs. The results are halved across planes, and then where the overlap matters least."""
+    spacing, lengths = math.prod(dim.stride for dim in dims), list(extents)
     most = max(_SMALLEST_TILE, min(_TILE * min(spacing, 4), math.prod(extents) * spacing // target.multiprocessors))
 
     def slack(k: int) -> float:
@@ -324,14 +318,14 @@ def _tile(dims: Sequence[_Dim], extents: _Shape, itemsize: int, target: Target) 
             overlap = 4 * max(overlap, 8) if dims[k].width > 1 else 8
         elif dims[k].width == 1:
             return math.inf
-        return tile[k] * dims[k].stride / overlap
+        return lengths[k] * dims[k].stride / overlap
 
     def fits() -> bool:
-        held = sum(math.prod(_padded(dims, shape)) for shape, _ in _shapes(dims, tuple(tile))[:-1])
-        return math.prod(tile) * spacing <= most and held * itemsize <= _MOST_SHARED_BYTES
+        stages = _stages(dims, *_in_runs(dims, lengths), DEFAULT_THREADS)
+        held = sum(math.prod(_padded(dims, stage.shape)) for stage in stages[:-1])
+        return math.prod(lengths) * spacing <= most and held * itemsize <= _MOST_SHARED_BYTES
 
-    tile = list(extents)
-    while not fits() and (longer := [k for k, length in enumerate(tile) if length > 1]):
+    while not fits() and (longer := [k for k, length in enumerate(lengths) if length > 1]):
         k = max(longer, key=slack)
-        tile[k] = divided_up(tile[k], 2)
-    return tuple(tile)
+        lengths[k] = divided_up(lengths[k], 2)
+    return _in_runs(dims, lengths)
