@@ -134,7 +134,9 @@ class _Compilation:
         if key not in self._subgraphs:
             if name == "associative_scan":
                 length = typical(call.args[1][0].layout.sizes[0])
-                module = combining_pairs(body.module, length, decompositions(self._options.eager_random, self._options.disable))
+                module = combining_pairs(
+                    body.module, length, decompositions(self._options.eager_random, self._options.disable)
+                )
             elif name in ("scan", "map_impl"):
                 module = storing_slices(body.module, carried_count(call), used)
             else:

@@ -86,7 +86,7 @@ def save_draws(joint: fx.Graph) -> None:
 
 
 def replaying_draws() -> contextlib.AbstractContextManager[Any]:
-    """While the min cut runs, has checkpointed draws take eager's numbers. Attention with no dropout just runs again."""
+    """While the min cut runs, has checkpointed draws take eager's numbers. Attention without dropout runs again."""
     return replaying_only(_is_eagers_draw)
 
 

@@ -7,19 +7,19 @@ from torch.library import triton_op, wrap_triton
 
 
 @triton.jit
-def _double(x, out, count, BLOCK: tl.constexpr):  # noqa: N803
+def _double(x, out, count, BLOCK: tl.constexpr):
     at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     tl.store(out + at, tl.load(x + at, at < count) * 2, at < count)
 
 
 @triton.jit
-def _add_into(target, amount, count, BLOCK: tl.constexpr):  # noqa: N803
+def _add_into(target, amount, count, BLOCK: tl.constexpr):
     at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     tl.store(target + at, tl.load(target + at, at < count) + tl.load(amount + at, at < count), at < count)
 
 
 @triton.jit
-def _store_pair(keys, values, slot, row, count, BLOCK: tl.constexpr):  # noqa: N803
+def _store_pair(keys, values, slot, row, count, BLOCK: tl.constexpr):
     at = tl.arange(0, BLOCK)
     new, place = tl.load(row + at, at < count), tl.load(slot) * count + at
     tl.store(keys + place, new, at < count)

@@ -109,7 +109,7 @@ class Vector:
         return self._step(index).stride
 
     def split(self, index: Index) -> Index | None:
-        """`index` as terms of the vector plus terms of its `ELEMENT`, which are constants; None if it is no such sum."""
+        """`index` as terms of the vector plus terms of its `ELEMENT`, which are constants. None if it is not."""
         if self.anchor is not None or any(isinstance(atom, Lookup) for atom in index.atoms()):
             return None
         element = Var(ELEMENT, self.width)

@@ -143,7 +143,9 @@ def _across_planes(nest: LoopNest, vector: Vector, threads: int) -> Pointwise | 
         return None
     periods = {typical(digit.unit * digit.base) for digit in _digits(nest) if digit.base is not None}
     for period in sorted(periods, reverse=True):
-        found = Pointwise(nest, threads, Vector(nest, nest.outer, 1), unroll, period, period // math.gcd(threads, period))
+        found = Pointwise(
+            nest, threads, Vector(nest, nest.outer, 1), unroll, period, period // math.gcd(threads, period)
+        )
         if typical(found.blocks) * found.per_block < 1.2 * count:
             return found
     return None

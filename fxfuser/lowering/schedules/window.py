@@ -148,7 +148,9 @@ class Window:
             dim = self.dims[stage.axis]
             b.comment(f"Reduce along {dim.source.name}." if stage.reduces else "Bring the inputs in.")
             with self._each_run(b, thread, stage) as place:
-                starts = (at * dim.stride if k == stage.axis and stage.reduces else at for k, at in enumerate(place.first))
+                starts = (
+                    at * dim.stride if k == stage.axis and stage.reduces else at for k, at in enumerate(place.first)
+                )
                 line = place._replace(first=list(starts))
                 if number:
                     index = self._index(b, self.stages[number - 1].shape, line, stage.axis, stage.reads)

@@ -43,8 +43,8 @@ class Demand(NamedTuple):
 
 
 class _Access(NamedTuple):
-    index: Index
-    count: int
+    address: Index
+    elements: int
     """How many adjacent elements one instruction moves, or zero if each element of a vector has its own."""
 
 
@@ -52,7 +52,8 @@ def demands(visit: Visit, known: Known, target: Target) -> Iterator[Demand]:
     """What `visit` needs for each buffer that it loads, and for each that it stores."""
     loads = [value for value in visit.values if isinstance(value, ir.Load) and value not in visit.on_chip]
     places: dict[tuple[Node, bool], list[_Place]] = defaultdict(list)
-    for place in (*loads, *visit.stores):
+    accessed: list[_Place] = [*loads, *visit.stores]
+    for place in accessed:
         places[place.buffer, isinstance(place, ir.Store)].append(place)
     for (buffer, is_store), found in places.items():
         itemsize, indices = buffer.tensor.dtype.itemsize, dict.fromkeys(place.index for place in found)
@@ -130,10 +131,10 @@ def _touched(access: _Access, itemsize: int, variable: Var, width: int, threads:
     thread = np.arange(WARP).reshape(-1, 1)
     values: dict[Any, Any] = defaultdict(int)
     values[across] = thread // threads
-    values[variable] = thread % threads * width + (0 if access.count else np.arange(width))
-    starts = _evaluated(access.index, values) * itemsize + thread * 0
-    if access.count:
-        starts = starts + np.arange(0, access.count * itemsize, VECTOR_BYTES)
+    values[variable] = thread % threads * width + (0 if access.elements else np.arange(width))
+    starts = _evaluated(access.address, values) * itemsize + thread * 0
+    if access.elements:
+        starts = starts + np.arange(0, access.elements * itemsize, VECTOR_BYTES)
     instructions = starts.T.tolist()
     lines = sum(len({at // LINE_BYTES for at in each}) for each in instructions)
     sectors = [{at // SECTOR_BYTES for at in each} for each in instructions]

@@ -94,7 +94,9 @@ def _most_repeated(group: Group, visits: Sequence[Visit], least_gain: float, tar
 
     def gain(op: Node) -> float:
         saved = sum(wasted[source] for source in _sources([op], wasted.keys()))
-        return instruction_microseconds(_PER_UNIT_OF_COST * saved, target) - memory_microseconds(2 * op.new_bytes, target)
+        return instruction_microseconds(_PER_UNIT_OF_COST * saved, target) - memory_microseconds(
+            2 * op.new_bytes, target
+        )
 
     best = max((op for op in group.ops if wasted[op] and not OPS[op.target].scatters), key=gain, default=None)
     return [best] if best and gain(best) > least_gain else []
@@ -130,4 +132,8 @@ def _parts(group: Group, stored: frozenset[Node]) -> tuple[Group, Group] | None:
     earlier = {op: regions for op, regions in group.stores if op in first} | {op: (op.footprint,) for op in needed}
     stores = tuple((op, earlier[op]) for op in in_program_order(earlier))
     first = _sources(earlier, first)
-    return (Group(tuple(in_program_order(first)), stores), Group(tuple(in_program_order(second)), later)) if first else None
+    return (
+        (Group(tuple(in_program_order(first)), stores), Group(tuple(in_program_order(second)), later))
+        if first
+        else None
+    )

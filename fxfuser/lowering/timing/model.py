@@ -108,7 +108,9 @@ class _Work:
         self.visits = [(visit, list(demands(visit, known, target))) for visit in visits_of(schedule, known)]
         loads = [_loads_at_a_time(*each) for each in self.visits]
         self.trips = sum(v.trips * max(1, n / _LOADS_IN_A_TRIP) for (v, _), n in zip(self.visits, loads, strict=True))
-        self.registers = schedule.registers + _OTHER_REGISTERS + ADDRESS_REGISTERS * max(loads) * (max(loads) > _LOADS_IN_A_TRIP)
+        self.registers = (
+            schedule.registers + _OTHER_REGISTERS + ADDRESS_REGISTERS * max(loads) * (max(loads) > _LOADS_IN_A_TRIP)
+        )
 
 
 def _loads_at_a_time(visit: Visit, found: Sequence[Demand]) -> float:

@@ -65,7 +65,7 @@ class Visit(NamedTuple):
 
 @functools.singledispatch
 def visits_of(schedule: Schedule, known: Known) -> list[Visit]:
-    """A schedule that has no entry below counts as one coalesced visit, so that it is never refused for its own sake."""
+    """Lists a schedule's visits. One with no entry below counts as one coalesced visit, and so is not refused."""
     return [Visit(n, n.values, n.stores, known(n.elements), overhead=_STAGING) for n in schedule.nests]
 
 
@@ -86,7 +86,9 @@ def _(schedule: Pointwise, known: Known) -> list[Visit]:
 @visits_of.register
 def _(schedule: Scatter, known: Known) -> list[Visit]:
     nest, trips = schedule.nest, known(schedule.iterations)
-    return [Visit(nest, nest.values, nest.stores, known(nest.elements), schedule.vector, overhead=_STAGING, trips=trips)]
+    return [
+        Visit(nest, nest.values, nest.stores, known(nest.elements), schedule.vector, overhead=_STAGING, trips=trips)
+    ]
 
 
 @visits_of.register
@@ -185,5 +187,7 @@ def _along(
     step, (vector, unroll) = tiling.step(column) * known(tiling.splits), tiling.fragments[column]
     iterations = divided_up(known(column.extent), step)
     elements = known(tiling.block_tiles) * tiling.rows_per_block * iterations * step
-    threads, across = (tiling.threads_across_rows, column) if tiling.rows_are_adjacent else (tiling.threads_per_row, nest.outer)
+    threads, across = (
+        (tiling.threads_across_rows, column) if tiling.rows_are_adjacent else (tiling.threads_per_row, nest.outer)
+    )
     return Visit(nest, values, stores, elements, vector, unroll, min(WARP, threads), across, trips=iterations)
