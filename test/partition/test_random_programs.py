@@ -1,10 +1,12 @@
 """Random programs of views, pointwise ops, reductions and updates give eager's values, strides and aliasing.
 
 They also hold random ops, autocast regions, checkpoints, branches and nested compile regions, and some are trained.
+Those that start from an image, in either layout, add convolutions, norms, pooling and upsampling.
 `FXFUSER_TEST_PROGRAMS=3000` runs more of them, in parts that `pytest -n` spreads, and `FXFUSER_TEST_SEED` others.
 `FXFUSER_TEST_SHRINK=1` shrinks a program that fails.
 """
 
+import math
 import os
 import re
 import warnings
@@ -29,7 +31,7 @@ PHASES = [Phase.generate, Phase.shrink] if os.environ.get("FXFUSER_TEST_SHRINK")
 SIZE_KINDS = ["known", "known", "symbolic", "symbolic and specialized"]
 SIZES = st.sampled_from([5, 8, 3, 7, 2, 12, 1, 16, 33])
 MOST_ELEMENTS = 20_000
-LEFT_TO_PYTORCH = re.compile(r"rand|bernoulli|uniform|dropout|rng_state|cond|\b(b?mm|mv|dot)\b")
+LEFT_TO_PYTORCH = re.compile(r"rand|bernoulli|uniform|dropout|rng_state|cond|convolution|\b(b?mm|mv|dot)\b")
 # The backward of an `unbind` can be a long `stack`, and a diagonal that is updated can be empty.
 BEYOND_A_KERNEL = re.compile("it joins more than 32 tensors|its result is pinned or empty")
 
@@ -47,6 +49,19 @@ def inputs(draw):
     dtype = draw(st.sampled_from([torch.float32, torch.float32, torch.float64, torch.int32, torch.int64]))
     storage = torch.randint(-4, 5, (offset + span,), generator=torch.Generator().manual_seed(span)).to(dtype)
     return storage.as_strided(sizes, strides, offset)
+
+
+@st.composite
+def images(draw):
+    """A batch of signals, images or volumes, in the default layout or channels-last."""
+    sides = draw(st.lists(st.sampled_from([4, 3, 6, 1]), min_size=1, max_size=3))
+    sizes = draw(st.sampled_from([2, 3, 1])), draw(st.sampled_from([8, 16, 6, 1])), *sides
+    image = torch.randint(-4, 5, sizes, generator=torch.Generator().manual_seed(sum(sizes))).float()
+    return channels_last(image) if draw(st.booleans()) else image
+
+
+def channels_last(x):
+    return x.movedim(1, -1).contiguous().movedim(-1, 1)
 
 
 def view(draw, x):
@@ -136,6 +151,49 @@ def product(a, b, dtype, is_on):
     return result.float() + result.itemsize
 
 
+def convolution(draw, x):
+    if not 3 <= x.dim() <= 5:
+        return "{0}.reshape(1, -1, *{0}.shape[-2:])"
+    groups = draw(st.sampled_from([k for k in (1, 1, 2, x.shape[1]) if k and x.shape[1] % k == 0]))
+    width, stride = draw(st.sampled_from([(3, 1), (1, 1), (3, 2), (2, 2)]))
+    is_transposed, has_bias, is_channels_last = (draw(st.booleans()) for _ in range(3))
+    return f"convolve({{0}}, {{1}}, {groups}, {width}, {stride}, {is_transposed}, {has_bias}, {is_channels_last})"
+
+
+def convolve(x, other, groups, width, stride, is_transposed, has_bias, is_channels_last):
+    """A convolution of numbers that TF32 holds. Its weight and bias depend on `other`, and so get gradients."""
+    channels, rank = x.shape[1], x.dim() - 2
+    shape, first = (channels, channels // groups, *[width] * rank), other.flatten()[0].float()
+    weight = (torch.arange(math.prod(shape), device=x.device).view(shape) // 2 + first) % 3 - 1
+    weight = channels_last(weight) if is_channels_last else weight
+    bias = (torch.arange(channels, device=x.device) + first) % 5 if has_bias else None
+    call = getattr(F, f"conv{'_transpose' * is_transposed}{rank}d")
+    return call(x.float() % 8, weight, bias, stride, (width - 1) // 2, groups=groups)
+
+
+def norm(draw, x):
+    if x.dim() < 3:
+        return "whole(F.layer_norm({0}.double(), {0}.shape[-1:], eps=1))"
+    groups = draw(st.sampled_from([k for k in (2, 1, x.shape[1]) if k and x.shape[1] % k == 0]))
+    affine = "*[torch.arange({0}.shape[1], device={0}.device).double() % 3 + 1] * 2"
+    choices = [f"F.group_norm({{0}}.double(), {groups}, {affine}, eps=1)", "F.instance_norm({0}.double(), eps=1)"]
+    choices += [f"F.batch_norm({{0}}.double(), None, None, {affine}, True, eps=1)"]
+    choices += ["F.layer_norm({0}.double().movedim(1, -1), {0}.shape[1:2], eps=1).movedim(-1, 1)"]
+    return f"whole({draw(st.sampled_from(choices))})"
+
+
+def whole(y):
+    """Rounds a float64 result to whole numbers, away from any tie. The gradient passes through."""
+    y = y * 3.7 + 0.123
+    return (y + (y.round() - y).detach()).float()
+
+
+def resampling(draw, x):
+    rank = min(max(x.dim() - 2, 1), 3)
+    choices = [f"F.max_pool{rank}d({{0}}.float().relu(), 3, 2, 1)", f"F.avg_pool{rank}d({{0}}.float() * 8, 2)"]
+    return draw(st.sampled_from([*choices, "F.interpolate({0}.float(), scale_factor=2)", "channels_last({0})"]))
+
+
 def subgraph(draw, x):
     """Any other step, or another subgraph, as the body of a checkpoint, a nested region or a branch."""
     kind = draw(st.sampled_from(["checkpoint", "region", "cond", "checkpoint"]))
@@ -161,7 +219,8 @@ def cond(is_true, first, second, operands):
 
 def new_scope():
     region = torch.compiler.nested_compile_region(lambda body, a, b: body(a, b))
-    return {"torch": torch, "F": F, "checkpoint": checkpoint, "cond": cond, "product": product, "region": region}
+    helpers = {helper.__name__: helper for helper in (checkpoint, cond, product, convolve, whole, channels_last)}
+    return {"torch": torch, "F": F, "region": region, **helpers}
 
 
 def overlaps_itself(x):
@@ -172,12 +231,14 @@ def overlaps_itself(x):
 
 
 @st.composite
-def programs(draw, is_trained):
+def programs(draw, is_trained, has_images):
     """Source text and arguments. Each step is tried in eager, and dropped if eager refuses it.
 
     Programs to be trained update nothing, since autograd refuses most updates.
     """
     args = draw(st.lists(inputs(), min_size=1, max_size=3))
+    if has_images:
+        args[0] = draw(images())
     if is_trained:
         args[0] = args[0].double()
     values = {f"v{k}": replica(arg) for k, arg in enumerate(args)}
@@ -186,6 +247,8 @@ def programs(draw, is_trained):
     frozen = {name for name, value in values.items() if overlaps_itself(value)}
     steps = [pointwise, view, reduction, subgraph, view, pointwise, random_op, lookup, autocast]
     steps += [subgraph, random_op] if is_trained else [update, update]
+    if has_images:
+        steps = [convolution, norm, resampling, *steps, *[convolution, norm] * 4, resampling]
     for _ in range(draw(st.sampled_from([6, 4, 8] if is_trained else [8, 12, 4, 16]))):
         first, second = (draw(st.sampled_from([*reversed(values), *list(values)[-2:] * 2])) for _ in range(2))
         step = draw(st.sampled_from(steps))
@@ -195,7 +258,7 @@ def programs(draw, is_trained):
         for operand in (second, first):
             try:
                 result = eval(text := template.format(first, operand), new_scope(), values)
-            except (RuntimeError, IndexError):
+            except (RuntimeError, IndexError, ValueError):
                 continue
             # A float16 product can overflow, and a CPU turns infinity into another integer than a GPU does.
             if result.numel() <= MOST_ELEMENTS and result.isfinite().all():
@@ -257,21 +320,20 @@ def check_training(fn, args, dynamic, budget, is_rounded):
     return Report(ran)
 
 
+@pytest.mark.parametrize("has_images", [False, True], ids=["plain", "images"])
 @pytest.mark.parametrize("part", range(-(-PROGRAMS // PER_PART)))
-def test_random_programs_match_eager(device, part, monkeypatch):
-    sizes = SIZE_KINDS[part % 4]
+def test_random_programs_match_eager(device, part, has_images, monkeypatch):
+    sizes, count = SIZE_KINDS[part % 4], PER_PART // 2 if has_images else PER_PART
     monkeypatch.setenv("FXFUSER_EAGER_RANDOM", "1")
     if "specialized" in sizes:
         monkeypatch.setattr("fxfuser.lowering.variants.SMALL_WORK", 0)
 
     @seed(int(os.environ.get("FXFUSER_TEST_SEED", "0")) << 16 | part)
-    @settings(
-        max_examples=PER_PART, deadline=None, database=None, suppress_health_check=list(HealthCheck), phases=PHASES
-    )
+    @settings(max_examples=count, deadline=None, database=None, suppress_health_check=list(HealthCheck), phases=PHASES)
     @given(st.data())
     def matches_eager(data):
         budget = data.draw(st.sampled_from([None, 1.0, None, None, 0.0]), label="the memory budget, if it is trained")
-        source, args = data.draw(programs(is_trained=budget is not None))
+        source, args = data.draw(programs(is_trained=budget is not None, has_images=has_images))
         note(f"{source}\n# {[(t.dtype, t.shape, t.stride(), t.storage_offset()) for t in args]}")
         scope = new_scope()
         exec(source, scope)
@@ -288,7 +350,8 @@ def test_random_programs_match_eager(device, part, monkeypatch):
                 if budget is None:
                     report = check_inference(scope["program"], moved, sizes != "known")
                 else:
-                    report = check_training(scope["program"], moved, sizes != "known", budget, "product" in source)
+                    is_rounded = "product" in source or (device == "cuda" and "convolve" in source)  # In TF32.
+                    report = check_training(scope["program"], moved, sizes != "known", budget, is_rounded)
             except torch._dynamo.exc.TorchRuntimeError:
                 # At some symbolic sizes, Dynamo cannot match the strides of two branches. No backend is called.
                 assume(sizes == "known" or "cond(" not in source)
