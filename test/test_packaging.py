@@ -79,5 +79,9 @@ def test_private_torch_names_stay_in_one_module():
     sources = {path.relative_to(ROOT).as_posix(): path.read_text() for path in (ROOT / "fxfuser").rglob("*.py")}
     # The backend registers itself even if `torch_internals` cannot be imported.
     sources["fxfuser/backend.py"] = sources["fxfuser/backend.py"].replace("torch._dynamo import register_backend\n", "")
+    # These two are public, and options are read even if `torch_internals` cannot be imported.
+    sources["fxfuser/core/inductor_options.py"] = sources["fxfuser/core/inductor_options.py"].replace(
+        "torch._inductor import list_mode_options, list_options\n", ""
+    )
     assert [name for name, source in sources.items() if private.search(source)] == ["fxfuser/core/torch_internals.py"]
     assert "_inductor" not in (ROOT / "fxfuser/core/torch_internals.py").read_text()

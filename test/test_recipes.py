@@ -64,7 +64,7 @@ def lightning(device, folder):
     class Regression(LightningModule):
         def training_step(self, batch):
             loss = F.mse_loss(self.network(batch), batch)
-            self.log("loss", loss)
+            torch.compiler.disable(self.log)("loss", loss)
             return loss
 
         def configure_optimizers(self):

@@ -30,6 +30,17 @@ def test_cheap_values_are_computed_again_and_not_saved(device):
     assert [t.shape for t in saved] == [(64, 64)] and len(report.kernels) == 1
 
 
+@pytest.mark.parametrize("name", ["relu", "relu6", "leaky_relu", "elu", "softplus", "hardshrink", "hardswish", "silu"])
+def test_a_norms_result_is_not_saved_for_its_activation(device, name):
+    def fn(x, w):
+        return getattr(F, name)(F.batch_norm(x @ w, None, None, training=True)) @ w
+
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        run_compiled(fn, *leaves(device, (64, 8), (8, 8)))
+    assert sum(t.numel() == 64 * 8 for t in saved) == 3  # The operands of the two matmuls, and that of the norm.
+
+
 def test_cross_entropy_stores_only_the_gradient_at_the_size_of_the_logits(device):
     (logits,), labels = leaves(device, (16, 1000)), torch.randint(1000, (16,), device=device)
     labels[3] = -100

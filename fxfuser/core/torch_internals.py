@@ -339,11 +339,11 @@ def updated_views_keep_their_place() -> contextlib.AbstractContextManager[Any]:
     return mock.patch.object(module, "write_view_information_to_args", describe_as_traced)
 
 
-def fusible_for_min_cut(op: OpOverload) -> contextlib.AbstractContextManager[Any]:
-    """Tells the min cut that `op` can be fused and recomputed. It would save the operands of an op it does not know."""
+def fusible_for_min_cut(packets: Sequence[Any]) -> contextlib.AbstractContextManager[Any]:
+    """Tells the min cut of more ops that can be fused and recomputed. It saves the operands of all others."""
     kinds = partitioners.get_default_op_list()
-    kinds.fusible_ops.add(op.overloadpacket)
-    kinds.recomputable_ops.add(op.overloadpacket)
+    kinds.fusible_ops.update(packets)
+    kinds.recomputable_ops.update(packets)
     return mock.patch.object(partitioners, "get_default_op_list", lambda: kinds)
 
 

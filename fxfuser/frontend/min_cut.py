@@ -3,6 +3,7 @@
 import logging
 from typing import Any
 
+import torch
 from functorch.compile import min_cut_rematerialization_partition
 from torch import fx
 
@@ -17,7 +18,15 @@ from fxfuser.frontend.passes import JOINT_PASSES
 from fxfuser.frontend.shards import ShardLabels
 from fxfuser.frontend.workarounds import marked_as_saved, read_inner_sizes
 
+aten = torch.ops.aten
 log = logging.getLogger(__name__)
+
+# The pointwise ops of the table that torch does not tag as such.
+_UNTAGGED_POINTWISE = (
+    *(aten.elu_backward, aten.hardshrink_backward, aten.hardtanh_backward, aten.softplus_backward),
+    *(aten.leaky_relu, aten.leaky_relu_backward, aten.softshrink_backward, aten.floor_divide),
+    *(aten.fill, aten.new_full, aten.new_ones, aten.ones_like, FAST_EXP.overloadpacket),
+)
 
 
 def split_joint_graph(
@@ -30,7 +39,7 @@ def split_joint_graph(
     passes.record("joint", "input", joint.graph, graph_text)
     passes.run("joint", JOINT_PASSES, joint.graph, graph_text)
     with (
-        fusible_for_min_cut(FAST_EXP),
+        fusible_for_min_cut(_UNTAGGED_POINTWISE),
         saving_symbols_from(read_inner_sizes),
         also_saving(marked_as_saved),
         replaying_draws(),

@@ -120,7 +120,7 @@ class _ListScheduler:
         next_call = self._first_position(self.unplaced_calls)
         due = [op for op in candidates if op.position < next_call]
         chains = self._within_slack(candidates[len(due) :], self.live.touches(due))
-        accepted = self._accepted(due + in_program_order(op for chain in chains for op in chain))
+        accepted = self._accepted(due + in_program_order(op for chain in chains for op in chain), next_call)
         for chain in chains:
             if kept := [op for op in chain if op in accepted]:
                 self._use_slack(kept[-1], max(0, chain[kept[-1]]))
@@ -172,7 +172,7 @@ class _ListScheduler:
                 chains.append(dict(zip(chain[:count], growth, strict=False)))
         return chains
 
-    def _accepted(self, candidates: list[Node]) -> dict[Node, None]:
+    def _accepted(self, candidates: list[Node], next_call: int) -> dict[Node, None]:
         """Takes candidates in order, leaving out each that the rules refuse and all that depend on it.
 
         Over the budget for trials, a refusal also leaves out the later ops that look like the refused one.
@@ -190,6 +190,8 @@ class _ListScheduler:
             self.last_cut = self.last_cut or count
             log.debug("cut before %s: the kernel that starts with %s cannot take it", candidates[count], accepted[0])
             refused, rest = candidates[count], candidates[count + 1 :]
+            if refused.position > next_call and len(accepted) > _FIRST_TRY:
+                break  # The rest is early too, and later kernels have room for it.
             dropped = {refused}
             if self.fusibility.must_economize(len(accepted)):
                 dropped.update(op for op in rest if _is_alike(op, refused))

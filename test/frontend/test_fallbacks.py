@@ -68,7 +68,7 @@ def training(device):
 
 STAGES = {
     "a pass over Dynamo's graph": ("frontend.aot.DYNAMO_PASSES", (Pass(spoil_and_fail),)),
-    "tracing": ("frontend.aot.decompositions", lambda eager_random: {torch.ops.aten.sin.default: fail}),
+    "tracing": ("frontend.aot.decompositions", lambda *options: {torch.ops.aten.sin.default: fail}),
     "the min cut": ("frontend.aot.split_joint_graph", fail),
     "rewriting": ("compiler.rewritten", fail),
     "partitioning": ("compiler.partition", fail),

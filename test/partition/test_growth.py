@@ -1,7 +1,10 @@
 """Planning takes work in proportion to a graph's size. These tests count that work, and time nothing."""
 
+import itertools
+
 import pytest
 import torch
+import torch.nn.functional as F
 
 from benchmarks import partitioner
 from fxfuser.core import torch_internals
@@ -39,7 +42,7 @@ def test_the_members_of_a_list_do_not_each_walk_the_list(monkeypatch):
         looks.append(tensor)
         return torch_internals.storage_identity(tensor)
 
-    for module in ("rewrites.replacing", "partition.aliasing"):
+    for module in ("core.storages", "partition.aliasing"):
         monkeypatch.setattr(f"fxfuser.{module}.storage_identity", storage_identity)
 
     def work(tensors):
@@ -58,3 +61,19 @@ def test_a_search_that_is_cut_short_gives_the_right_results(device, monkeypatch,
     shapes = [(6, 5), (6, 5), (5,)] if name == "recurrence" else [(7, 5)]
     args = [torch.randn(shape, device=device, requires_grad=True) for shape in shapes]
     assert len(check_calls(getattr(partitioner, name), [args], dynamic=False).kernels) > 3
+
+
+def test_a_network_of_batch_norms_takes_little_of_the_budget_for_trials(monkeypatch):
+    """Over budget, the backward would store each norm's operands in float32, and take twice as long."""
+
+    def fn(x, *weights):
+        leaves = [weight.requires_grad_() for weight in weights]
+        for weight in leaves:
+            x = F.batch_norm(F.conv2d(x, weight), None, None, training=True).relu()
+        return torch.autograd.grad(x.sum(), leaves)
+
+    spent = []
+    monkeypatch.setattr(FusibilityCache, "_spend", lambda cache, ops: spent.append(ops))
+    weights = [(outputs, inputs, 1, 1) for inputs, outputs in itertools.pairwise(range(64, 120, 8))]
+    plan = plan_of(fn, (32, 64, 56, 56), *weights, dtype=torch.bfloat16)
+    assert sum(spent) < plan.cost.ops

@@ -114,7 +114,8 @@ def test_each_pass_leaves_a_readable_snapshot():
     snapshots = []
     planned(around_a_matmul, (8, 8), (8, 8), snapshots=snapshots)
     texts = {snapshot.name: snapshot.text for snapshot in snapshots}
-    assert " ".join(texts) == "analyze_graph fuse_ops refine_partitions order_steps overlap_collectives place_views"
+    names = "analyze_graph fuse_ops refine_partitions delay_side_work order_steps overlap_collectives place_views"
+    assert " ".join(texts) == names
     assert "view    t: float32[8, 8] of mm\ncompute mul: float32[8, 8] from " in texts["analyze_graph"]
     assert texts["fuse_ops"].splitlines() == [
         "kernels 2, I/O 1792 B, ops 3",

@@ -24,7 +24,7 @@ from fxfuser.lowering.loops.vectors import Vector
 from fxfuser.lowering.ops.element import identity, is_column
 from fxfuser.lowering.schedules.base import divided_up
 from fxfuser.lowering.schedules.block_scan import BlockScan, neutral
-from fxfuser.lowering.schedules.reducers import Reducer, State, depths, reducers_of
+from fxfuser.lowering.schedules.reducers import Reducer, State, depths, may_be_paired, reducers_of
 from fxfuser.lowering.schedules.registers import REGISTER_BYTES, live_registers
 from fxfuser.lowering.schedules.row_threads import (
     ExchangeBuffers,
@@ -34,6 +34,7 @@ from fxfuser.lowering.schedules.row_threads import (
     per_warp_buffer,
 )
 from fxfuser.lowering.schedules.tiling import Tiling
+from fxfuser.partition.graph import Node
 
 _VECTORS_IN_A_LINE = 8
 # A pass with more aliased loads has enough of them in flight, and no registers to spare.
@@ -92,6 +93,19 @@ def reads_back(nest: LoopNest) -> bool:
     """Whether some pass needs the result of another, which blocks that finish at different times cannot give."""
     depth = depths(nest.values, reducers_of(nest.reductions, lambda reduction: True))
     return any(depth[root] for each in passes_of(nest) for root in each.roots)
+
+
+def ops_that_read_back(nest: LoopNest) -> frozenset[Node]:
+    """A chain of ops from a reduction to a reader along its row, with which any kernel `reads_back`. May be empty."""
+    column, chains = nest.columns[0], dict[Node, frozenset[Node]]()
+    for op, offset, value in nest.evaluations:
+        chain = next((chains[need] for need in op.needs if need in chains), frozenset())
+        if column not in offset.variables:
+            if op in nest.row_lengths or chain:
+                chains[op] = frozenset([op]) if op in nest.row_lengths else chain | {op}
+        elif chain and column in value.variables and not may_be_paired(value, column):
+            return chain | {op}
+    return frozenset()
 
 
 def registers_of_passes(nest: LoopNest, tiling: Tiling) -> int:

@@ -14,7 +14,7 @@ from fxfuser.lowering import ir
 from fxfuser.lowering.codegen.builder import KernelBuilder
 from fxfuser.lowering.codegen.expressions import Expr, call, prim
 from fxfuser.lowering.codegen.render import typed_literal
-from fxfuser.lowering.ir.index import Index
+from fxfuser.lowering.ir.index import Index, Var
 from fxfuser.lowering.ops.element import identity
 
 State = Sequence[Expr]
@@ -139,21 +139,31 @@ class WelfordVariance(Reducer):
         return self._join(b, earlier, reduce("sum", states[0]), reduce("sum", states[2]), squares)
 
 
+def _first_of_pair(difference: ir.Value, column: Var) -> ir.Reduce | None:
+    """The maximum or the sum of a row, if `difference` takes that maximum, or the mean, from the row's own terms."""
+    if not ir.is_call(difference, "sub") or not difference.dtype.is_float:
+        return None
+    terms, reference = difference.operands
+    peak, total = (ir.Reduce(kind, terms, column) for kind in ("max", "sum"))
+    if reference is peak:
+        return peak
+    return total if reference is total / ir.position(Index.of(column.extent)).to(total.dtype) else None
+
+
+def may_be_paired(value: ir.Value, column: Var) -> bool:
+    """Whether a one-pass reducer could stand in for `value`, which would otherwise read a reduction back."""
+    return _first_of_pair(value, column) is not None
+
+
 def _as_second_of_pair(reduction: ir.Reduce) -> Reducer | None:
     """The one-pass reducer for `reduction` and the reduction that it reads, if they are one of the two pairs."""
     body, column = reduction.body, reduction.column
     if reduction.kind != "sum" or not reduction.dtype.is_float or not ir.is_call(body, "exp", "fast_exp", "mul"):
         return None
-    difference = body.operands[0]
-    if not ir.is_call(difference, "sub") or body.operands[-1] is not difference:
+    first = _first_of_pair(body.operands[0], column) if body.operands[-1] is body.operands[0] else None
+    if first is None or (first.kind == "sum") != ir.is_call(body, "mul"):
         return None
-    terms, reference = difference.operands
-    if not ir.is_call(body, "mul"):
-        peak = ir.Reduce("max", terms, column)
-        return OnlineSoftmax(peak, reduction) if reference is peak else None
-    total = ir.Reduce("sum", terms, column)
-    is_mean = reference is total / ir.position(Index.of(column.extent)).to(total.dtype)
-    return WelfordVariance(total, reduction) if is_mean else None
+    return (WelfordVariance if first.kind == "sum" else OnlineSoftmax)(first, reduction)
 
 
 def reducers_of(reductions: Sequence[ir.Reduce | ir.Scan], may_pair: Callable[[ir.Reduce], bool]) -> list[Reducer]:

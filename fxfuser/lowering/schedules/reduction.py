@@ -48,6 +48,7 @@ from fxfuser.lowering.schedules.passes import (
     PassBuilder,
     PassPlan,
     held_buffers,
+    ops_that_read_back,
     passes_of,
     reads_back,
     registers_of_passes,
@@ -171,7 +172,9 @@ def schedule_reduction(nest: LoopNest, target: Target, choices: Choices, must_ac
             tiling = _held_tiling(nest, tiling, target, choices, role is Role.ALONE)
         blocks = tiles * tiling.cluster
         if estimate(work) > _QUICK_BLOCK * tiling.cluster and blocks < target.multiprocessors // 2 and not must_accept:
-            raise Unsupported(f"reading a reduction back would leave {counted(blocks, 'block')} to do all the work")
+            refusal = Unsupported(f"reading a reduction back would leave {counted(blocks, 'block')} to do all the work")
+            refusal.conflict = frozenset() if has_scan(nest) else ops_that_read_back(nest)
+            raise refusal
     elif (is_long or nest.sizes.highest(work) is None) and tiles < 2 * target.multiprocessors:
         tiling = _split(tiling, target, longest, work)
     return Reduction(nest, "column" if down_columns else "row" if rows != 1 else "full", tiling)

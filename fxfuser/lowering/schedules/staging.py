@@ -96,7 +96,7 @@ class Staging:
     @functools.cached_property
     def down(self) -> Vector:
         """The adjacent rows that a thread takes. It leaves room for enough columns to fill a bank."""
-        moving = [Access(place.index, dtype_at(place).itemsize, 1) for place in self.places]
+        moving = [Access(p.index, dtype_at(p).itemsize, 1, isinstance(p, ir.Store)) for p in self.places]
         columns = divided_up(_BANK_BYTES, min(access.itemsize for access in moving))
         return choose_vector(self.nest, self.nest.outer, min(self.height, self.elements // columns), moving)
 

@@ -44,7 +44,6 @@ _REGISTER_LIMITS = (40, 48, 64, 80, 128)
 _RESIDENT_THREADS = 768
 _MOST_FRACTION = 0.45
 _MOST_RUNS = 8
-_RUN_DIVISOR = 1
 _SHORT_ELEMENTS = 32
 
 
@@ -203,7 +202,7 @@ def schedule_transposed_rows(nest: LoopNest, target: Target, choices: Choices) -
     if not places or (tiling := _row_tiling(tiled, vector, length, choices)) is None:
         return None
     height = _height(tiling, places, column, nest.sizes.estimate(tiling.rows), target)
-    runs, run_length = 1, LINE_BYTES // min(dtype_at(place).itemsize for place in places) // _RUN_DIVISOR
+    runs, run_length = 1, LINE_BYTES // min(dtype_at(place).itemsize for place in places)
     if height > run_length:
         tiled, runs = _with_runs(tiled, run_length, min(_MOST_RUNS, height // run_length))
         places, vector = _staged_places(tiled), Vector(tiled, column, vector.width)

@@ -28,6 +28,7 @@ from fxfuser.lowering.ops.scatters import IN_PLACE
 from fxfuser.lowering.ops.table import Result
 from fxfuser.rewrites.convolutions import is_convolution, operands_of
 from fxfuser.rewrites.editing import storage_of
+from fxfuser.rewrites.updates.forms import SLICE_WRITES
 
 aten = torch.ops.aten
 
@@ -40,6 +41,7 @@ _VIEWS = {
     *(aten.permute, aten.transpose, aten.t, aten.slice, aten.select, aten.diagonal, aten.unfold),
     *(aten.split, aten.split_with_sizes, aten.unbind),
 }
+_NEW_VERSIONS = (aten.copy.default, *SLICE_WRITES, *IN_PLACE)
 _SIZE_QUERIES = (aten.sym_size, aten.sym_numel)
 _TAKE_ONLY_STRIDES = (aten.sym_stride, aten.empty_like, aten.new_empty, aten.new_empty_strided)
 
@@ -114,6 +116,8 @@ class Reads:
         self.updated = {storage_of(operand) for node in graph.nodes for operand in written_operands(node)}
         self._hints: dict[Any, int] = {}
         for node in graph.nodes:
+            if node.target in _NEW_VERSIONS and storage_of(node.args[0]) in self.updated:
+                self.updated.add(storage_of(node))  # `update_in_place` will put it in its operand's memory.
             if not (self._add_view(node) or self._add_convolution(node) or self._add_op(node)):
                 self._add_other(node)
 

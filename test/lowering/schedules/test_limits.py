@@ -137,7 +137,7 @@ def test_many_reductions_stay_within_shared_memory(device):
 HUGE = {
     "rows": (lambda x, y: (x[:, None] * y).amax(1), [(2**32,), (4096,)]),
     "clusters": (lambda x: x.softmax(1), [(2**29, 1 << 17)]),
-    "scatter": (lambda x, y: x.scatter_add(0, y.long().expand(2**44), y.expand(2**44)), [(8,), (1,)]),
+    "scatter": (lambda x, y: x.scatter_add(0, y.long().expand(2**48), y.expand(2**48)), [(8,), (1,)]),
 }
 
 

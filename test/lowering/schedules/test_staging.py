@@ -122,3 +122,12 @@ def test_a_staged_update_in_place_and_mixed_types(device):
 def test_rows_too_long_for_shared_memory_take_a_transpose_of_their_own():
     names = [k.kernel.name.split("_")[0] for k in kernels_of(written_transposed, (1024, 16384))]
     assert names == ["row", "transpose"]
+
+
+def test_a_staged_store_narrows_its_vector_to_what_its_rows_allow():
+    def fn(stream, update):
+        stream = stream.transpose(1, 2) + update
+        return stream, F.layer_norm(stream, [768])
+
+    (kernel,) = kernels_of(fn, (48, 768, 1500), (48, 1500, 768), dtype=BF16)
+    assert "columns, 4)" in kernel.kernel.source, kernel.kernel.source

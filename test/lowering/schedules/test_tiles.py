@@ -56,6 +56,7 @@ def test_rows_and_columns_from_one_read(device, shape, dtype):
 @pytest.mark.parametrize("gpu", [Target(), Target(multiprocessors=20)], ids=["more blocks than fit", "all blocks fit"])
 def test_rows_and_columns_beside_other_work_and_updates(device, gpu, index_dtype, monkeypatch):
     plan_for(monkeypatch, gpu)
+    monkeypatch.setenv("FXFUSER_DISABLE", "estimate_time")  # On 20 multiprocessors it would cut this kernel.
     monkeypatch.setattr("fxfuser.lowering.kernel.INDEX_LIMIT", 2**31 if index_dtype is DType.u32 else 0)
 
     def fn(x, total, other):

@@ -57,6 +57,13 @@ CASES = {
         "wait_until_all_taken of out_counters[64]",
         64,
     ),
+    "post": ("post(out_counters, thread + OFF, f32(7), 1, block == 1)", "post of out_counters[64]", 64),
+    "wait for a post": (
+        "post(out_counters, thread, f32(7), 1, block == 1)\n"
+        'wait_for_post(out_counters, thread + OFF, "f32", 1, (block == 1) & (thread == 31))',
+        "wait_for_post of out_counters[64]",
+        64,
+    ),
     "shared scatter": (STATIC + 'scatter("sum", first, thread + block * OFF, f32(7))', "scatter of first[32]", 32),
     "claim": (
         'owners = shared("u32", 32)\naskers = shared("u32", 32)\nstore(owners, thread, thread)\n'

@@ -137,8 +137,10 @@ class CheckedLowerings(MatrixLowerings):
             result, buffer, peer, index, value, mask.map(DType.boolean, lambda v: self.builder.and_(v, exists))
         )
 
-    def _tickets_out(self, pointer: Address, index: Registers, mask: Registers) -> ir.Value:
-        """Reads a ticket counter, as zero after a bad access: a ticket may then never be taken, so none may wait."""
+    def _may_wait(self) -> ir.Value:
+        """False after a bad access, since a ticket may then never be taken, or a post never be made."""
         (is_set,) = self.ptx("ld.relaxed.gpu.global.u64 $0, [$1];", [I64], self._checks, touches_memory=True)
-        is_sound = self.builder.icmp_unsigned("==", is_set, I64(0))
-        return self.builder.select(is_sound, super()._tickets_out(pointer, index, mask), I32(0))
+        return self.builder.icmp_unsigned("==", is_set, I64(0))
+
+    def _tickets_out(self, pointer: Address, index: Registers, mask: Registers) -> ir.Value:
+        return self.builder.select(self._may_wait(), super()._tickets_out(pointer, index, mask), I32(0))

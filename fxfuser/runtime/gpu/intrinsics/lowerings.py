@@ -435,6 +435,10 @@ class Lowerings(Float8Assembler):
             flagged = self.builder.or_(self.builder.zext(word, I64), I64(1 << 32))
             self._predicated("st.relaxed.gpu.global.b64 [$0], $1;", 0, access.enabled, access.address, flagged)
 
+    def _may_wait(self) -> ir.Value:
+        """Whether other blocks can be relied on to do what a thread waits for."""
+        return BIT(1)
+
     def wait_for_post(
         self, result: FragmentType, mailbox: Address, index: Registers, dtype: str, width: Scalar, mask: Registers
     ) -> Registers:
@@ -447,7 +451,7 @@ class Lowerings(Float8Assembler):
         read += "@live ld.relaxed.gpu.global.b64 slot, [$1]; mov.b64 $0, slot; }"
         found = [self.ptx(read, [I64], s.address, builder.zext(s.enabled, I32), touches_memory=True)[0] for s in slots]
         flags = builder.lshr(functools.reduce(builder.and_, found), I64(32))
-        builder.cbranch(builder.icmp_unsigned("==", flags, I64(0)), waiting, done)
+        builder.cbranch(builder.and_(builder.icmp_unsigned("==", flags, I64(0)), self._may_wait()), waiting, done)
         builder.position_at_end(done)
         words = [builder.trunc(slot, I32) for slot in found]
         return Registers(
