@@ -6,6 +6,7 @@
 The cases are the workloads, plain and hard, and a sweep of row widths, such as sweep/softmax/bf16/4097. A time is the
 device time of one call, summed over its kernels: the median of several rounds, in which the columns take turns. The
 floor is one copy of as many bytes as it takes to read each input and write each output once, in each pass.
+A last table sets each of our kernels' estimated time beside its measured one.
 
 Processes compile side by side, but only one at a time runs anything on the GPU, Inductor's own tuning included.
 """
@@ -25,6 +26,7 @@ import sys
 import tempfile
 import time
 import traceback
+from collections import Counter
 from pathlib import Path
 
 import torch
@@ -136,16 +138,19 @@ def measure(name, options, gpu):
     torch.manual_seed(0)
     with gpu():
         work = CASES[name](options.device, options.rows)
-    graphs = []
-    ours = fxfuser_backend(graphs)
-    backends = {"inductor": torch._dynamo.lookup_backend("inductor"), "fxfuser": ours, "dynamic": ours}
+    graphs = {"fxfuser": [], "dynamic": []}
+    backends = {"inductor": torch._dynamo.lookup_backend("inductor")} | {k: fxfuser_backend(graphs[k]) for k in graphs}
     labels = [label for label in backends if label not in options.without and (label != "dynamic" or name in WORKLOADS)]
     compiled = {label: compile_without_running(work, backends[label], label == "dynamic") for label in labels}
     with gpu():
         result = check_and_time(work, compiled, options)
-    report = Report(graphs)
-    if report.fallbacks or not report.kernels:
-        result["wrong"].append(f"not all in fxfuser's kernels: {report.fallbacks}")
+    reports = {label: Report(graphs[label]) for label in graphs if label in labels}
+    for report in reports.values():
+        if report.fallbacks or not report.kernels:
+            result["wrong"].append(f"not all in fxfuser's kernels: {report.fallbacks}")
+    result["estimates"] = Counter()
+    for kernel in reports["fxfuser"].kernels:
+        result["estimates"][kernel.name] += round(kernel.estimated_microseconds, 2)
     return result
 
 

@@ -8,7 +8,7 @@ from benchmarks.tables import LABELS, table
 
 # A library's kernel is of the first kind that its name matches.
 _LIBRARY_KINDS = {
-    "attention": "flash|fmha|sdpa|attention",
+    "attention": "flash|fmha|sdpa|attention|cudnn::fusion",
     "convolution": "cudnn|fprop|dgrad|wgrad|conv(?!ert)|implicit_gemm|nchwToNhwc|nhwcToNchw|nhwcAddPadding",
     "matmul": "gemm|gemv|nvjet|cublas|cutlass",
     "ATen": "",

@@ -1,12 +1,14 @@
 """The benchmarks' results as Markdown."""
 
 from collections import defaultdict
-from statistics import geometric_mean
+from statistics import geometric_mean, median_high
 
 from benchmarks.hard_workloads import HARD_WORKLOADS
 from benchmarks.workloads import WORKLOADS
 
 LABELS = {"eager": "eager", "inductor": "Inductor", "fxfuser": "fxfuser", "dynamic": "dynamic=True", "floor": "floor"}
+# A shorter kernel is mostly its launch, and may find its tensors in the L2 cache.
+_SHORTEST_ESTIMATED = 10
 
 
 def table(header, rows):
@@ -53,6 +55,30 @@ def _sweep_table(sweep):
     return table(["width", *sweep], rows)
 
 
+def _estimate_table(cases):
+    """The kernels whose estimates are furthest off, and a summary of all."""
+    pairs = [
+        (f"{name}: {kernel}", estimated, case["kernels"]["fxfuser"].get(kernel, 0))
+        for name, case in cases.items()
+        for kernel, estimated in case.get("estimates", {}).items()
+    ]
+    pairs = [pair for pair in pairs if pair[2] >= _SHORTEST_ESTIMATED]
+    if not pairs:
+        return ""
+    pairs.sort(key=lambda pair: _factor(*pair[1:]), reverse=True)
+    factors = [_factor(*pair[1:]) for pair in pairs]
+    summary = (
+        f"Of {len(pairs)} kernels of {_SHORTEST_ESTIMATED} µs or more, half are estimated within a factor of "
+        f"{median_high(factors):.2f}, and nine in ten within {factors[len(pairs) // 10]:.2f}. The furthest off:"
+    )
+    rows = [[name, f"{estimated:.0f}", f"{measured:.0f}"] for name, estimated, measured in pairs[:5]]
+    return f"{summary}\n\n{table(['kernel', 'estimated µs', 'measured µs'], rows)}"
+
+
+def _factor(estimated, measured):
+    return max(estimated / measured, measured / estimated)
+
+
 def _notes(cases):
     kinds = {"inductor_differs": "Inductor differs from eager in", "wrong": "WRONG:"}
     return [
@@ -68,4 +94,5 @@ def kernel_tables(results):
             parts += ["Device time in µs", _workload_table(chosen, rival)]
     if sweep:
         parts += ["fxfuser's share of copy bandwidth (and its speed / Inductor's)", _sweep_table(sweep)]
-    return "\n\n".join([*parts, "\n".join(_notes(results["cases"]))]).strip()
+    parts += [_estimate_table(results["cases"]), "\n".join(_notes(results["cases"]))]
+    return "\n\n".join(filter(None, parts))

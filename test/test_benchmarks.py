@@ -40,10 +40,13 @@ def test_the_kernel_benchmark_measures_and_its_results_can_be_shown_later(tmp_pa
     assert [*results["cases"]["rmsnorm_train"]["microseconds"]] == ["eager", "fxfuser", "dynamic", "floor"]
 
     results["cases"]["rmsnorm_train"].update(microseconds={"eager": 90, "inductor": 30, "fxfuser": 20, "floor": 10})
+    assert len(results["cases"]["rmsnorm_train"]["estimates"]) == 2
+    results["cases"]["rmsnorm_train"].update(estimates={"row": 15}, kernels={"fxfuser": {"row": 20}})
     results["cases"]["sweep/softmax/bf16/127"]["wrong"] = ["planted"]
     saved.write_text(json.dumps(results))
     shown = run("kernels", "--load", saved, "--chart", chart)
     assert "| geometric mean | 90.0 | 30.0 | 20.0 | 10.0 | 1.50 |" in shown.stdout
+    assert "within a factor of 1.33" in shown.stdout and "| rmsnorm_train: row | 15 | 20 |" in shown.stdout
     assert "WRONG: sweep/softmax/bf16/127: planted" in shown.stdout and shown.returncode == 1
     assert "rmsnorm_train" in chart.read_text() and "softmax bf16" in chart.read_text()
 

@@ -2,7 +2,7 @@
 
     estimate(lowered.schedules, target).microseconds
 
-`benchmarks/estimates.py` prints the estimates beside measured times. The constants in this folder come from there.
+`benchmarks/kernels.py` prints the estimates beside measured times. The constants in this folder come from there.
 """
 
 from fxfuser.lowering.timing.model import Estimate, estimate
