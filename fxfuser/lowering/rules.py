@@ -1,6 +1,7 @@
 """Answers the partitioner's questions from the op table and the schedules, so that they cannot drift apart."""
 
 import logging
+import math
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
@@ -22,7 +23,7 @@ from fxfuser.lowering.ops.element import Element, dtype_of
 from fxfuser.lowering.ops.float8 import refusal_of_float8
 from fxfuser.lowering.ops.table import TRIVIAL, aten
 from fxfuser.lowering.schedules import MOST_OPS, schedule
-from fxfuser.lowering.timing.cuts import why_slower_than_parts
+from fxfuser.lowering.timing.cuts import microseconds_of, why_slower_than_parts
 from fxfuser.lowering.variants import class_at_hints
 from fxfuser.partition.graph import Group, HostNumber, Node, Refusal
 
@@ -165,7 +166,14 @@ class KernelRules:
             return Refusal(str(reason), reason.conflict)
         except Exception as error:
             return Refusal(self._internal_error(error))
-        return Refusal(slowness) if slowness else None
+        return Refusal(slowness, is_only_slow=True) if slowness else None
+
+    def microseconds(self, group: Group) -> float:
+        try:
+            return microseconds_of(group, self.targets[group.ops[0].tensor.device], class_at_hints(group))
+        except Exception as error:
+            self._internal_error(error)
+            return math.inf
 
     def _internal_error(self, error: Exception, op: Node | None = None) -> str:
         """Returns `error` as the reason for a refusal. Under `strict` it raises."""

@@ -24,6 +24,8 @@ class FusibilityCache:
         self._budget = _BUDGET + _BUDGET_PER_OP * op_count
         self._answers: dict[Hashable, tuple[int, ...] | None] = {}
         """For each structure: None if it is accepted, or else the positions of the ops in conflict, if any."""
+        self._only_slow: set[Hashable] = set()
+        self._microseconds: dict[Hashable, float] = {}
         self._conflicts: dict[Node, set[frozenset[Node]]] = defaultdict(set)
         """For each op, the sets with it that no kernel can hold."""
         self._signatures: dict[Hashable, int] = {}
@@ -46,6 +48,8 @@ class FusibilityCache:
             self._answers[key] = None if refusal is None else tuple(map(group.ops.index, refusal.conflict))
             if refusal is not None:
                 log.debug("%s cannot be one kernel: %s", group.ops, refusal.reason)
+                if refusal.is_only_slow:
+                    self._only_slow.add(key)
                 # A refusal that names a conflict is not charged: it saves later trials.
                 if not refusal.conflict and not self.is_over_budget:
                     self._spend(len(group.ops))
@@ -53,6 +57,16 @@ class FusibilityCache:
         for op in conflict:
             self._conflicts[op].add(conflict)
         return self._answers[key] is None
+
+    def is_sound(self, group: Group) -> bool:
+        """Whether `group` is accepted, or is refused only because two kernels would be faster."""
+        return self.accepts(group) or self._structure(group) in self._only_slow
+
+    def microseconds(self, group: Group) -> float:
+        """The estimated time of `group` as one kernel."""
+        if (key := self._structure(group)) not in self._microseconds:
+            self._microseconds[key] = self.rules.microseconds(group)
+        return self._microseconds[key]
 
     def has_conflict(self, joining: Iterable[Node], members: Container[Node]) -> bool:
         """Whether `joining` and `members` complete a known set of ops that no kernel can hold. It schedules nothing."""

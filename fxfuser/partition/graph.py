@@ -228,6 +228,8 @@ class Refusal(NamedTuple):
     reason: str
     conflict: frozenset[Node] = frozenset()
     """If not empty, ops that no kernel can hold together, whatever else it holds or stores."""
+    is_only_slow: bool = False
+    """Whether the kernel is sound, and is refused only because two would be faster."""
 
 
 class Rules(Protocol):
@@ -256,6 +258,9 @@ class Rules(Protocol):
 
     def refusal(self, group: Group) -> Refusal | None:
         """Why `group` cannot be one efficient kernel, or None if it can."""
+
+    def microseconds(self, group: Group) -> float:
+        """The estimated time of `group` as one kernel."""
 
     @property
     def most_ops(self) -> int:

@@ -43,7 +43,7 @@ def refined(placement: Placement, fusibility: FusibilityCache, memory: MemoryMod
     first_slots = {node: slot for slot, members in placement.members.items() for node in members}
     refiner = _Refiner(placement, fusibility, memory, defers_checks=True)
     refiner.run()
-    if all(fusibility.accepts(placement.group(slot)) for slot in refiner.deferred if placement.members[slot]):
+    if all(fusibility.is_sound(placement.group(slot)) for slot in refiner.deferred if placement.members[slot]):
         return placement
     log.debug("a deferred check failed, so the moves are made again with every check")
     placement = Placement(placement.graph, placement.demand, first_slots)
@@ -172,16 +172,33 @@ class _Refiner:
             return False
         # A kernel changes when its ops do, and also when another starts or stops reading one of them.
         stores = {min(placement.slots[n]) for node in moved for n in (node, *node.needs) if n.kind is Kind.COMPUTE}
-        slots = stores | {slot for _, slot in placement.journal if slot % 2 == 0}
+        changed = slots = stores | {slot for _, slot in placement.journal if slot % 2 == 0}
         if self.defers_checks:
             grown = {slot for node, slot in placement.journal if node in placement.members[slot]}
             self.deferred |= slots - grown
-            slots &= grown
+            slots = slots & grown
         by_size = sorted((s for s in slots if placement.members[s]), key=lambda s: -len(placement.members[s]))
         refused = next((slot for slot in by_size if not self.fusibility.accepts(placement.group(slot))), None)
-        if refused is not None:
-            self.refused.add(refused)
-        return refused is None
+        if refused is None:
+            return True
+        # A kernel that two would beat may still beat the one that it replaces.
+        if all(self.fusibility.is_sound(placement.group(slot)) for slot in by_size) and self._saves_time(changed):
+            return True
+        self.refused.add(refused)
+        return False
+
+    def _saves_time(self, slots: set[int]) -> bool:
+        """Whether the kernels in `slots` are estimated to be faster than they were before the move."""
+        placement, journal = self.placement, list(self.placement.journal)
+
+        def microseconds() -> float:
+            return sum(self.fusibility.microseconds(placement.group(s)) for s in slots if placement.members[s])
+
+        placement.undo()
+        before = microseconds()
+        for change in journal:
+            placement.toggle(*change)
+        return microseconds() < before
 
     def _chain(self, step: _Step, buffer: Node, early: int, late: int) -> Iterator[None]:
         """Applies `step` to `buffer`, and then to each buffer that this exposes. Yields after each step."""

@@ -10,6 +10,7 @@ from fxfuser.compiler import plan_graph
 from fxfuser.core.options import Options
 from fxfuser.language.target import Target
 from fxfuser.lowering.kernel import lower_kernel
+from fxfuser.lowering.rules import KernelRules
 
 from support import check, kernels_of, plan_for, plan_of, trace
 
@@ -73,3 +74,15 @@ def test_the_report_gives_both_estimates_of_a_cut_and_the_parts_are_right(device
     whole, parts = map(int, BOTH_ESTIMATES.search(str(report)).groups())
     assert whole > max(parts, sum(kernel.estimated_microseconds for kernel in report.kernels))
     assert "estimated at" in str(report)
+
+
+@pytest.mark.parametrize(("gains", "io_bytes"), [(True, 1280), (False, 1792)])
+def test_a_kernel_that_two_would_beat_replaces_only_a_slower_one(monkeypatch, gains, io_bytes):
+    """Moving `y * 2` to its reader saves a store and a load, but makes a kernel that the estimate refuses."""
+
+    def is_moved(group):
+        return [op.name for op in group.ops] == ["mul", "add"]
+
+    monkeypatch.setattr("fxfuser.lowering.rules.why_slower_than_parts", lambda group, *_: "slow" * is_moved(group))
+    monkeypatch.setattr(KernelRules, "microseconds", lambda _, group: 2 + (-1 if gains else 1) * is_moved(group))
+    assert plan_of(lambda x, y: (x.sin() @ x).t() + y * 2, (8, 8), (8, 8)).cost.io_bytes == io_bytes

@@ -36,7 +36,7 @@ def why_slower_than_parts(group: Group, schedules: Sequence[Schedule], target: T
     for stored in map(frozenset, _cuts(group, schedules, whole, to_beat, target)):
         parts = _parts(group, stored)
         if parts and sum(_least_microseconds(part, visited, target) for part in parts) < to_beat:
-            apart = sum(_microseconds(part, target, nests[0].sizes) for part in parts)
+            apart = sum(microseconds_of(part, target, nests[0].sizes) for part in parts)
             if apart < to_beat:
                 return (
                     f"one kernel would take about {whole.microseconds:.0f} µs, limited by {whole.limit}, "
@@ -45,7 +45,8 @@ def why_slower_than_parts(group: Group, schedules: Sequence[Schedule], target: T
     return None
 
 
-def _microseconds(group: Group, target: Target, sizes: SizeClass) -> float:
+def microseconds_of(group: Group, target: Target, sizes: SizeClass) -> float:
+    """The estimated time of `group` as one kernel, or infinity if it cannot be one."""
     try:
         return estimate(schedule(group, target, sizes, must_accept=True), target).microseconds
     except ir.Unsupported:
