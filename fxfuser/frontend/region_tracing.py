@@ -11,6 +11,7 @@ from torch import fx
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from fxfuser.core.collectives import is_collective, is_wait
+from fxfuser.core.storages import is_strided
 from fxfuser.core.subgraphs import graphs_of
 from fxfuser.core.torch_internals import (
     HigherOrderOperator,
@@ -97,6 +98,8 @@ def trace_region(
         raise MustInline("it saves something other than strided tensors and sizes")
     if set(free_unbacked_symbols(saved + _values(results_of(forward.graph)))) - set(free_unbacked_symbols(operands)):
         raise MustInline("it gives or saves a size that comes from data")
+    if backward and not all(is_strided(value) for value in _values(results_of(backward.graph))):
+        raise MustInline("it gives a sparse gradient")
     seeds = _take_seeds_as_arguments(forward.graph)
     arguments = backward.graph.find_nodes(op="placeholder") if backward else []
     tangents = {k: node.meta["val"] for node in arguments if (k := result_of_tangent(node)) is not None}
@@ -109,8 +112,7 @@ def _values(nodes: Sequence[Any]) -> list[Any]:
 
 
 def _is_plain(value: Any) -> bool:
-    is_strided = isinstance(value, torch.Tensor) and value.layout is torch.strided and not value.is_nested
-    return is_strided and not (value.is_neg() or value.is_conj() or value.is_quantized)
+    return is_strided(value) and not (value.is_neg() or value.is_conj() or value.is_quantized)
 
 
 def _refuse_unfit(module: fx.GraphModule, operand_count: int, results: list[Any], result_count: int) -> None:
@@ -155,7 +157,7 @@ def _take_seeds_as_arguments(graph: fx.Graph) -> tuple[torch.device, ...]:
 
 
 def _callable(module: fx.GraphModule) -> RegionGraph:
-    """Leaves out each result that is an operand or an earlier result, and copies one that only shares its memory."""
+    """Leaves out each result that is an operand or an earlier result, and copies one that is lazy or shares memory."""
     places: list[int | None] = []
 
     def distinct(graph: fx.Graph, results: list[Any]) -> list[fx.Node]:
@@ -165,7 +167,7 @@ def _callable(module: fx.GraphModule) -> RegionGraph:
         kept: list[fx.Node] = []
         for node in dict.fromkeys(node for node in results if node is not None and node not in known):
             known[node] = len(arguments) + len(kept)
-            if storage_of(node) is not None and storage_of(node) in storages:
+            if storage_of(node) is not None and (storage_of(node) in storages or not _is_plain(node.meta["val"])):
                 copy = fake_call(aten.clone.default, (node,), {})
                 node = insert(graph.output_node(), aten.clone.default, (node,), copy)
             storages.add(storage_of(node))

@@ -14,6 +14,7 @@ from fxfuser.core.torch_internals import (
     fake_mode_of,
     is_backward_traced_again,
     is_of_backward,
+    is_zero_tensor,
     keep_in_forward,
     separate_trace,
     traced_value,
@@ -160,7 +161,10 @@ class _Differentiable(torch.autograd.Function):
 
 
 def _laid_out(gradient: torch.Tensor, model: torch.Tensor) -> torch.Tensor:
-    """`gradient` in the strides that the backward was traced with. The copy fuses with what computes it."""
+    """`gradient` as plain memory, in the strides that the backward was traced with. A copy fuses with its producer."""
+    if is_zero_tensor(gradient):
+        return stand_in(model).zero_()
+    gradient = gradient.to_dense().resolve_conj().resolve_neg()
     if same_shape_and_strides(gradient, model):
         return gradient
     return gradient.new_empty_strided(gradient.shape, model.stride()).copy_(gradient)

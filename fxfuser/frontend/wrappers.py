@@ -142,10 +142,13 @@ def as_backward(run: Runner, module: fx.GraphModule, fallbacks: Fallbacks) -> Ru
     placeholders = module.graph.find_nodes(op="placeholder")
     gradients = [position for position, node in enumerate(placeholders) if node.name.startswith("tangents")]
     values: list[Any] = [node.meta.get("val") for node in placeholders]
+    complex_gradients = [k for k in gradients if isinstance(values[k], torch.Tensor) and values[k].is_complex()]
     gpu = next((value.device.index for value in values if getattr(value, "is_cuda", False)), None)
 
     @hidden_from_dynamo
     def backward(arguments: list[Any]) -> Any:
+        for k in complex_gradients:  # Their parts are read through `view_as_real`, which refuses a lazy conjugate.
+            arguments[k] = arguments[k].resolve_conj()
         is_plain = all(is_plain_memory(arguments[k]) for k in gradients if isinstance(arguments[k], torch.Tensor))
         if gpu is not None and torch.cuda.current_device() == gpu:
             torch.cuda.set_device(gpu)  # Autograd's thread may have no context yet, and cuBLAS would warn.

@@ -58,6 +58,20 @@ def lower_plan(
     return replace(lowered, program=passes.run("program", PROGRAM_PASSES, lowered.program, program_text))
 
 
+def _source_of_layout(node: Node) -> Node:
+    """The tensor whose strides decide those of `node`, which may be an alias such as its `view_as_real`.
+
+    A lazy conjugate has no layout that can be checked, so the alias that undoes it stands in.
+    """
+    while node.parent and node.kind in (Kind.META, Kind.VIEW) and not _undoes_a_conjugate(node):
+        node = node.parent
+    return node
+
+
+def _undoes_a_conjugate(node: Node) -> bool:
+    return node.target is aten._conj.default and node.parent is not None and node.storage.type is None
+
+
 class _Lowering:
     def __init__(
         self, plan: Plan, targets: Mapping[torch.device, Target], disabled: Collection[str], specializer: Specializer
@@ -77,7 +91,7 @@ class _Lowering:
         self.known_layouts = {node for node in graph.nodes if node.kind is Kind.COMPUTE}
         """The tensors that are certain to have their traced layout."""
         users = (node for node in graph.nodes if node.kind in (Kind.COMPUTE, Kind.VIEW) or node.target is list)
-        self.laid_out = {need for node in users for need in node.needs} - graph.in_flight
+        self.laid_out = {_source_of_layout(need) for node in users for need in node.needs} - graph.in_flight
         """The tensors whose layout is relied on. A collective's result is checked only after its wait."""
         self.updated = graph.updated
         self.check_arguments: Callable[[Sequence[Any]], None] | None = None
@@ -174,7 +188,8 @@ class _Lowering:
         """Adds steps that bring those of `nodes` that kernels or views rely on into their traced layout."""
         for node in nodes:
             is_callers = node.kind is Kind.INPUT and node in self.updated  # A copy would not get the update to them.
-            is_relied_on = node in self.laid_out and node.parent is None and not is_callers
+            may_be_copied = node.parent is None or (_undoes_a_conjugate(node) and node.storage not in self.updated)
+            is_relied_on = node in self.laid_out and may_be_copied and not is_callers
             if is_relied_on and node.target is not torch.empty_strided and self._has_known_sizes(node):
                 self.known_layouts.add(node)
                 traced = (*node.layout[:2], node.tensor.dtype)

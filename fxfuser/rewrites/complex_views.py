@@ -6,7 +6,7 @@ import torch
 from torch import fx
 
 from fxfuser.rewrites.replacing import Replacer
-from fxfuser.rewrites.views import retrace_views
+from fxfuser.rewrites.views import is_view, retrace_views
 
 aten = torch.ops.aten
 log = logging.getLogger(__name__)
@@ -19,7 +19,7 @@ def cancel_complex_views(graph: fx.Graph) -> None:
 
     Left in, a conjugate would force `z` into memory, and the min cut would not recompute across either view.
     """
-    views = [node for node in graph.nodes if node.target in _UNDOES]
+    views = [node for node in graph.nodes if node.target in _UNDOES and is_view(node)]
     if not views:
         return
     replacer = Replacer(graph)
@@ -27,7 +27,7 @@ def cancel_complex_views(graph: fx.Graph) -> None:
         inner = node.all_input_nodes[0]
         while inner.target in (aten.detach.default, aten.alias.default):
             inner = inner.all_input_nodes[0]
-        if inner.target is _UNDOES[node.target]:
+        if inner.target is _UNDOES[node.target] and is_view(inner):
             replacer.replace(node, inner.all_input_nodes[0])
     retrace_views(graph)
     log.info("pairs of complex views cancelled: %d", replacer.count)

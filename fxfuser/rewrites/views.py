@@ -24,7 +24,8 @@ def is_view(node: fx.Node) -> bool:
     """Whether `node` is a view op, or picks one result of a view op such as `split`."""
     if node.target is operator.getitem:
         return is_view(node.args[0])  # type: ignore[arg-type]
-    return getattr(node.target, "is_view", False) or node.target is aten._unsafe_view.default
+    is_view_op = getattr(node.target, "is_view", False) or node.target is aten._unsafe_view.default
+    return is_view_op and isinstance(node.args[0], fx.Node)  # The backward of `z * 2j` conjugates a Python number.
 
 
 def is_plain_view(view: fx.Node) -> bool:

@@ -211,3 +211,21 @@ def test_a_region_frees_its_operand_after_the_last_use(device):
     twice = region(lambda x: watch(watch(x)))
     result, report = run_compiled(lambda x: twice(twice(x + 1)), torch.zeros(3, device=device))
     assert regions(report) == [2] and result.tolist() == [1, 1, 1]
+
+
+def test_a_gradient_may_cross_the_boundary_as_a_lazy_conjugate(device):
+    turn = region(lambda z: z.conj() * 2)
+    z = torch.randn(4, device=device, dtype=torch.complex64, requires_grad=True)
+    assert regions(check_calls(lambda z: turn(turn(z)).conj() + z, [[z]], False, fallbacks=None)) == [2, 2]
+
+
+def test_a_gradient_may_be_a_zero_tensor(device):
+    report = check_calls(lambda x: square(square(x)).sgn() + x, [leaves(device, (4,))], False)
+    assert regions(report) == [2, 2]
+
+
+def test_a_region_with_a_sparse_gradient_is_inlined(device):
+    look_up = region(lambda table, rows: F.embedding(rows, table, sparse=True))
+    args = [*leaves(device, (4, 3)), torch.tensor([1, 1], device=device)]
+    report = check_calls(lambda t, rows: look_up(t, rows) * look_up(t, rows + 1), [args], False, fallbacks=None)
+    assert report.kernels and not regions(report)

@@ -111,3 +111,36 @@ def test_other_complex_ops_are_left_to_pytorch(device):
 
     left = ["aten._fft_c2r.default", "aten._fft_r2c.default", "aten.abs.default"]
     check(fn, torch.randn(4, 8, device=device), torch.randn(5, device=device, dtype=C64), fallbacks=left)
+
+
+def test_the_gradient_of_a_product_with_a_complex_number(device):
+    z = torch.randn(3, 4, device=device, dtype=C64, requires_grad=True)
+    check_calls(lambda z: (z * z).conj() * 2j, [[z]], dynamic=False, fallbacks=None)
+
+
+def test_a_gradient_may_be_a_lazy_conjugate(device):
+    z = torch.randn(5, device=device, dtype=C64, requires_grad=True)
+    result, report = run_compiled(lambda z: z * z, z)
+    torch.testing.assert_close(*(torch.autograd.grad(y, z, z.detach().conj()) for y in (result, z * z)))
+    assert report.kernels
+
+
+@torch.library.custom_op("fxfuser_test::unlike_its_trace", mutates_args=[])
+def unlike_its_trace(x: torch.Tensor, is_conjugated: bool) -> torch.Tensor:
+    return x.clone().conj() if is_conjugated else x.t().contiguous().t()
+
+
+unlike_its_trace.register_fake(lambda x, is_conjugated: x.new_empty(x.shape))
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda z: (unlike_its_trace(z, False) * z).sum(0),
+        lambda z: (unlike_its_trace(z, True) * z).sum(0),
+        lambda z: unlike_its_trace(z.real, False).view(torch.int32).amax(0),
+    ],
+    ids=["strides", "conjugate", "bits"],
+)
+def test_a_result_that_is_read_as_another_dtype_is_held_to_its_trace(device, fn):
+    check(fn, torch.randn(3, 4, device=device, dtype=C64), kernels=1, fallbacks=["fxfuser_test.unlike_its_trace.default"])
