@@ -2,6 +2,8 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
 
 import fxfuser
 from fxfuser.core.options import read_options
@@ -58,3 +60,19 @@ def test_a_backward_of_cpu_tensors_alone_is_not_emulated(monkeypatch):
         gradient = torch.autograd.grad(y[0], x)
     torch.testing.assert_close((z, gradient), (other + 1, torch.autograd.grad(fn(x)[0], x)))
     assert not launches
+
+
+def test_pytorch_trains_through_a_nested_region():
+    square = torch.compiler.nested_compile_region(lambda t: t.sin() * t)
+    x = torch.randn(5, requires_grad=True)
+    compiled = torch.compile(lambda x: square(square(x)).sum(), backend="fxfuser", options={"cpu": "pytorch"})
+    torch.testing.assert_close(*(torch.autograd.grad(y, x) for y in (compiled(x), square(square(x)).sum())))
+
+
+def test_pytorch_replays_the_dropout_of_a_checkpoint():
+    def dropped(x):
+        return checkpoint(lambda t: F.dropout(t, 0.5) * t.detach(), x, use_reentrant=False)
+
+    x = torch.ones(100, requires_grad=True)
+    y = torch.compile(dropped, backend="fxfuser", options={"cpu": "pytorch"}, fullgraph=True)(x)
+    torch.testing.assert_close(torch.autograd.grad(y.sum(), x)[0], y)

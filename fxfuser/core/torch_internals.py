@@ -45,7 +45,7 @@ from torch.utils._python_dispatch import (
     _pop_mode_temporarily,
 )
 from torch.utils._pytree import tree_leaves, tree_map_only
-from torch.utils.checkpoint import CheckpointPolicy, _CachingTorchDispatchMode
+from torch.utils.checkpoint import CheckpointPolicy, _CachingTorchDispatchMode, noop_context_fn
 
 __all__ = ["HigherOrderOperator", "OpOverload", "TorchDispatchMode", "enable_python_dispatcher", "tree_leaves"]
 
@@ -751,6 +751,11 @@ def is_selective_checkpoint(body: fx.GraphModule) -> bool:
     return "_checkpoint_context_fn" in body.meta
 
 
+def checkpoint_contexts_of(body: fx.GraphModule) -> Callable[[], Any]:
+    """The `context_fn` of the checkpoint whose body, in Dynamo's graph, is `body`."""
+    return body.meta.get("_checkpoint_context_fn", noop_context_fn)
+
+
 def is_backward_traced_again() -> bool:
     """Whether compiled autograd is on, under which Dynamo traces each backward graph."""
     return torch._dynamo.config.compiled_autograd or torch._dynamo.compiled_autograd.compiled_autograd_enabled
@@ -782,6 +787,12 @@ def watching_graph_breaks(listener: Callable[[str, list[FrameSummary], CodeType 
 def without_dispatch_mode(mode: TorchDispatchMode) -> contextlib.AbstractContextManager[Any]:
     """Switches off `mode`, if it is the innermost dispatch mode."""
     return _pop_mode_temporarily() if _get_current_dispatch_mode() is mode else contextlib.nullcontext()
+
+
+def without_alias_analysis() -> contextlib.AbstractContextManager[Any]:
+    """Switches off the mode under which AOTAutograd's wrapper makes a graph's first call, to check its custom ops."""
+    is_on = isinstance(_get_current_dispatch_mode(), runtime_wrappers._AnalyzeCustomOpInputOutputMode)
+    return _pop_mode_temporarily() if is_on else contextlib.nullcontext()
 
 
 def _require(owner: Any, *names: str) -> None:
@@ -833,6 +844,7 @@ def _require_names() -> None:
     _require(graph_compile, "tensorify_python_scalars")
     _require(partitioners, "choose_saved_values_set", "find_symbol_binding_fx_nodes", "get_default_op_list")
     _require(partitioners, "functionalize_rng_ops")
+    _require(runtime_wrappers, "_AnalyzeCustomOpInputOutputMode")
     _require(DimDynamic, "DYNAMIC")
     _require(CheckpointPolicy, "MUST_SAVE")
     _require(TracingContext, "extract_stack", "try_get")

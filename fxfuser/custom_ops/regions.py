@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from fxfuser.core.torch_internals import HigherOrderOperator, register_subgraph_call
+from fxfuser.core.torch_internals import HigherOrderOperator, is_plain_memory, register_subgraph_call
 
 
 class _RegionCall(HigherOrderOperator):
@@ -25,6 +25,9 @@ class _RegionCall(HigherOrderOperator):
         return self._namespace
 
     def __call__(self, graph: fx.GraphModule, *operands: Any) -> Any:
+        # A backward that runs in PyTorch may have a batched, negated or zero gradient, which this op cannot dispatch.
+        if any(type(operand) is torch.Tensor and not is_plain_memory(operand) for operand in operands):
+            return graph(*operands)
         return super().__call__(graph, *operands)
 
 

@@ -49,7 +49,14 @@ from fxfuser.frontend.shards import ShardLabels
 from fxfuser.frontend.streams import skip_frame_with_streams
 from fxfuser.frontend.subgraphs import other_subgraphs_stay_whole
 from fxfuser.frontend.workarounds import updated_and_returned_as_views
-from fxfuser.frontend.wrappers import as_backward, as_ddp_subgraph, as_forward, as_inference, with_eager_fallback
+from fxfuser.frontend.wrappers import (
+    as_backward,
+    as_ddp_subgraph,
+    as_forward,
+    as_inference,
+    with_eager_fallback,
+    with_true_conjugates,
+)
 from fxfuser.inspection.dump import dumped
 from fxfuser.runtime.cudagraphs.replay import Runner
 from fxfuser.runtime.gpu.compile import workers
@@ -112,7 +119,12 @@ def _compile_with_aot(
     recomputed_from: list[tuple[int, int]] = []
     planner, shards = ReplayPlanner(is_guarded), ShardLabels(module)
     table = decompositions(options.eager_random, options.disable)
-    trace_regions_once(module, passes, table, functools.partial(split_joint_graph, passes, shards))
+
+    def finish_inference(aten_module: fx.GraphModule) -> None:
+        shards.label(aten_module.graph)
+        passes.run("inference", INFERENCE_PASSES, aten_module.graph, graph_text)
+
+    trace_regions_once(module, passes, table, functools.partial(split_joint_graph, passes, shards), finish_inference)
 
     def split(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
         save_before_set(joint.graph)
@@ -128,13 +140,12 @@ def _compile_with_aot(
             updated.extend(updated_in_callers_mode(module, aten_module))
             mark_rebuilt_results(aten_module)
         graph = compile_graph(aten_module, options, role, is_guarded)
-        run = dumped(runner(graph), graph, options, passes.snapshots or ())
+        run = dumped(with_true_conjugates(runner(graph), aten_module), graph, options, passes.snapshots or ())
         return planner.replayed(run, graph, aten_module) if options.replays else run
 
     @hidden_from_dynamo
     def compile_inference(aten_module: fx.GraphModule, example_inputs: Sequence[Any]) -> Runner:
-        shards.label(aten_module.graph)
-        passes.run("inference", INFERENCE_PASSES, aten_module.graph, graph_text)
+        finish_inference(aten_module)
         run = compile_aten("inference", aten_module)
         if not why_wrapped and (work := wrapper_work(aten_module, inputs)):
             log.info("calls skip AOTAutograd's wrapper")

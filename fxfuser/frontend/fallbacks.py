@@ -1,6 +1,7 @@
 """Leaves a frame, a graph or a call to PyTorch, and says why: in a warning, in the log, and to `explain`."""
 
 import copy
+import functools
 import logging
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -17,6 +18,7 @@ from fxfuser.core.torch_internals import (
     tree_leaves,
 )
 from fxfuser.core.warnings import FallbackWarning, warn_once
+from fxfuser.frontend.subgraphs import restore_eager_calls
 from fxfuser.inspection.dump import UnwritableFolder
 from fxfuser.runtime.cudagraphs.replay import Runner
 
@@ -97,9 +99,15 @@ class Fallbacks:
         self._note(what, reason, error)
         return reason
 
+    @functools.cached_property
+    def _eager_module(self) -> fx.GraphModule:
+        """Dynamo's graph, once it has been traced for the last time."""
+        restore_eager_calls(self._module)
+        return self._module
+
     def _run_silently(self, *args: Any) -> Any:
         with no_function_modes():  # The graph already holds what they did.
-            return self._module(*args)
+            return self._eager_module(*args)
 
     def _run(self, what: str, reason: str, args: tuple[Any, ...]) -> Any:
         results = self._run_silently(*args)

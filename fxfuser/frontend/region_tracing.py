@@ -32,6 +32,7 @@ from fxfuser.rewrites.views import is_view, retrace_views
 aten = torch.ops.aten
 
 Split = Callable[..., tuple[fx.GraphModule, fx.GraphModule]]
+Finish = Callable[[fx.GraphModule], None]
 _STORAGE_READERS = (aten.as_strided, aten.as_strided_copy, aten.as_strided_scatter, aten.sym_storage_offset)
 
 
@@ -73,9 +74,12 @@ class _Traced(Exception):
 
 
 def trace_region(
-    body: fx.GraphModule, operands: Sequence[Any], decompositions: dict[Any, Any], split: Split
+    body: fx.GraphModule, operands: Sequence[Any], decompositions: dict[Any, Any], split: Split, finish: Finish
 ) -> TracedRegion:
-    """Traces `body`, a graph of Dynamo's, on the fake `operands`. `split` cuts the joint graph. Raises `MustInline`."""
+    """Traces `body`, a graph of Dynamo's, on the fake `operands`. Raises `MustInline`.
+
+    `split` cuts the joint graph, and `finish` edits a graph that has no backward.
+    """
     count = len(results_of(body.graph))
     graphs: list[fx.GraphModule] = []
 
@@ -87,6 +91,7 @@ def trace_region(
 
     def infer(module: fx.GraphModule, example_inputs: Sequence[Any]) -> NoReturn:
         _refuse_unfit(module, len(operands), results_of(module.graph), count)
+        finish(module)
         graphs.append(module)
         raise _Traced
 

@@ -23,7 +23,7 @@ from fxfuser.core.torch_internals import (
 from fxfuser.custom_ops.random import UNNUMBERED, draw_seed
 from fxfuser.custom_ops.regions import stand_in
 from fxfuser.frontend.region_sites import Site, Uses, examples_of, layout_of, sites_of, uses_of
-from fxfuser.frontend.region_tracing import MustInline, Split, TracedRegion, trace_region
+from fxfuser.frontend.region_tracing import Finish, MustInline, Split, TracedRegion, trace_region
 from fxfuser.frontend.subgraphs import call_body
 from fxfuser.rewrites.bodies import results_of, returning
 from fxfuser.rewrites.editing import same_shape_and_strides
@@ -35,10 +35,10 @@ _SCRAMBLER = 0x2545F4914F6CDD1D
 
 
 def trace_regions_once(
-    module: fx.GraphModule, passes: PassRunner, decompositions: dict[Any, Any], split: Split
+    module: fx.GraphModule, passes: PassRunner, decompositions: dict[Any, Any], split: Split, finish: Finish
 ) -> None:
     """Replaces each `invoke_subgraph` by a call that AOTAutograd records as one node, or else traces through."""
-    sites, tracer, why_all = sites_of(module), _Tracer(decompositions, split), None
+    sites, tracer, why_all = sites_of(module), _Tracer(decompositions, split, finish), None
     if "trace_regions_once" in passes.disabled:
         why_all = "trace_regions_once is disabled"
     elif is_backward_traced_again() or module.graph.find_nodes(op="call_function", target=torch.autograd.grad):
@@ -55,8 +55,8 @@ def trace_regions_once(
 class _Tracer:
     """Traces each body once for each kind of call."""
 
-    def __init__(self, decompositions: dict[Any, Any], split: Split) -> None:
-        self._decompositions, self._split = decompositions, split
+    def __init__(self, decompositions: dict[Any, Any], split: Split, finish: Finish) -> None:
+        self._decompositions, self._split, self._finish = decompositions, split, finish
         self._traced: dict[Hashable, TracedRegion | str] = {}
 
     def region(self, body: fx.GraphModule, uses: Uses, operands: Sequence[Any]) -> TracedRegion:
@@ -93,7 +93,7 @@ class _Tracer:
             parameters = [k for k, example in enumerate(examples_of(body)) if isinstance(example, torch.nn.Parameter)]
             return self._split(*args, **kwargs | {"static_lifetime_input_indices": parameters})
 
-        return trace_region(returning(body, used), operands, self._decompositions, split)
+        return trace_region(returning(body, used), operands, self._decompositions, split, self._finish)
 
 
 def _detached(value: Any) -> Any:

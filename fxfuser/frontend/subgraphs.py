@@ -7,9 +7,10 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import fx
+from torch.utils.checkpoint import checkpoint
 
 from fxfuser.core.subgraphs import CONTROL_FLOW, graphs_of, higher_order_name, subgraphs_of
-from fxfuser.core.torch_internals import decomposing_only_in
+from fxfuser.core.torch_internals import checkpoint_contexts_of, decomposing_only_in
 
 log = logging.getLogger(__name__)
 
@@ -46,6 +47,30 @@ def inline_checkpoints_of_control_flow(module: fx.GraphModule) -> None:
             log.info("%s holds control flow, so the min cut chooses what to save of it", node)
             node.target, node.kwargs = call_body, {}
             module.recompile()
+
+
+def restore_eager_calls(module: fx.GraphModule, is_traced_later: bool = False) -> None:
+    """Fits Dynamo's graph to run in PyTorch. Its ops for regions and checkpoints are meant only to be traced.
+
+    Called on real tensors, the first has no backward, and the second computes its body again with other random numbers.
+    """
+    for node in module.graph.nodes:
+        name = higher_order_name(node.target)
+        for body in subgraphs_of(node):
+            restore_eager_calls(body, is_traced_later or is_control_flow(node))
+        if name == "invoke_subgraph":
+            node.target, node.args = _plainly, (node.args[0], *node.args[2:])
+        elif name == "tag_activation_checkpoint" and not is_traced_later:
+            node.target, node.kwargs = _checkpointed, {}
+    module.recompile()
+
+
+def _plainly(body: fx.GraphModule, *operands: Any) -> Any:
+    return body(*operands)
+
+
+def _checkpointed(body: fx.GraphModule, *operands: Any) -> Any:
+    return checkpoint(body, *operands, use_reentrant=False, context_fn=checkpoint_contexts_of(body))
 
 
 def other_subgraphs_stay_whole() -> contextlib.AbstractContextManager[Any]:

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import fx
 
+from fxfuser.core.storages import tensors_in
+from fxfuser.core.subgraphs import graphs_of
 from fxfuser.core.torch_internals import (
     WrapperWork,
     announce_ddp_subgraph,
@@ -18,6 +20,7 @@ from fxfuser.core.torch_internals import (
     no_autocast,
     no_function_overrides,
     set_grad_enabled,
+    without_alias_analysis,
 )
 from fxfuser.frontend import forward_ad
 from fxfuser.frontend.fallbacks import Fallbacks
@@ -86,6 +89,22 @@ def as_inference(run: Runner, work: WrapperWork) -> Callable[..., Any]:
         return results
 
     return inference
+
+
+def with_true_conjugates(run: Runner, module: fx.GraphModule) -> Runner:
+    """Has a graph of complex tensors run outside the dispatch mode of AOTAutograd's first call.
+
+    Under a mode, an op such as `pinv` ignores the lazy conjugates that it takes itself, and gives wrong values.
+    """
+    values = (node.meta.get("val") for part in graphs_of(module) for node in part.graph.nodes)
+    if not any(tensor.is_complex() for value in values for tensor in tensors_in(value)):
+        return run
+
+    def outside_the_mode(arguments: list[Any]) -> Any:
+        with without_alias_analysis():
+            return run(arguments)
+
+    return outside_the_mode
 
 
 def as_forward(run: Runner, recomputed_from: Sequence[tuple[int, int]]) -> Runner:

@@ -11,7 +11,7 @@ from fxfuser.inspection.report import Report
 from fxfuser.partition import in_place_reuse
 from fxfuser.rewrites import matmuls
 
-from support import logging_backend, replica
+from support import logging_backend, replica, run_compiled
 
 CLASSES, WIDTH = 24, 4
 AHEAD, AGAIN = "the forward computes their gradients too", "the backward computes them again"
@@ -321,3 +321,11 @@ def test_the_peak_on_a_gpu(monkeypatch, mode):
     monkeypatch.setenv("FXFUSER_DISABLE", "chunk_losses")
     for ours, whole in zip(results[0], outcome(compiled(upcast)[0], args), strict=True):
         assert (ours - whole).float().norm() < 2**-7 * whole.float().norm()
+
+
+def test_a_loss_in_a_nested_region_is_chunked_without_gradients_too(device):
+    x, w, b, labels = (operand.detach() for operand in operands(device))
+    head = torch.compiler.nested_compile_region(lambda x: plain(x, w, b, labels))
+    result, report = run_compiled(lambda x: head(x) + head(x * 2), x)
+    torch.testing.assert_close(result, head(x) + head(x * 2))
+    assert "region, 2 calls" in str(report) and "chunk 2 of 2" in str(report)

@@ -229,3 +229,17 @@ def test_a_region_with_a_sparse_gradient_is_inlined(device):
     args = [*leaves(device, (4, 3)), torch.tensor([1, 1], device=device)]
     report = check_calls(lambda t, rows: look_up(t, rows) * look_up(t, rows + 1), [args], False, fallbacks=None)
     assert report.kernels and not regions(report)
+
+
+def test_a_backward_that_runs_in_pytorch_calls_its_regions(device):
+    (x,) = leaves(device, (4,))
+    result, report = run_compiled(lambda x: square(square(x)), x)
+    ours, eagers = (
+        [
+            torch.autograd.grad(y.sgn().sum(), x, retain_graph=True),
+            torch.autograd.grad(y, x, torch.eye(4, device=device), is_grads_batched=True),
+        ]
+        for y in (result, square(square(x)))
+    )
+    torch.testing.assert_close(ours, eagers)
+    assert regions(report) == [2]

@@ -143,4 +143,11 @@ unlike_its_trace.register_fake(lambda x, is_conjugated: x.new_empty(x.shape))
     ids=["strides", "conjugate", "bits"],
 )
 def test_a_result_that_is_read_as_another_dtype_is_held_to_its_trace(device, fn):
-    check(fn, torch.randn(3, 4, device=device, dtype=C64), kernels=1, fallbacks=["fxfuser_test.unlike_its_trace.default"])
+    check(
+        fn, torch.randn(3, 4, device=device, dtype=C64), kernels=1, fallbacks=["fxfuser_test.unlike_its_trace.default"]
+    )
+
+
+def test_the_first_call_of_an_op_that_conjugates_inside(device):
+    z = torch.eye(3, device=device) * (2 + 1j) + 0.25j
+    check_calls(lambda z: torch.linalg.pinv(z) * 2, [[z.requires_grad_()]], dynamic=False, fallbacks=None)
