@@ -492,6 +492,13 @@ def new_size(mode: FakeTensorMode, name: str, traced_value: int) -> torch.SymInt
     return shapes.create_symintnode(symbol, hint=traced_value)
 
 
+def allow_size_one(size: torch.SymInt) -> None:
+    """Lowers the bound of the symbol `size` to 1. Tracing raises it to 2 when it asks whether the size broadcasts."""
+    ranges = size.node.shape_env.var_to_range
+    bounds = ranges[size.node.expr]
+    ranges[size.node.expr] = type(bounds)(1, bounds.upper)
+
+
 def group_named(name: Any) -> Any:
     """Returns the process group that a functional collective names."""
     return torch.distributed.distributed_c10d._resolve_process_group(name)
@@ -851,7 +858,7 @@ def _require_names() -> None:
     _require(ShapeEnv, "bound_sympy", "create_symbol", "create_symintnode", "ignore_fresh_unbacked_symbols")
     _require(ShapeEnv, "create_unbacked_symbool", "create_unbacked_symfloat", "create_unbacked_symint")
     _require(ShapeEnv, "suppress_guards")
-    _require_fields(ShapeEnv, "backed_var_to_val", "divisible")
+    _require_fields(ShapeEnv, "backed_var_to_val", "divisible", "var_to_range")
     _require_fields(FakeTensor, "fake_mode")
     _require_fields(TracingContext, "ddp_optimizer_ctx", "fw_metadata", "traced_code")
     _require_fields(partitioners.OpTypes, "fusible_ops", "recomputable_ops")

@@ -10,6 +10,7 @@ from torch import fx
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from fxfuser.core.torch_internals import (
+    allow_size_one,
     enable_python_dispatcher,
     expression_of,
     fake_mode_of,
@@ -118,4 +119,6 @@ def combining_pairs(body: fx.GraphModule, length: int, decompositions: Mapping[A
         left_step, result_step = new_size(mode, "left step", 2), new_size(mode, "result step", 3)
         lefts, rights, places = ([slices(x, step) for x in values[:count]] for step in (left_step, 2, result_step))
         shared = map(like, values[2 * count :])
-        return make_fx(combine, decompositions)(left_step, result_step, *lefts, *rights, *shared, *places)
+        module = make_fx(combine, decompositions)(left_step, result_step, *lefts, *rights, *shared, *places)
+    allow_size_one(pairs)  # Every scan has calls with one pair.
+    return module

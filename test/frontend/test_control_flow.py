@@ -219,3 +219,10 @@ def test_a_program_with_subgraphs_is_saved(device):
     loaded = Executable(saving.loads(saving.dumps(ran[0].executable.program)), Options(strict=True))
     torch.testing.assert_close(loaded.run([*args])[0], fn(*args))
     assert len(loaded.called) == len(ran[0].executable.called) == 6
+
+
+def test_an_associative_scan_combines_a_single_pair_in_a_kernel_too(device):
+    x = torch.randn(2, 3, device=device)
+    result, report = run_compiled(lambda x: associative_scan_op(lambda a, b: [a + b], [x], ()), x)
+    torch.testing.assert_close(result[0], x.cumsum(0))
+    assert len(report.kernels) == 1 and not report.fallbacks
