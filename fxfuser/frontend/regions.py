@@ -164,7 +164,10 @@ def _laid_out(gradient: torch.Tensor, model: torch.Tensor) -> torch.Tensor:
     """`gradient` as plain memory, in the strides that the backward was traced with. A copy fuses with its producer."""
     if is_zero_tensor(gradient):
         return stand_in(model).zero_()
-    gradient = gradient.to_dense().resolve_conj().resolve_neg()
+    if gradient.layout is not torch.strided:
+        gradient = gradient.to_dense()
+    if gradient.is_conj() or gradient.is_neg():
+        gradient = gradient.clone()
     if same_shape_and_strides(gradient, model):
         return gradient
     return gradient.new_empty_strided(gradient.shape, model.stride()).copy_(gradient)
