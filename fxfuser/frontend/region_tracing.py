@@ -11,6 +11,7 @@ from torch import fx
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from fxfuser.core.collectives import is_collective, is_wait
+from fxfuser.core.storages import is_strided
 from fxfuser.core.subgraphs import graphs_of
 from fxfuser.core.torch_internals import (
     HigherOrderOperator,
@@ -31,6 +32,7 @@ from fxfuser.rewrites.views import is_view, retrace_views
 aten = torch.ops.aten
 
 Split = Callable[..., tuple[fx.GraphModule, fx.GraphModule]]
+Finish = Callable[[fx.GraphModule], None]
 _STORAGE_READERS = (aten.as_strided, aten.as_strided_copy, aten.as_strided_scatter, aten.sym_storage_offset)
 
 
@@ -72,9 +74,12 @@ class _Traced(Exception):
 
 
 def trace_region(
-    body: fx.GraphModule, operands: Sequence[Any], decompositions: dict[Any, Any], split: Split
+    body: fx.GraphModule, operands: Sequence[Any], decompositions: dict[Any, Any], split: Split, finish: Finish
 ) -> TracedRegion:
-    """Traces `body`, a graph of Dynamo's, on the fake `operands`. `split` cuts the joint graph. Raises `MustInline`."""
+    """Traces `body`, a graph of Dynamo's, on the fake `operands`. Raises `MustInline`.
+
+    `split` cuts the joint graph, and `finish` edits a graph that has no backward.
+    """
     count = len(results_of(body.graph))
     graphs: list[fx.GraphModule] = []
 
@@ -86,6 +91,7 @@ def trace_region(
 
     def infer(module: fx.GraphModule, example_inputs: Sequence[Any]) -> NoReturn:
         _refuse_unfit(module, len(operands), results_of(module.graph), count)
+        finish(module)
         graphs.append(module)
         raise _Traced
 
@@ -97,6 +103,8 @@ def trace_region(
         raise MustInline("it saves something other than strided tensors and sizes")
     if set(free_unbacked_symbols(saved + _values(results_of(forward.graph)))) - set(free_unbacked_symbols(operands)):
         raise MustInline("it gives or saves a size that comes from data")
+    if backward and not all(is_strided(value) for value in _values(results_of(backward.graph))):
+        raise MustInline("it gives a sparse gradient")
     seeds = _take_seeds_as_arguments(forward.graph)
     arguments = backward.graph.find_nodes(op="placeholder") if backward else []
     tangents = {k: node.meta["val"] for node in arguments if (k := result_of_tangent(node)) is not None}
@@ -109,8 +117,7 @@ def _values(nodes: Sequence[Any]) -> list[Any]:
 
 
 def _is_plain(value: Any) -> bool:
-    is_strided = isinstance(value, torch.Tensor) and value.layout is torch.strided and not value.is_nested
-    return is_strided and not (value.is_neg() or value.is_conj() or value.is_quantized)
+    return is_strided(value) and not (value.is_neg() or value.is_conj() or value.is_quantized)
 
 
 def _refuse_unfit(module: fx.GraphModule, operand_count: int, results: list[Any], result_count: int) -> None:
@@ -155,7 +162,7 @@ def _take_seeds_as_arguments(graph: fx.Graph) -> tuple[torch.device, ...]:
 
 
 def _callable(module: fx.GraphModule) -> RegionGraph:
-    """Leaves out each result that is an operand or an earlier result, and copies one that only shares its memory."""
+    """Leaves out each result that is an operand or an earlier result, and copies one that is lazy or shares memory."""
     places: list[int | None] = []
 
     def distinct(graph: fx.Graph, results: list[Any]) -> list[fx.Node]:
@@ -165,7 +172,7 @@ def _callable(module: fx.GraphModule) -> RegionGraph:
         kept: list[fx.Node] = []
         for node in dict.fromkeys(node for node in results if node is not None and node not in known):
             known[node] = len(arguments) + len(kept)
-            if storage_of(node) is not None and storage_of(node) in storages:
+            if storage_of(node) is not None and (storage_of(node) in storages or not _is_plain(node.meta["val"])):
                 copy = fake_call(aten.clone.default, (node,), {})
                 node = insert(graph.output_node(), aten.clone.default, (node,), copy)
             storages.add(storage_of(node))

@@ -14,6 +14,7 @@ from fxfuser.core.torch_internals import (
     fake_mode_of,
     is_backward_traced_again,
     is_of_backward,
+    is_zero_tensor,
     keep_in_forward,
     separate_trace,
     traced_value,
@@ -22,7 +23,7 @@ from fxfuser.core.torch_internals import (
 from fxfuser.custom_ops.random import UNNUMBERED, draw_seed
 from fxfuser.custom_ops.regions import stand_in
 from fxfuser.frontend.region_sites import Site, Uses, examples_of, layout_of, sites_of, uses_of
-from fxfuser.frontend.region_tracing import MustInline, Split, TracedRegion, trace_region
+from fxfuser.frontend.region_tracing import Finish, MustInline, Split, TracedRegion, trace_region
 from fxfuser.frontend.subgraphs import call_body
 from fxfuser.rewrites.bodies import results_of, returning
 from fxfuser.rewrites.editing import same_shape_and_strides
@@ -34,10 +35,10 @@ _SCRAMBLER = 0x2545F4914F6CDD1D
 
 
 def trace_regions_once(
-    module: fx.GraphModule, passes: PassRunner, decompositions: dict[Any, Any], split: Split
+    module: fx.GraphModule, passes: PassRunner, decompositions: dict[Any, Any], split: Split, finish: Finish
 ) -> None:
     """Replaces each `invoke_subgraph` by a call that AOTAutograd records as one node, or else traces through."""
-    sites, tracer, why_all = sites_of(module), _Tracer(decompositions, split), None
+    sites, tracer, why_all = sites_of(module), _Tracer(decompositions, split, finish), None
     if "trace_regions_once" in passes.disabled:
         why_all = "trace_regions_once is disabled"
     elif is_backward_traced_again() or module.graph.find_nodes(op="call_function", target=torch.autograd.grad):
@@ -54,8 +55,8 @@ def trace_regions_once(
 class _Tracer:
     """Traces each body once for each kind of call."""
 
-    def __init__(self, decompositions: dict[Any, Any], split: Split) -> None:
-        self._decompositions, self._split = decompositions, split
+    def __init__(self, decompositions: dict[Any, Any], split: Split, finish: Finish) -> None:
+        self._decompositions, self._split, self._finish = decompositions, split, finish
         self._traced: dict[Hashable, TracedRegion | str] = {}
 
     def region(self, body: fx.GraphModule, uses: Uses, operands: Sequence[Any]) -> TracedRegion:
@@ -92,7 +93,7 @@ class _Tracer:
             parameters = [k for k, example in enumerate(examples_of(body)) if isinstance(example, torch.nn.Parameter)]
             return self._split(*args, **kwargs | {"static_lifetime_input_indices": parameters})
 
-        return trace_region(returning(body, used), operands, self._decompositions, split)
+        return trace_region(returning(body, used), operands, self._decompositions, split, self._finish)
 
 
 def _detached(value: Any) -> Any:
@@ -160,7 +161,13 @@ class _Differentiable(torch.autograd.Function):
 
 
 def _laid_out(gradient: torch.Tensor, model: torch.Tensor) -> torch.Tensor:
-    """`gradient` in the strides that the backward was traced with. The copy fuses with what computes it."""
+    """`gradient` as plain memory, in the strides that the backward was traced with. A copy fuses with its producer."""
+    if is_zero_tensor(gradient):
+        return stand_in(model).zero_()
+    if gradient.layout is not torch.strided:
+        gradient = gradient.to_dense()
+    if gradient.is_conj() or gradient.is_neg():
+        gradient = gradient.clone()
     if same_shape_and_strides(gradient, model):
         return gradient
     return gradient.new_empty_strided(gradient.shape, model.stride()).copy_(gradient)

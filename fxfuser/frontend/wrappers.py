@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import fx
 
+from fxfuser.core.storages import tensors_in
+from fxfuser.core.subgraphs import graphs_of
 from fxfuser.core.torch_internals import (
     WrapperWork,
     announce_ddp_subgraph,
@@ -18,6 +20,7 @@ from fxfuser.core.torch_internals import (
     no_autocast,
     no_function_overrides,
     set_grad_enabled,
+    without_alias_analysis,
 )
 from fxfuser.frontend import forward_ad
 from fxfuser.frontend.fallbacks import Fallbacks
@@ -88,6 +91,22 @@ def as_inference(run: Runner, work: WrapperWork) -> Callable[..., Any]:
     return inference
 
 
+def with_true_conjugates(run: Runner, module: fx.GraphModule) -> Runner:
+    """Has a graph of complex tensors run outside the dispatch mode of AOTAutograd's first call.
+
+    Under a mode, an op such as `pinv` ignores the lazy conjugates that it takes itself, and gives wrong values.
+    """
+    values = (node.meta.get("val") for part in graphs_of(module) for node in part.graph.nodes)
+    if not any(tensor.is_complex() for value in values for tensor in tensors_in(value)):
+        return run
+
+    def outside_the_mode(arguments: list[Any]) -> Any:
+        with without_alias_analysis():
+            return run(arguments)
+
+    return outside_the_mode
+
+
 def as_forward(run: Runner, recomputed_from: Sequence[tuple[int, int]]) -> Runner:
     """Calls a forward graph, and saves a stand-in for each argument from which the backward computes a value again.
 
@@ -142,10 +161,13 @@ def as_backward(run: Runner, module: fx.GraphModule, fallbacks: Fallbacks) -> Ru
     placeholders = module.graph.find_nodes(op="placeholder")
     gradients = [position for position, node in enumerate(placeholders) if node.name.startswith("tangents")]
     values: list[Any] = [node.meta.get("val") for node in placeholders]
+    complex_gradients = [k for k in gradients if isinstance(values[k], torch.Tensor) and values[k].is_complex()]
     gpu = next((value.device.index for value in values if getattr(value, "is_cuda", False)), None)
 
     @hidden_from_dynamo
     def backward(arguments: list[Any]) -> Any:
+        for k in complex_gradients:  # Their parts are read through `view_as_real`, which refuses a lazy conjugate.
+            arguments[k] = arguments[k].resolve_conj()
         is_plain = all(is_plain_memory(arguments[k]) for k in gradients if isinstance(arguments[k], torch.Tensor))
         if gpu is not None and torch.cuda.current_device() == gpu:
             torch.cuda.set_device(gpu)  # Autograd's thread may have no context yet, and cuBLAS would warn.
