@@ -79,6 +79,13 @@ def _conjugate(z: Tensor) -> Tensor:
     return _join(real.clone(), -imag)
 
 
+def conjugate_of_number(z: Tensor | complex) -> Any:
+    """The backward of `z * 2j` takes this. Torch traces it as a view of no tensor, and misses that it is lazy."""
+    if not isinstance(z, complex):
+        return NotImplemented
+    return aten.scalar_tensor.default(z.conjugate(), dtype=torch.complex128, device="cpu")
+
+
 def _convert(x: Tensor, dtype: torch.dtype | None = None, **options: Any) -> Any:
     stays = options.get("device") in (None, x.device) and not options.get("pin_memory")
     if not stays or (dtype or x.dtype) not in _REAL_OF:

@@ -174,6 +174,21 @@ def test_one_compilation_serves_any_number_of_tokens(device, small_gpu, name):
     check_loss(fn, *calls, note="chunk 2 of 2", dynamic=True)
 
 
+def test_label_smoothing_over_a_symbolic_number_of_classes(device):
+    def fn(x, w, b, labels):
+        return F.cross_entropy(F.linear(x, w.detach()), labels, label_smoothing=0.1)
+
+    x, w, b, labels = operands(device, 1, 9)
+    check_loss(fn, (x.detach()[0].clone().requires_grad_(), w, b, labels[0].clone()), note=AHEAD, dynamic=True)
+
+
+def test_a_gather_of_many_classes_from_one_token_is_left_whole(device):
+    def fn(x, w, b, labels):
+        return F.linear(x, w).log_softmax(-1).gather(-1, labels.clamp(min=0)[:, None]).sum()
+
+    check_loss(fn, operands(device), note="not chunked: gather reads the logits in a way that chunks cannot")
+
+
 def test_a_loss_without_gradients(device):
     with torch.no_grad():
         report = check_loss(WITH_GRADIENTS_AHEAD["shifted logits"], operands(device), note="chunk 2 of 2")

@@ -28,6 +28,7 @@ _RESHAPES = (aten.view, aten._unsafe_view, aten.squeeze, aten.unsqueeze, aten.al
 _ELEMENTWISE = (aten._to_copy.default, aten.masked_fill.Scalar, aten.masked_fill.Tensor, FAST_EXP)
 _ZEROS = (aten.zeros.default, aten.zeros_like.default, aten.new_zeros.default)
 _ONTO_ZEROS = (aten.slice_scatter.default, aten.scatter_add.default)
+_ON_NUMBERS = (torch.sym_float, torch.sym_int, torch.sym_max, torch.sym_min, torch.sym_sum, math.floor, math.ceil)
 _MOVES = (aten.expand.default, aten.slice.Tensor, aten._to_copy.default, aten.neg.default, *SUMS)
 
 
@@ -59,7 +60,9 @@ def same_count(a: Iterable[Number], b: Iterable[Number]) -> bool:
 
 def has_no_effect(node: fx.Node) -> bool:
     """Whether `node` may be moved, or dropped if nothing reads it."""
-    return node.op == "get_attr" or ((node.target in OPS or is_pure(node)) and not written_operands(node))
+    if node.op == "get_attr" or node.target in _ON_NUMBERS:
+        return True
+    return (node.target in OPS or is_pure(node)) and not written_operands(node)
 
 
 def is_reshape(node: fx.Node) -> bool:

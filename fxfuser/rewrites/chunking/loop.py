@@ -57,8 +57,10 @@ def is_summed_over_tokens(reader: fx.Node, logits: Logits) -> bool:
             if place and not place.cuts and place.dim in kinds and not (first and others[0]):
                 return kinds[place.dim]
     elif first and reader.target in (*SUMS, *REDUCTIONS, *ARG_REDUCTIONS, aten.gather.default):
-        dims, shape = reduced_dims(reader), shape_of(reader.args[0])
-        if dims == {first.dim} and same_count(shape_of(reader), without(shape, first.dim)):
+        dims, shape, result = reduced_dims(reader), shape_of(reader.args[0]), shape_of(reader)
+        # A gather can also take many classes from few tokens.
+        is_one_class = reader.target is not aten.gather.default or is_same(result[first.dim], 1)
+        if dims == {first.dim} and is_one_class and same_count(result, without(shape, first.dim)):
             return False
         if reader.target in SUMS and all(k in dims or k == first.dim or is_same(n, 1) for k, n in enumerate(shape)):
             return True

@@ -74,6 +74,16 @@ def test_gradients_of_complex_arguments(device):
     check_calls(fn, [arguments(8), arguments(5)])
 
 
+@pytest.mark.parametrize("disabled", ["", "complex_as_real"])
+def test_the_gradient_of_a_product_with_a_complex_number(device, monkeypatch, disabled):
+    def fn(z, r):
+        return torch.view_as_real(z * (1 + 2j) + r.sin() * 3j)
+
+    monkeypatch.setenv("FXFUSER_DISABLE", disabled)
+    z, r = (torch.randn(8, device=device, dtype=dtype, requires_grad=True) for dtype in (C64, torch.float32))
+    assert check_calls(fn, [(z, r)], dynamic=False, fallbacks=None).kernels
+
+
 def test_a_lazily_conjugated_argument(device):
     z = torch.randn(8, device=device, dtype=C64)
     product, report = run_compiled(torch.mul, z.conj(), z)
