@@ -23,6 +23,7 @@ from fxfuser.lowering.loops.nests import LoopNest
 from fxfuser.lowering.ops.element import dtype_of
 from fxfuser.lowering.schedules import limits, schedule
 from fxfuser.lowering.schedules.base import Choices, Schedule, counted
+from fxfuser.lowering.schedules.window import Window
 from fxfuser.lowering.timing import Estimate, estimate
 from fxfuser.partition.graph import Group, HostNumber, Node
 
@@ -54,7 +55,9 @@ class LoweredKernel:
 
     @functools.cached_property
     def reads(self) -> dict[Node, int]:
-        return traffic.bytes_read(self.nests, self.values)
+        # In a window's flat loop, the count would visit each input once for each result.
+        nests = [nest for s in self.schedules for nest in ((s.tiled,) if isinstance(s, Window) else s.nests)]
+        return traffic.bytes_read(nests, self.values)
 
     @functools.cached_property
     def writes(self) -> dict[Node, int]:

@@ -174,6 +174,7 @@ def test_one_compilation_serves_any_number_of_tokens(device, small_gpu, name):
     check_loss(fn, *calls, note="chunk 2 of 2", dynamic=True)
 
 
+@pytest.mark.slow
 def test_label_smoothing_over_a_symbolic_number_of_classes(device):
     def fn(x, w, b, labels):
         return F.cross_entropy(F.linear(x, w.detach()), labels, label_smoothing=0.1)

@@ -28,7 +28,7 @@ from fxfuser.lowering.schedules.scatter import check_contention, schedule_scatte
 from fxfuser.lowering.schedules.segments import check_segments, schedule_segments
 from fxfuser.lowering.schedules.transpose import schedule_transpose
 from fxfuser.lowering.schedules.transposed_rows import schedule_transposed_rows
-from fxfuser.lowering.schedules.window import schedule_window
+from fxfuser.lowering.schedules.window import check_window_sums, schedule_window
 from fxfuser.partition.graph import Group, Node
 
 MOST_OPS = 128
@@ -65,6 +65,7 @@ def schedule(
         _check_repeated_work(nests, group)
         check_contention(nests)
         check_lookups(nests)
+        check_window_sums(nests)
     largest = max(nests, key=lambda nest: typical(nest.elements))
     found = (find_pairing(rows, [s for s in nests if s is not rows]) for rows in nests)
     pairing = next((p for p in found if p and p.rows.elements == largest.elements), None)

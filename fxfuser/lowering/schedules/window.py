@@ -26,6 +26,7 @@ from fxfuser.lowering.loops.nests import LoopNest
 from fxfuser.lowering.loops.reindex import reindexed
 from fxfuser.lowering.ops.element import identity
 from fxfuser.lowering.schedules.base import DEFAULT_THREADS, Choices, Role, counted, divided_up
+from fxfuser.partition.graph import Node
 
 # The inputs that a thread steps over in one run, and that a block steps over in its tile.
 _RUN = 16
@@ -255,6 +256,20 @@ def schedule_window(nest: LoopNest, target: Target, choices: Choices, role: Role
     threads = choices.threads or (min(_THREADS, key=steps) if role is Role.ALONE else DEFAULT_THREADS)
     tiled = reindexed(nest, {nest.outer: position}, dims[0].variable)
     return Window(nest, tiled, dims, _stages(dims, tile, runs, threads), threads)
+
+
+def check_window_sums(nests: Sequence[LoopNest]) -> None:
+    """Refuses to add a window up both in a tile and outside one. `y == y.amax()` would then hold nowhere."""
+    tiled: set[ir.Value] = {w for nest in nests for w in nest.windows if w.kind == "sum" and w.dtype.is_float}
+    if not tiled:
+        return
+    for value in (value for nest in nests for value in nest.values):
+        if not tiled.isdisjoint(value.operands):
+            tiled.add(value)
+    is_tiled: dict[Node, bool] = {}
+    for op, _, value in (each for nest in nests for each in nest.evaluations):
+        if is_tiled.setdefault(op, value in tiled) != (value in tiled):
+            raise ir.Unsupported(f"{op.name} would be added up in two orders, and so have two values")
 
 
 def _dims(elements: Size, slides: Sequence[ir.Slide]) -> tuple[_Dim, ...]:

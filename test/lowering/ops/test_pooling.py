@@ -9,7 +9,7 @@ from fxfuser.custom_ops.pooling import MAX_POOL_GRADIENT, MAX_POOL_OFFSETS, MAX_
 from fxfuser.inspection.report import Report
 from fxfuser.runtime.gpu.compile.pipeline import compile_kernel
 
-from support import check, check_calls, kernels_of, logging_backend, observe, whole_numbers
+from support import check, check_calls, kernels_of, logging_backend, observe, run_compiled, whole_numbers
 
 LAYOUTS = pytest.mark.parametrize("is_channels_last", [False, True], ids=["nchw", "nhwc"])
 
@@ -152,3 +152,18 @@ def test_strided_shifted_and_repeated_operands_are_picked_from_vectors(device):
 def test_pooling_kernels_assemble_without_spills(width):
     (lowered,) = kernels_of(lambda x: F.max_pool2d(x, width, 2, 1), (8, 8, 112, 112), dtype=torch.bfloat16)
     assert compile_kernel(lowered.kernel, (9, 0)).spilled_bytes == 0
+
+
+def test_a_tiled_average_equals_its_own_maximum(device):
+    def fn(x):
+        y = F.avg_pool2d(x, 5, 1, 2)
+        return y, y.amax(0)
+
+    (y, peaks), report = run_compiled(fn, x := torch.randn(2, 1, 12, 12, device=device))
+    torch.testing.assert_close((y, peaks), fn(x))
+    assert torch.equal(y.amax(0), peaks) and not report.fallbacks
+
+
+def test_the_bytes_of_large_windows_over_padding_are_counted_in_linear_time():
+    (lowered,) = kernels_of(lambda x: F.avg_pool2d(F.pad(x, (4, 4, 4, 4), value=1), 9, 1), (1, 2, 512, 512))
+    assert lowered.kernel.name.startswith("window") and sum(lowered.reads.values()) == 2 * 512 * 512 * 4
