@@ -4,12 +4,16 @@ import os
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 from expecttest import assert_expected_inline
 
 import fxfuser
+from fxfuser.lowering.loops import traffic
 from fxfuser.testing import assert_plan, plan_text
+
+from support import kernels_of
 
 
 def two_kernels(x, w):
@@ -202,3 +206,15 @@ def test_a_stale_golden_fails(monkeypatch):
         assert_plan(two_kernels, ARGS, "inference graph")
     with pytest.raises(TypeError, match="list or tuple"):
         assert_plan(torch.sin, torch.ones(3), "")
+
+
+@pytest.mark.parametrize("rows", [4, 1 << 16])
+def test_the_bytes_of_a_cat_are_counted_without_a_visit_to_each_element(rows, monkeypatch):
+    def rotated(x):
+        return torch.cat((-x[..., 32:48], x[..., :32]), -1)
+
+    visits, evaluate = [], traffic.evaluate
+    monkeypatch.setattr(traffic, "evaluate", lambda *given: visits.append(at := evaluate(*given)) or at)
+    (kernel,) = kernels_of(rotated, (rows, 8, 64))
+    assert sum(kernel.reads.values()) == rows * 8 * 48 * 4
+    assert 0 < max(map(np.size, visits)) <= 48

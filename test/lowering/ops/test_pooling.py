@@ -27,7 +27,10 @@ def with_extremes(x):
 
 
 def check_against_the_cpu(fn, x, dynamic=False):
-    """Eager's CUDA gradient of a padded average is wrong in the channels-last layout (pytorch/pytorch#188344)."""
+    """Eager's channels-last CUDA gradients differ from its others.
+
+    That of a padded average is wrong (pytorch/pytorch#188344), and that of a window of only -inf goes elsewhere.
+    """
     ran = []
     torch.compiler.reset()
     actual = observe(torch.compile(fn, backend=logging_backend(ran), dynamic=dynamic), [x])
@@ -61,7 +64,10 @@ MAXIMA = {
 @pytest.mark.parametrize("name", MAXIMA)
 def test_offsets_give_eagers_gradient(device, name, is_channels_last):
     x = with_extremes(images(2, 4, 10, 16, device=device, is_channels_last=is_channels_last))
-    report = check_calls(MAXIMA[name], [(x,)], dynamic=False)
+    is_eager_right = device == "cpu" or not is_channels_last
+    report = (
+        check_calls(MAXIMA[name], [(x,)], dynamic=False) if is_eager_right else check_against_the_cpu(MAXIMA[name], x)
+    )
     assert any("max_pool_gradient" in op for partition in report.partitions for op in partition.ops)
 
 
