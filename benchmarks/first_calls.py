@@ -2,11 +2,13 @@
 
     python -m benchmarks.first_calls name ... [--cores 4] [--without inductor]
 
-The time includes importing the compiler. Each process has `--cores` cores to itself, and as many run at once as fit.
+The time includes importing the compiler, whose part is given in brackets. Each process has `--cores` cores to itself,
+and as many run at once as fit.
 """
 
 import argparse
 import functools
+import importlib
 import multiprocessing
 import os
 import queue
@@ -24,17 +26,19 @@ CACHES = ("FXFUSER_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
 
 
 def first_step(name, compiler, cores, folder, options):
-    """The seconds that it takes. This runs in the new process."""
+    """The seconds that it takes, and those of the import alone. This runs in the new process."""
     os.sched_setaffinity(0, cores)
     os.environ.update({variable: os.path.join(folder, variable) for variable in CACHES})
     network = build(name, options.device, options.tiny)
     network.step(network.fn)  # Starting cuBLAS and cuDNN is no part of compiling.
     start, graphs = time.perf_counter(), []
+    importlib.import_module("fxfuser.frontend.aot" if compiler == "fxfuser" else "torch._inductor.compile_fx")
+    importing = time.perf_counter() - start
     how = {"backend": fxfuser_backend(graphs, network.mode)} if compiler == "fxfuser" else {"mode": network.mode}
     wall_seconds(functools.partial(network.step, torch.compile(network.fn, **how)), options.device, 1)
     if compiler == "fxfuser" and not graphs:
         raise RuntimeError(f"fxfuser compiled nothing of {name}")
-    return time.perf_counter() - start
+    return time.perf_counter() - start, importing
 
 
 def cold_and_warm(lanes, options, name, compiler):
@@ -65,7 +69,9 @@ def main():
     compilers = [compiler for compiler in ("inductor", "fxfuser") if compiler not in options.without]
     with ThreadPoolExecutor(lanes.qsize()) as threads:
         timed = {n: [threads.submit(cold_and_warm, lanes, options, n, c) for c in compilers] for n in options.names}
-    rows = [[name, *(f"{s:.1f}" for future in futures for s in future.result())] for name, futures in timed.items()]
+    rows = [
+        [n, *("{:.1f} ({:.1f})".format(*s) for each in futures for s in each.result())] for n, futures in timed.items()
+    ]
     header = ["first step, s", *(f"{LABELS[c]}, {state}" for c in compilers for state in ("cold", "warm"))]
     print(machine(options.device), table(header, rows), sep="\n\n")
 

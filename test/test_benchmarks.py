@@ -79,7 +79,7 @@ def test_the_model_benchmark_measures_and_its_results_can_be_shown_later(tmp_pat
 @pytest.mark.slow
 def test_first_calls_are_timed_cold_and_warm():
     measured = run("first_calls", "graph_network_train", "--device", "cpu", "--tiny", "--without", "inductor")
-    assert re.search(r"\| graph_network_train \| [\d.]+ \| [\d.]+ \|", measured.stdout), measured.stderr
+    assert re.search(r"\| graph_network_train (\| [\d.]+ \([\d.]+\) ){2}\|", measured.stdout), measured.stderr
 
 
 @pytest.mark.parametrize(
