@@ -89,6 +89,7 @@ class Subject:
 
     def _allocated(self):
         self.network.module.zero_grad()
+        gc.collect()  # Tracing leaves cycles that hold tensors of the first call.
         return torch.cuda.memory_allocated() if self.options.device == "cuda" else 0
 
     def _peak_gib(self, label):

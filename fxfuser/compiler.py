@@ -88,6 +88,7 @@ def plan_graph(
     rules = kernel_rules(module, options.strict, options.disable, options.cpu != "pytorch")
     if caller:
         rules.targets = caller.targets
+        rules.answers = caller.answers
     return partition(rewritten(module, passes), module, rules, options.skip_unused, frees_arguments, passes), rules
 
 

@@ -24,6 +24,8 @@ from fxfuser.language.dtypes import DType
 from fxfuser.language.target import Capability
 
 WARP = 32
+MOST_ARGUMENTS = 30
+"""Python passes more than these through a list, in which Numba loses the values of literals."""
 VECTOR_BYTES = 16
 LINE_BYTES = 128
 """The size of a cache line, and of one row across all the banks of shared memory."""
@@ -237,6 +239,7 @@ def window(low: FragmentType, high: FragmentType, start: FragmentType) -> Fragme
 @_primitive
 def pick(*arguments: Operand) -> FragmentType:
     """Takes fragments and then positions. Joins the fragments' vectors end to end, and gives the elements there."""
+    _require(len(arguments) <= MOST_ARGUMENTS, f"a call takes {MOST_ARGUMENTS} arguments at most")
     pieces = [argument for argument in arguments if isinstance(argument, FragmentType)]
     positions = [_literal(argument) for argument in arguments[len(pieces) :]]
     width = sum(piece.width for piece in pieces)

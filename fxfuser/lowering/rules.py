@@ -25,7 +25,7 @@ from fxfuser.lowering.ops.table import TRIVIAL, aten
 from fxfuser.lowering.schedules import MOST_OPS, schedule
 from fxfuser.lowering.timing.cuts import microseconds_of, why_slower_than_parts
 from fxfuser.lowering.variants import class_at_hints
-from fxfuser.partition.graph import Group, HostNumber, Node, Refusal
+from fxfuser.partition.graph import Answers, Group, HostNumber, Node, Refusal
 
 log = logging.getLogger(__name__)
 
@@ -74,6 +74,7 @@ class KernelRules:
         self.targets, self._strict = targets, strict
         self._has_prologues = "dequantize_prologue" not in disabled
         self._estimates_time = "estimate_time" not in disabled
+        self.answers = Answers()
         self.failed_ops: set[str] = set()
         """The names of the ops that an internal error has left to PyTorch."""
         self._whole_reads: dict[Node, list[tuple[Node, Layout]]] = {}

@@ -22,13 +22,10 @@ class FusibilityCache:
     def __init__(self, rules: Rules, op_count: int) -> None:
         self.rules = rules
         self._budget = _BUDGET + _BUDGET_PER_OP * op_count
-        self._answers: dict[Hashable, tuple[int, ...] | None] = {}
-        """For each structure: None if it is accepted, or else the positions of the ops in conflict, if any."""
-        self._only_slow: set[Hashable] = set()
-        self._microseconds: dict[Hashable, float] = {}
+        self._answers, self._only_slow = rules.answers.conflicts, rules.answers.only_slow
+        self._microseconds, self._signatures = rules.answers.microseconds, rules.answers.signatures
         self._conflicts: dict[Node, set[frozenset[Node]]] = defaultdict(set)
         """For each op, the sets with it that no kernel can hold."""
-        self._signatures: dict[Hashable, int] = {}
         self._signature_of: dict[Node, int] = {}
 
     @property

@@ -2,7 +2,7 @@
 
 import enum
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -232,8 +232,22 @@ class Refusal(NamedTuple):
     """Whether the kernel is sound, and is refused only because two would be faster."""
 
 
+@dataclass
+class Answers:
+    """What the rules have said so far, by the structure of a group. A graph shares them with its subgraphs."""
+
+    conflicts: dict[Hashable, tuple[int, ...] | None] = field(default_factory=dict)
+    """None if the group is accepted, or else the positions of the ops in conflict, if any."""
+    only_slow: set[Hashable] = field(default_factory=set)
+    microseconds: dict[Hashable, float] = field(default_factory=dict)
+    signatures: dict[Hashable, int] = field(default_factory=dict)
+    """The numbers that stand for ops in a structure."""
+
+
 class Rules(Protocol):
     """All that the partitioner knows about kernels."""
+
+    answers: Answers
 
     def shape_only_arguments(self, target: Any) -> tuple[int, ...]:
         """The positions of tensor arguments whose values an op ignores."""

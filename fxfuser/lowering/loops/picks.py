@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
 from fxfuser.core.sizes import quotient
-from fxfuser.language.primitives import VECTOR_BYTES
+from fxfuser.language.primitives import MOST_ARGUMENTS, VECTOR_BYTES
 from fxfuser.lowering import ir
 from fxfuser.lowering.ir.index import Index, Var
 
@@ -78,7 +78,8 @@ def _picks(
 
     picks = tuple(map(pick, scattered))
     is_cheaper = 2 * len({piece for each in picks for piece in each.pieces}) <= len(scattered) * width
-    return picks if is_cheaper and all(len(each.pieces) <= _MOST_PIECES for each in picks) else ()
+    most_pieces = min(_MOST_PIECES, MOST_ARGUMENTS - width)
+    return picks if is_cheaper and all(len(each.pieces) <= most_pieces for each in picks) else ()
 
 
 def _aligned_runs(elements: Collection[Index], widest: int) -> Iterator[tuple[Index, int]]:

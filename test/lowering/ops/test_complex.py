@@ -123,7 +123,7 @@ def test_other_complex_ops_are_left_to_pytorch(device):
     check(fn, torch.randn(4, 8, device=device), torch.randn(5, device=device, dtype=C64), fallbacks=left)
 
 
-def test_the_gradient_of_a_product_with_a_complex_number(device):
+def test_the_gradient_of_a_conjugate_times_a_complex_number(device):
     z = torch.randn(3, 4, device=device, dtype=C64, requires_grad=True)
     check_calls(lambda z: (z * z).conj() * 2j, [[z]], dynamic=False, fallbacks=None)
 

@@ -209,3 +209,8 @@ def test_traffic_counts_distinct_bytes():
     with record_traffic() as launches:
         run("store(out, thread, load(x, thread // 4))", x=torch.zeros(64), out=torch.zeros(64))
     assert launches == [{"x": (8 * 4, 0), "out": (0, 32 * 4)}]
+
+
+def test_a_call_with_more_arguments_than_numba_can_type_is_refused():
+    with pytest.raises(TypeError, match="30 arguments at most"):
+        run(f"store(out, thread * 32, pick(load(x, thread){', 0' * 32}), 32)", x=torch.ones(32), out=torch.ones(1024))
