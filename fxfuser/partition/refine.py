@@ -188,17 +188,17 @@ class _Refiner:
         return False
 
     def _saves_time(self, slots: set[int]) -> bool:
-        """Whether the kernels in `slots` are estimated to be faster than they were before the move."""
+        """Whether the move keeps the number of kernels, and those in `slots` are estimated to get faster."""
         placement, journal = self.placement, list(self.placement.journal)
 
         def microseconds() -> float:
             return sum(self.fusibility.microseconds(placement.group(s)) for s in slots if placement.members[s])
 
         placement.undo()
-        before = microseconds()
+        kernels, before = placement.cost.kernels, microseconds()
         for change in journal:
             placement.toggle(*change)
-        return microseconds() < before
+        return placement.cost.kernels == kernels and microseconds() < before
 
     def _chain(self, step: _Step, buffer: Node, early: int, late: int) -> Iterator[None]:
         """Applies `step` to `buffer`, and then to each buffer that this exposes. Yields after each step."""

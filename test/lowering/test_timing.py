@@ -86,3 +86,9 @@ def test_a_kernel_that_two_would_beat_replaces_only_a_slower_one(monkeypatch, ga
     monkeypatch.setattr("fxfuser.lowering.rules.why_slower_than_parts", lambda group, *_: "slow" * is_moved(group))
     monkeypatch.setattr(KernelRules, "microseconds", lambda _, group: 2 + (-1 if gains else 1) * is_moved(group))
     assert plan_of(lambda x, y: (x.sin() @ x).t() + y * 2, (8, 8), (8, 8)).cost.io_bytes == io_bytes
+
+
+def test_a_refused_merge_is_not_made_just_because_it_beats_a_poor_cut(monkeypatch):
+    monkeypatch.setattr("fxfuser.lowering.rules.why_slower_than_parts", lambda group, *_: "slow" * (len(group.ops) > 1))
+    monkeypatch.setattr(KernelRules, "microseconds", lambda *_: 1)
+    assert plan_of(lambda x: x.sin().cos(), (8, 8)).cost.kernels == 2
