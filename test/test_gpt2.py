@@ -36,6 +36,7 @@ def assert_only_matmul_and_attention_are_left(report):
 
 @pytest.mark.parametrize("use_cache", [pytest.param(False, marks=pytest.mark.slow), True])
 @torch.no_grad()
+@pytest.mark.slow
 def test_one_compiled_model_serves_several_shapes(device, use_cache):
     model = gpt2(device)
     compiled = torch.compile(model, backend="fxfuser", dynamic=False, fullgraph=True)
@@ -49,6 +50,7 @@ def test_one_compiled_model_serves_several_shapes(device, use_cache):
 
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])
 @torch.no_grad()
+@pytest.mark.slow
 def test_padding_masks_and_a_step_with_a_cache(device, attention):
     model, ids = gpt2(device, attn_implementation=attention), torch.randint(211, (2, 10), device=device)
     mask = torch.ones_like(ids)

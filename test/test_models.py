@@ -126,6 +126,7 @@ def test_dropout_fuses_and_repeats_under_a_seed(device):
 
 @pytest.mark.parametrize("dynamic", [True, pytest.param(None, marks=pytest.mark.slow)])
 @torch.no_grad()
+@pytest.mark.slow
 def test_fifty_lengths_need_at_most_three_variants_of_any_kernel(device, dynamic, monkeypatch):
     """Lengths that make rows short and long, aligned and not; eager attention has rows of that very length."""
     built, real = collections.defaultdict(set), launcher.Launcher._built

@@ -35,6 +35,7 @@ def test_no_sample_is_wrong(device, arguments, tmp_path):
     assert complete > 0.4 * entries and (tmp_path / "coverage.md").read_text().count("\n| `") == entries
 
 
+@pytest.mark.slow
 def test_a_planted_fault_is_found(device):
     result = sweep(device, "-k=^(tanh|sigmoid)$", "--plant-fault")
     assert result.returncode == 1 and "WRONG tanh fp32 #0: gradient 0" in result.stdout, result.stdout + result.stderr

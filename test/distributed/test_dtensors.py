@@ -45,6 +45,7 @@ def check_logical_size(dynamic, device):
 
 @both_kinds_of_size
 @pytest.mark.parametrize("count", WIDTHS)
+@pytest.mark.slow
 def test_a_program_reads_the_logical_size_of_a_scattered_axis(count, dynamic, device):
     rows_of_last_rank = on_ranks(count, check_logical_size, dynamic, device, device=device)[-1]
     assert rows_of_last_rank == {2: [1, 3, 2, 0], 4: [1, 1, 0, 0]}[count]

@@ -191,6 +191,7 @@ def test_ddp_matches_one_process_in_a_graph_for_each_bucket(device):
 
 
 @pytest.mark.parametrize("compiles_layers", [True, False], ids=["layers", "whole"])
+@pytest.mark.slow
 def test_fsdp2_matches_one_process(compiles_layers, device):
     counts = on_ranks(2, check_data_parallel, "under_fsdp", device, device=device, compiles_layers=compiles_layers)
     assert counts == [[4, 4, 4, 2]] * 2

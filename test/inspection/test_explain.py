@@ -190,6 +190,7 @@ assert_plan(fn, [torch.ones(8, 8), torch.ones(8, 8)], """""")
 '''
 
 
+@pytest.mark.slow
 def test_a_golden_is_accepted_and_holds_under_another_hash_seed(tmp_path):
     script = tmp_path / "golden.py"
     script.write_text(GOLDEN)

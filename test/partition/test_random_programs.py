@@ -320,8 +320,14 @@ def check_training(fn, args, dynamic, budget, is_rounded):
     return Report(ran)
 
 
-@pytest.mark.parametrize("has_images", [False, True], ids=["plain", "images"])
-@pytest.mark.parametrize("part", range(-(-PROGRAMS // PER_PART)))
+PARTS = [
+    pytest.param(part, kind == "images", id=f"{part}-{kind}", marks=[] if part in quick else pytest.mark.slow)
+    for kind, quick in (("plain", (0, 2)), ("images", (0, 1)))
+    for part in range(-(-PROGRAMS // PER_PART))
+]
+
+
+@pytest.mark.parametrize(("part", "has_images"), PARTS)
 def test_random_programs_match_eager(device, part, has_images, monkeypatch):
     sizes, count = SIZE_KINDS[part % 4], PER_PART // 2 if has_images else PER_PART
     monkeypatch.setenv("FXFUSER_EAGER_RANDOM", "1")

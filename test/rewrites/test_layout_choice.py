@@ -181,9 +181,8 @@ def residual_stream(x, w):
     return x
 
 
-def test_a_transposed_residual_stream_is_transposed_once(device, monkeypatch):
-    if hasattr(torch._functorch.config, "guess_tangent_strides_as_outputs"):  # Later torches always do.
-        monkeypatch.setattr(torch._functorch.config, "guess_tangent_strides_as_outputs", True)
+@torch._functorch.config.patch(guess_tangent_strides_as_outputs=True)  # The default after torch 2.11.
+def test_a_transposed_residual_stream_is_transposed_once(device):
     args = [small(2, 8, 6, device=device), small(8, 8, device=device)]
     forward, _ = plans(check_gradients(residual_stream, args, rtol=1e-3, atol=1e-3))
     transposed = [op for op in stored(forward) if op.layout.memory_order == [0, 2, 1] and not op.layout.offset]

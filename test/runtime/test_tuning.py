@@ -36,6 +36,7 @@ def rms_norm(x):
 
 
 @pytest.mark.parametrize("fn", [rms_norm, lambda x: x.sum(0), lambda x: x.sin() * 2])
+@pytest.mark.slow
 def test_the_schedules_own_candidates_all_pass(device, tuning_runs, fn):
     x = torch.rand(1024, 1024, device=device)
     torch.testing.assert_close(torch.compile(fn, backend="fxfuser")(x), fn(x))

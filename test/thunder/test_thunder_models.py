@@ -67,6 +67,7 @@ def test_a_block_trains(device, block, dtype):
     ("block", "held", "kernels"), [(GPT2Block, {"layer_norm", "gelu"}, 5), (LlamaBlock, {"rsqrt", "silu", "cat"}, 6)]
 )
 @torch.no_grad()
+@pytest.mark.slow
 def test_a_block_infers(device, block, held, kernels):
     model, x = build(block, 64, 8, device, torch.float32).requires_grad_(False), torch.randn(2, 16, 64, device=device)
     compiled = jit(model)

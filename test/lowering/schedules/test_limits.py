@@ -51,6 +51,7 @@ def test_a_long_join_is_one_call_between_our_kernels(device, join):
     assert "it joins more than 32 tensors" in reasons(report) and len(report.kernels) > 1
 
 
+@pytest.mark.slow
 def test_foreach_over_thousands_fills_the_room_for_arguments_and_no_more():
     kernels = kernels_of(lambda *tensors: torch._foreach_neg(tensors), *[(4,)] * 2048)
     assert len(kernels) == 2 and 28_000 < max(argument_bytes(k.kernel) for k in kernels) <= 32_764 - 64
@@ -107,6 +108,7 @@ CROWDED = {
 
 
 @pytest.mark.parametrize("name", CROWDED)
+@pytest.mark.slow
 def test_a_group_whose_values_would_spill_is_cut(name):
     """As one kernel, each of these spills from 250 to 720 bytes for each thread."""
     kernels = kernels_of(CROWDED[name][0], *CROWDED[name][1])
@@ -123,6 +125,7 @@ def test_a_long_chain_needs_few_registers_and_stays_whole():
     assert assembled(kernel.kernel)[0] == 0
 
 
+@pytest.mark.slow
 def test_many_reductions_stay_within_shared_memory(device):
     def fn(x):
         return [(x * k).sum(0) for k in range(2, 26)]

@@ -145,6 +145,7 @@ def tuned(device, kind="int8", rows=4):
 
 @pytest.mark.filterwarnings("error::fxfuser.ModeWarning")
 @pytest.mark.parametrize("kind", ["int8", "2:4"])
+@pytest.mark.slow
 def test_the_library_route_is_a_candidate_and_the_result_is_kept(device, tuning_runs, kind):
     report, partition = tuned(device, kind)
     timed = [candidate for candidate in partition.candidates if candidate.microseconds]

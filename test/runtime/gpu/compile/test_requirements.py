@@ -319,6 +319,7 @@ def test_the_command_reports_and_runs_a_kernel():
     assert f"ran {'on cuda:0' if torch.cuda.is_available() else 'in the emulator'}, and gave eager's" in lines["run"]
 
 
+@pytest.mark.slow
 def test_the_command_fails_with_the_advice_when_nvvm_is_hidden():
     result = python("-c", f"{HIDE}\nhide('libnvvm')\n__import__('runpy').run_module('fxfuser', run_name='__main__')")
     assert result.returncode == 1 and re.search("^NVVM +not found$", result.stdout, re.MULTILINE)
