@@ -81,7 +81,7 @@ def _mark(touched: Any, index: Index, guard: ir.Guard, known: _Known) -> None:
         return
     ranges = [_coarsest(condition, known) for condition in conditions if isinstance(condition, ir.InRange)]
     index, *tested = _in_digits([index.resized(known), *(at for at, _, _ in ranges)])
-    divided = (atom for atom, _ in index.terms if isinstance(atom, Digit))
+    divided = (atom.of for atom, _ in index.terms if isinstance(atom, Digit))
     bound = {variable for part in (*divided, *tested) for variable in part.variables}
     free = [(atom, static(scale)) for atom, scale in index.terms if isinstance(atom, Var) and atom not in bound]
     shape, strides = [static(atom.extent) for atom, _ in free], [abs(scale) for _, scale in free]
@@ -93,7 +93,7 @@ def _mark(touched: Any, index: Index, guard: ir.Guard, known: _Known) -> None:
         rest = np.arange(first, min(first + _BATCH, count))
         live = np.ones(len(rest), np.bool_)
         for variable in bound:
-            rest, values[variable] = np.divmod(rest, variable.extent)
+            rest, values[variable] = np.divmod(rest, static(variable.extent))
         for (_, start, stop), tested_index in zip(ranges, tested, strict=True):
             at = evaluate(tested_index, values)
             live &= (at >= start) & (at < stop)
