@@ -65,6 +65,7 @@ def test_padding_masks_and_a_step_with_a_cache(device, attention):
 
 
 @torch.no_grad()
+@pytest.mark.slow
 def test_layers_share_their_kernels():
     ids = torch.randint(211, (2, 8))
     shallow, deep = (fxfuser.explain(gpt2("cpu", n_layer=layers), ids) for layers in (3, 5))

@@ -146,6 +146,7 @@ def test_fifty_lengths_need_at_most_three_variants_of_any_kernel(device, dynamic
 
 
 @torch.no_grad()
+@pytest.mark.slow
 def test_generate_with_a_cache_gives_eagers_tokens(device):
     model, ran = build("gpt2", device).eval(), []
     for parameter in model.transformer.h.parameters():

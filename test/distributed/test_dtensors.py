@@ -63,6 +63,7 @@ def check_sizes_in_arithmetic(dynamic):
 
 
 @both_kinds_of_size
+@pytest.mark.slow
 def test_means_and_gradients_count_the_whole_tensor_and_a_local_tensor_counts_itself(dynamic):
     assert on_ranks(2, check_sizes_in_arithmetic, dynamic) == [2 if dynamic else 4] * 2
 
@@ -89,6 +90,7 @@ MOVES = {
 
 
 @pytest.mark.parametrize("name", MOVES)
+@pytest.mark.slow
 def test_redistribution_matches_eager_forward_and_backward(name, device):
     first, second = on_ranks(2, check_redistribution, *MOVES[name], device, device=device)
     assert first == second

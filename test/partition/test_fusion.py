@@ -214,6 +214,7 @@ def test_random_calls_keep_their_order(device):
     torch.testing.assert_close(*results)
 
 
+@pytest.mark.slow
 def test_stencils_are_cut_before_their_code_explodes(device):
     def smooth(x):
         for _ in range(30):

@@ -55,6 +55,7 @@ def check_step(model, compiled, width=64):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("block", HELD)
+@pytest.mark.slow
 def test_a_block_trains(device, block, dtype):
     model = build(block, 64, 8, device, dtype)
     compiled = jit(model)

@@ -61,6 +61,7 @@ POOLS = {
 
 @pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last], ids=["nchw", "nhwc"])
 @pytest.mark.parametrize("name", POOLS)
+@pytest.mark.slow
 def test_images_forward_and_backward(device, name, memory_format):
     x = torch.randn(2, 4, 12, 14, device=device).to(memory_format=memory_format).requires_grad_()
     if (name, device, memory_format) != ("average", "cuda", torch.channels_last):

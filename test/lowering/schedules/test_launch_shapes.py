@@ -72,6 +72,7 @@ def low_thresholds(monkeypatch):
 
 
 @pytest.mark.parametrize("seed", range(FIRST, FIRST + PROGRAMS))
+@pytest.mark.slow
 def test_any_launch_shape_gives_eagers_results(device, seed, monkeypatch, low_thresholds):
     rng = random.Random(seed)
     gpu = Target(rng.choice([1, 3, 40]), rng.choice([1, 8, 8]))

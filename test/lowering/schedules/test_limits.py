@@ -180,6 +180,7 @@ IN_ROUNDS = {
 
 
 @pytest.mark.parametrize("name", IN_ROUNDS)
+@pytest.mark.slow
 def test_blocks_that_work_in_rounds_are_right(device, name, monkeypatch):
     schedule, shape, fn = IN_ROUNDS[name]
     monkeypatch.setattr(limits, "MOST_BLOCKS", 19)

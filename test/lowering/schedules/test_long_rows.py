@@ -30,6 +30,7 @@ def below_peak(x, w):
 
 @pytest.mark.parametrize("width", [16387, 50257, 131072, 262144])
 @HALF_AND_SINGLE
+@pytest.mark.slow
 def test_a_long_row_is_read_once_by_a_block_or_a_cluster(device, small_gpu, width, dtype):
     args = (whole_numbers(*shape, device=device, dtype=dtype) for shape in [(4, width), (width,)])
     report = check(below_peak, *args)

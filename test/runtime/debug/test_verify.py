@@ -39,6 +39,7 @@ def layers(x, w):
     return (gated @ w).sin()
 
 
+@pytest.mark.slow
 def test_a_wrong_lowering_is_found_at_its_first_kernel_and_its_script_reproduces_it(device, monkeypatch, verdicts):
     monkeypatch.delenv("FXFUSER_VERIFY")
     monkeypatch.setitem(OPS, aten.sin.default, OPS[aten.cos.default])
