@@ -27,6 +27,8 @@ WARP = 32
 MOST_ARGUMENTS = 30
 """Python passes more than these through a list, in which Numba loses the values of literals."""
 VECTOR_BYTES = 16
+SECTOR_BYTES = 32
+"""The least that moves between memory and the caches."""
 LINE_BYTES = 128
 """The size of a cache line, and of one row across all the banks of shared memory."""
 PORTABLE_CLUSTER = 8

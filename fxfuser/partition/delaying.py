@@ -23,8 +23,9 @@ _MOST_TRIES = 2
 def move_side_work_later(placement: Placement, fusibility: FusibilityCache, memory: MemoryModel) -> None:
     """Edits `placement`, at no higher cost."""
     kernels = sorted(slot for slot, members in placement.members.items() if members and slot % 2 == 0)
+    freed = set(memory.buffers)
     for slot in kernels:
-        for ops in [*_side_work(placement, slot, memory)]:
+        for ops in [*_side_work(placement, slot, freed, memory.results)]:
             readers = (user for op in ops for user in placement.graph.successors[op] if user not in ops)
             first_read = min((min(placement.slots[user]) for user in readers), default=slot)
             later = [other for other in kernels if slot < other < first_read and placement.members[other]]
@@ -32,16 +33,16 @@ def move_side_work_later(placement: Placement, fusibility: FusibilityCache, memo
                 log.debug("%s are delayed, to keep less memory alive", ops)
 
 
-def _side_work(placement: Placement, slot: int, memory: MemoryModel) -> Iterator[list[Node]]:
+def _side_work(placement: Placement, slot: int, freed: set[Node], results: set[Node]) -> Iterator[list[Node]]:
     """The connected parts of a kernel that store much, free nothing, and make nothing that is returned."""
-    members, freed = placement.members[slot], set(memory.buffers)
+    members = placement.members[slot]
     links = nx.Graph()
     links.add_nodes_from(in_program_order(members))
     links.add_edges_from((op, need) for op in members for need in op.needs if need in members)
     for part in nx.connected_components(links):
         loaded = {need for op in part for need in op.needs} - part
         is_free = all(need.kind is Kind.INPUT and need not in freed for need in loaded)
-        is_private = not any(op.updates_in_place or op in memory.results or len(placement.slots[op]) > 1 for op in part)
+        is_private = not any(op.updates_in_place or op in results or len(placement.slots[op]) > 1 for op in part)
         if is_free and is_private and sum(op.new_bytes for op in part if placement.stored(op)) >= _LEAST_BYTES:
             yield in_program_order(part)
 

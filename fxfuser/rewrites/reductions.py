@@ -8,6 +8,7 @@ import torch
 from torch import fx
 
 from fxfuser.core.torch_internals import typical_value
+from fxfuser.language.primitives import SECTOR_BYTES
 from fxfuser.lowering.schedules.base import WORTH_A_LAUNCH
 from fxfuser.rewrites.editing import fake_call, insert, same_shape
 from fxfuser.rewrites.replacing import Replacer
@@ -18,7 +19,6 @@ log = logging.getLogger(__name__)
 
 _REDUCTIONS = (aten.sum.dim_IntList, aten.mean.dim, aten.var.correction, aten.amax.default, aten.amin.default)
 _COPIES = (aten.clone.default, aten._to_copy.default)
-_SECTOR_BYTES = 32
 _FEWEST_ELEMENTS = WORTH_A_LAUNCH
 _FEWEST_RUNS = 32
 _MOST_OPS_TRACED = 12
@@ -80,7 +80,7 @@ def _across_runs(reduction: Any) -> list[int]:
         across.remove(dim)
         run *= typical_value(value.shape[dim])
     # Two whole sectors come at nearly full speed. Runs that share sectors with their neighbours must be longer.
-    shortest = _SECTOR_BYTES * (4 if run * itemsize % _SECTOR_BYTES else 2)
+    shortest = SECTOR_BYTES * (4 if run * itemsize % SECTOR_BYTES else 2)
     is_short = run > 1 and run * itemsize < shortest and dim is not None
     is_many = math.prod(typical_value(value.shape[dim]) for dim in across) >= _FEWEST_RUNS
     return sorted(across) if is_short and is_many else []

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 from fxfuser.core.sizes import Size, ceil_div, common_factor, derived, quotient, typical
 from fxfuser.language.kernel import REGISTERS_OF_A_MULTIPROCESSOR
-from fxfuser.language.primitives import LINE_BYTES, VECTOR_BYTES, WARP
+from fxfuser.language.primitives import LINE_BYTES, SECTOR_BYTES, VECTOR_BYTES, WARP
 from fxfuser.language.target import Target
 from fxfuser.lowering import ir
 from fxfuser.lowering.codegen.builder import KernelBuilder
@@ -35,7 +35,6 @@ from fxfuser.lowering.schedules.staging import (
 )
 from fxfuser.lowering.schedules.tiling import Fragment, Tiling
 
-_SECTOR_BYTES = 32
 _RESIDENT_ELEMENTS = 32
 _MOST_UNROLL = 8
 _MOST_THREADS = 512
@@ -182,7 +181,7 @@ def _height(tiling: Tiling, places: list[Place], column: Var, rows: int, target:
     height = next_power_of_two(
         max(LINE_BYTES // narrowest, min(tiling.threads, tiling.threads * _SHORT_ELEMENTS // step))
     )
-    least = max(_SECTOR_BYTES // narrowest, tiling.rows_per_block)
+    least = max(SECTOR_BYTES // narrowest, tiling.rows_per_block)
     room = min(_MOST_FRACTION, tiling.threads / _RESIDENT_THREADS) * target.shared_bytes
     most = min(room // (step * staged_itemsize(places)), rows // target.multiprocessors)
     while height > max(least, most):

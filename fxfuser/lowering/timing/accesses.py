@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fxfuser.core.sizes import typical
-from fxfuser.language.primitives import LINE_BYTES, VECTOR_BYTES, WARP
+from fxfuser.language.primitives import LINE_BYTES, SECTOR_BYTES, VECTOR_BYTES, WARP
 from fxfuser.language.target import Target
 from fxfuser.lowering import ir
 from fxfuser.lowering.ir.index import Index, Lookup, Var, image
@@ -17,7 +17,6 @@ from fxfuser.lowering.loops.vectors import Vector
 from fxfuser.lowering.timing.visits import Known, Visit
 from fxfuser.partition.graph import Node
 
-SECTOR_BYTES = 32
 # A buffer this small stays in each multiprocessor's L1 cache.
 _L1_BYTES = 64 << 10
 _PARTIAL_STORE = 2.2

@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 from fxfuser.core.sizes import typical
 from fxfuser.language.kernel import REGISTERS_OF_A_MULTIPROCESSOR
-from fxfuser.language.primitives import WARP
+from fxfuser.language.primitives import SECTOR_BYTES, WARP
 from fxfuser.language.target import Target
 from fxfuser.lowering.codegen.statements import dynamic_bytes, static_bytes
 from fxfuser.lowering.schedules.base import Schedule, divided_up
 from fxfuser.lowering.schedules.registers import ADDRESS_REGISTERS
-from fxfuser.lowering.timing.accesses import SECTOR_BYTES, Demand, demands
+from fxfuser.lowering.timing.accesses import Demand, demands
 from fxfuser.lowering.timing.instructions import instructions
 from fxfuser.lowering.timing.visits import Known, Visit, visits_of
 from fxfuser.partition.graph import Node
