@@ -1,10 +1,12 @@
 """A generated kernel: its source, and how it is launched."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from fxfuser.core.sizes import Size
+from fxfuser.core.sizes import Size, Symbol, evaluate
 from fxfuser.language.dtypes import DType
+from fxfuser.language.hopper import TENSOR_MAP_BYTES, TensorMapType
 from fxfuser.language.primitives import Number, PointerType, TableType
 
 MOST_PARAMETER_BYTES = 32_764
@@ -14,7 +16,7 @@ REGISTERS_OF_A_MULTIPROCESSOR = 1 << 16
 @dataclass(frozen=True)
 class Parameter:
     name: str
-    type: PointerType | Number | TableType
+    type: PointerType | Number | TableType | TensorMapType
 
     @property
     def pointer(self) -> PointerType | None:
@@ -25,6 +27,8 @@ class Parameter:
     @property
     def words(self) -> int:
         """Of 8 bytes each."""
+        if isinstance(self.type, TensorMapType):
+            return TENSOR_MAP_BYTES // 8
         return self.type.length if isinstance(self.type, TableType) else 1
 
 
@@ -32,7 +36,7 @@ class Parameter:
 class Kernel:
     """`source` defines one function, `name`, over the primitives. Equal kernels share a binary.
 
-    Parameters that hold pointers come before the others.
+    Parameters that hold pointers come before the others, and tensor maps after them all.
     """
 
     name: str
@@ -46,6 +50,8 @@ class Kernel:
     """For each thread, rising. The first that needs no spills applies, so that more blocks fit on the GPU."""
     checks_bounds: bool = False
     """The emulator always does."""
+    has_warpgroups: bool = False
+    """Whether it may use the primitives of `hopper.py`. It then runs only on sm_90, one block to a multiprocessor."""
 
 
 class Scratch(NamedTuple):
@@ -58,8 +64,24 @@ class Scratch(NamedTuple):
 
 
 @dataclass(frozen=True)
+class TensorMap:
+    """The strided part of a kernel's tensor that a tensor map describes, in elements. The last stride is one."""
+
+    tensor: int
+    """The position of that tensor's pointer among the parameters."""
+    sizes: tuple[Size, ...]
+    strides: tuple[Size, ...]
+    offset: Size = 0
+
+    def at(self, values: Mapping[Symbol, int]) -> "TensorMap":
+        """This map with the values of its symbols. A kernel is called with it in this form."""
+        sizes, strides = (tuple(evaluate(n, values) for n in numbers) for numbers in (self.sizes, self.strides))
+        return TensorMap(self.tensor, sizes, strides, evaluate(self.offset, values))
+
+
+@dataclass(frozen=True)
 class Variant:
-    """A kernel with its launch. It takes the program's tensors, `scratch`, the program's numbers, and `sizes`."""
+    """A kernel with its launch. It takes the launch's tensors, `scratch`, the launch's numbers, `sizes` and `maps`."""
 
     kernel: Kernel
     blocks: Size
@@ -67,6 +89,7 @@ class Variant:
     sizes: tuple[Size | tuple[int, ...], ...] = ()
     label: str = ""
     """What tells it from its launch's other candidates, where `explain` lists those."""
+    maps: tuple[TensorMap, ...] = ()
 
 
 class Library(NamedTuple):

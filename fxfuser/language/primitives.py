@@ -10,7 +10,7 @@ gives each thread an `f32[2x4]`: two vectors of four elements, 512 elements apar
 
 Each function here is a primitive's typing rule, and its docstring says what the primitive does. A primitive has a
 lowering in `runtime/gpu/intrinsics/`, and an implementation in `runtime/emulator/`. Both follow these rules, so the
-emulator refuses what Numba would.
+emulator refuses what Numba would. Those that only sm_90a has are in `hopper.py`.
 """
 
 import functools
@@ -68,6 +68,7 @@ class PointerType:
     aligned: bool = True
     shared: bool = False
     aliased: bool = False
+    holds_mbarriers: bool = False
 
     def vector_bytes(self, width: int) -> int:
         """The size of the single accesses that move `width` adjacent elements."""
@@ -140,12 +141,14 @@ ELEMENTWISE: dict[str, tuple[int, tuple[str, ...]]] = {
 }
 
 
-def _require(condition: object, problem: str) -> None:
+def require(condition: object, problem: str) -> None:
+    """Refuses a primitive's arguments unless `condition` holds."""
     if not condition:
         raise TypeError(problem)
 
 
-def _literal(number: object) -> int:
+def literal_value(number: object) -> int:
+    """The value of an integer that is written in the source."""
     if not isinstance(number, Number) or number.value is None:
         raise TypeError(f"expected an integer literal, got {number}")
     return number.value
@@ -158,24 +161,24 @@ def broadcast(dtype: DType, *operands: Operand) -> FragmentType:
         dtype, max((f.unroll for f in fragments), default=1), max((f.width for f in fragments), default=1)
     )
     fits = all(f.unroll in (1, result.unroll) and f.width in (1, result.width) for f in fragments)
-    _require(fits, f"fragments do not broadcast: {', '.join(map(str, fragments)) if not fits else ''}")
+    require(fits, f"fragments do not broadcast: {', '.join(map(str, fragments)) if not fits else ''}")
     return result
 
 
 def common_dtype(*operands: Operand) -> DType:
     """The one element type of the fragments among `operands`. They never promote, and numbers take their type."""
     dtypes = {operand.dtype for operand in operands if isinstance(operand, FragmentType)}
-    _require(len(dtypes) == 1, f"expected fragments of one type, got {sorted(map(str, dtypes))}")
+    require(len(dtypes) == 1, f"expected fragments of one type, got {sorted(map(str, dtypes))}")
     (dtype,) = dtypes
-    _require(dtype.is_float or not any(o.dtype.is_float for o in operands), f"a float does not fit {dtype}")
+    require(dtype.is_float or not any(o.dtype.is_float for o in operands), f"a float does not fit {dtype}")
     return dtype
 
 
 def _elementwise(name: str, *operands: Operand) -> FragmentType:
     arity, kinds = ELEMENTWISE[name]
-    _require(len(operands) == arity, f"{name} takes {arity} operands")
+    require(len(operands) == arity, f"{name} takes {arity} operands")
     dtype = common_dtype(*operands)
-    _require(dtype.kind in kinds, f"{name} is not defined for {dtype}")
+    require(dtype.kind in kinds, f"{name} is not defined for {dtype}")
     return broadcast(DType.boolean if name in COMPARISONS else dtype, *operands)
 
 
@@ -183,111 +186,113 @@ RULES.update({name: functools.partial(_elementwise, name) for name in ELEMENTWIS
 RULES.update({dtype.name: functools.partial(broadcast, dtype) for dtype in DType})
 
 
-def _primitive(rule: Rule) -> Rule:
+def primitive(rule: Rule) -> Rule:
+    """Registers a function as the typing rule of the primitive of its name."""
     RULES[rule.__name__] = rule
     return rule
 
 
-def _access(pointer: PointerType, index: Operand, width: Number | None, mask: Operand | None) -> FragmentType:
-    _require(isinstance(pointer, PointerType), f"expected a pointer, got {pointer}")
-    _require(index.dtype.is_integer, f"an index must be an integer, got {index}")
-    _require(mask is None or mask.dtype is DType.boolean, f"a mask must be boolean, got {mask}")
-    count = 1 if width is None else _literal(width)
-    _require(count & (count - 1) == 0, f"a width must be a power of two, got {count}")
-    _require(count == 1 or broadcast(index.dtype, index).width == 1, "a vector access takes one index for each vector")
+def access_type(pointer: PointerType, index: Operand, width: Number | None, mask: Operand | None) -> FragmentType:
+    """The type of the elements that a load or store moves."""
+    require(isinstance(pointer, PointerType) and not pointer.holds_mbarriers, f"expected a pointer, got {pointer}")
+    require(index.dtype.is_integer, f"an index must be an integer, got {index}")
+    require(mask is None or mask.dtype is DType.boolean, f"a mask must be boolean, got {mask}")
+    count = 1 if width is None else literal_value(width)
+    require(count & (count - 1) == 0, f"a width must be a power of two, got {count}")
+    require(count == 1 or broadcast(index.dtype, index).width == 1, "a vector access takes one index for each vector")
     return broadcast(pointer.dtype, index, FragmentType(pointer.dtype, 1, count), mask or index)
 
 
-@_primitive
+@primitive
 def thread_id() -> FragmentType:
     """This thread's number in its block."""
     return FragmentType(DType.u32)
 
 
-@_primitive
+@primitive
 def block_id() -> FragmentType:
     """This block's number in the grid."""
     return FragmentType(DType.u32)
 
 
-@_primitive
+@primitive
 def vector(count: Number) -> FragmentType:
     """One vector, whose elements are 0, 1, ..., `count - 1`."""
-    return FragmentType(DType.u32, 1, _literal(count))
+    return FragmentType(DType.u32, 1, literal_value(count))
 
 
-@_primitive
+@primitive
 def unroll(count: Number) -> FragmentType:
     """`count` vectors of one element each: 0, 1, ..., `count - 1`."""
-    return FragmentType(DType.u32, _literal(count), 1)
+    return FragmentType(DType.u32, literal_value(count), 1)
 
 
-@_primitive
+@primitive
 def spread(value: FragmentType, unroll: Number, width: Number) -> FragmentType:
     """Broadcasts `value` to `unroll` vectors of `width` elements."""
-    return broadcast(value.dtype, value, FragmentType(value.dtype, _literal(unroll), _literal(width)))
+    return broadcast(value.dtype, value, FragmentType(value.dtype, literal_value(unroll), literal_value(width)))
 
 
-@_primitive
+@primitive
 def window(low: FragmentType, high: FragmentType, start: FragmentType) -> FragmentType:
     """Joins each vector of `low` to that of `high`, and takes `width` elements from position `start % width` on."""
-    _require(
+    require(
         low == high and start.dtype.kind == "uint" and start == FragmentType(start.dtype), "expected two like fragments"
     )
-    _require(low.width & (low.width - 1) == 0 and low.width * low.dtype.itemsize >= 4, f"cannot shift {low}")
+    require(low.width & (low.width - 1) == 0 and low.width * low.dtype.itemsize >= 4, f"cannot shift {low}")
     return low
 
 
-@_primitive
+@primitive
 def pick(*arguments: Operand) -> FragmentType:
     """Takes fragments and then positions. Joins the fragments' vectors end to end, and gives the elements there."""
-    _require(len(arguments) <= MOST_ARGUMENTS, f"a call takes {MOST_ARGUMENTS} arguments at most")
+    require(len(arguments) <= MOST_ARGUMENTS, f"a call takes {MOST_ARGUMENTS} arguments at most")
     pieces = [argument for argument in arguments if isinstance(argument, FragmentType)]
-    positions = [_literal(argument) for argument in arguments[len(pieces) :]]
+    positions = [literal_value(argument) for argument in arguments[len(pieces) :]]
     width = sum(piece.width for piece in pieces)
-    _require(positions and all(0 <= at < width for at in positions), f"cannot pick {positions} of {width} elements")
+    require(positions and all(0 <= at < width for at in positions), f"cannot pick {positions} of {width} elements")
     shape = broadcast(common_dtype(*pieces), *(replace(piece, width=1) for piece in pieces))
     return replace(shape, width=len(positions))
 
 
-@_primitive
+@primitive
 def where(condition: FragmentType, chosen: Operand, otherwise: Operand) -> FragmentType:
     """Selects `chosen` where `condition` holds, and `otherwise` elsewhere."""
-    _require(condition.dtype is DType.boolean, f"a condition must be boolean, got {condition}")
+    require(condition.dtype is DType.boolean, f"a condition must be boolean, got {condition}")
     return broadcast(common_dtype(chosen, otherwise), condition, chosen, otherwise)
 
 
-@_primitive
+@primitive
 def bitcast(value: FragmentType, dtype: str) -> FragmentType:
     """Reads the bits of `value` as another type of the same size."""
-    _require(DType[dtype].bits == value.dtype.bits, f"{value.dtype} and {dtype} differ in width")
-    _require(DType.boolean not in (DType[dtype], value.dtype), "booleans have no bit pattern")
+    require(DType[dtype].bits == value.dtype.bits, f"{value.dtype} and {dtype} differ in width")
+    require(DType.boolean not in (DType[dtype], value.dtype), "booleans have no bit pattern")
     return replace(value, dtype=DType[dtype])
 
 
-@_primitive
+@primitive
 def load(
     pointer: PointerType, index: Operand, width: Number | None = None, mask: Operand | None = None
 ) -> FragmentType:
     """Loads `width` adjacent elements from each index. A masked-off element touches nothing and reads zero."""
-    return _access(pointer, index, width, mask)
+    return access_type(pointer, index, width, mask)
 
 
-@_primitive
+@primitive
 def prefetch(pointer: PointerType, index: Operand, mask: Operand | None = None) -> None:
     """Starts to bring the memory around each index into the L2 cache, and does not wait for it."""
-    _access(pointer, index, None, mask)
-    _require(not pointer.shared, "expected global memory")
+    access_type(pointer, index, None, mask)
+    require(not pointer.shared, "expected global memory")
 
 
-@_primitive
+@primitive
 def store(
     pointer: PointerType, index: Operand, value: FragmentType, width: Number | None = None, mask: Operand | None = None
 ) -> None:
     """Stores `width` adjacent elements at each index. A masked-off element touches nothing."""
-    access = _access(pointer, index, width, mask)
-    _require(pointer.writable, "the pointer is read-only")
-    _require(common_dtype(access, value) and broadcast(access.dtype, access, value) == access, f"cannot store {value}")
+    access = access_type(pointer, index, width, mask)
+    require(pointer.writable, "the pointer is read-only")
+    require(common_dtype(access, value) and broadcast(access.dtype, access, value) == access, f"cannot store {value}")
 
 
 def has_vector_atomics(kind: str, dtype: DType, capability: Capability) -> bool:
@@ -295,7 +300,7 @@ def has_vector_atomics(kind: str, dtype: DType, capability: Capability) -> bool:
     return kind == "sum" and dtype is DType.f32 and capability >= (9, 0)
 
 
-@_primitive
+@primitive
 def scatter(
     kind: str,
     pointer: PointerType,
@@ -305,13 +310,13 @@ def scatter(
     mask: Operand | None = None,
 ) -> None:
     """Stores to places that other threads may hit too. With "assign" any one wins; the other kinds are atomic."""
-    access = _access(pointer, index, width, mask)
-    _require(pointer.writable, "the pointer is read-only")
-    _require(kind == "assign" or (kind in COMBINERS and access.dtype.bits >= 32), f"cannot {kind} {access.dtype}")
+    access = access_type(pointer, index, width, mask)
+    require(pointer.writable, "the pointer is read-only")
+    require(kind == "assign" or (kind in COMBINERS and access.dtype.bits >= 32), f"cannot {kind} {access.dtype}")
     broadcast(common_dtype(access, value), access, value)
 
 
-@_primitive
+@primitive
 def claim(
     owners: PointerType, askers: PointerType, slot: FragmentType, key: FragmentType, mask: FragmentType
 ) -> FragmentType:
@@ -320,57 +325,57 @@ def claim(
     A slot goes, for good, to the first key that two different warps ask for in a row. Each slot has its owner in
     `owners`, and the last request in `askers`, as `key * 32 + warp` in 32 bits. Both start as `NO_KEY`.
     """
-    _require(owners == askers and owners.shared and owners.dtype is DType.u32, "expected two shared buffers of u32")
-    _require(_access(owners, slot, None, mask) == key and key.width == 1, f"expected a key for each slot, got {key}")
+    require(owners == askers and owners.shared and owners.dtype is DType.u32, "expected two shared buffers of u32")
+    require(access_type(owners, slot, None, mask) == key and key.width == 1, f"expected a key for each slot, got {key}")
     return replace(key, dtype=DType.boolean)
 
 
-@_primitive
+@primitive
 def most_in_warp(count: FragmentType) -> Number:
     """A number that is at least the `count` of every thread in the warp, as the end of a loop.
 
     So the loop's body must mask off the iterations that a thread has no need of, and cannot hold a barrier.
     """
-    _require(count == FragmentType(count.dtype) and count.dtype.kind == "uint", f"expected one count, got {count}")
+    require(count == FragmentType(count.dtype) and count.dtype.kind == "uint", f"expected one count, got {count}")
     return Number(DType.i64)
 
 
-@_primitive
+@primitive
 def entry(table: TableType, position: FragmentType) -> FragmentType | PointerType:
     """Reads one entry of a table. The threads of a block must all ask for the same."""
-    _require(isinstance(table, TableType) and position == FragmentType(DType.u32), "expected a table and one u32")
+    require(isinstance(table, TableType) and position == FragmentType(DType.u32), "expected a table and one u32")
     return table.entry if isinstance(table.entry, PointerType) else FragmentType(table.entry.dtype)
 
 
-@_primitive
+@primitive
 def random_bits(seed: FragmentType, stream: Number, index: Operand, width: Number | None = None) -> FragmentType:
     """Draws random words, as if loaded from an endless array: Philox 4x32-10, keyed by `seed`."""
-    _require(seed == FragmentType(DType.i64), f"expected one i64 as the seed, got {seed}")
-    _literal(stream)
-    return _access(PointerType(DType.u32), index, width, None)
+    require(seed == FragmentType(DType.i64), f"expected one i64 as the seed, got {seed}")
+    literal_value(stream)
+    return access_type(PointerType(DType.u32), index, width, None)
 
 
-@_primitive
+@primitive
 def check_index(index: FragmentType, size: Number, mask: Operand | None = None) -> FragmentType:
     """Returns `index`, and fails the launch if an element that is not masked off lies outside `[0, size)`."""
-    _require(index.dtype is DType.i64, f"expected i64, got {index}")
+    require(index.dtype is DType.i64, f"expected i64, got {index}")
     return broadcast(index.dtype, index, mask or index)
 
 
-@_primitive
+@primitive
 def shared(dtype: str, count: Number, first_byte: Number | None = None) -> PointerType:
     """Declares an uninitialised buffer of shared memory. With `first_byte`, it lies there in dynamic shared memory."""
-    _literal(count)
-    _require(_literal(first_byte or Number(DType.i64, 0)) % VECTOR_BYTES == 0, "shared memory must be aligned")
+    literal_value(count)
+    require(literal_value(first_byte or Number(DType.i64, 0)) % VECTOR_BYTES == 0, "shared memory must be aligned")
     return PointerType(DType[dtype], writable=True, shared=True)
 
 
-@_primitive
+@primitive
 def barrier() -> None:
     """Waits for the block, and orders its threads' accesses."""
 
 
-@_primitive
+@primitive
 def wait_for_cluster_start() -> None:
     """Waits until all the blocks of the cluster have started, as they must have before a `send`.
 
@@ -378,53 +383,53 @@ def wait_for_cluster_start() -> None:
     """
 
 
-@_primitive
+@primitive
 def cluster_barrier() -> None:
     """Waits for all the blocks of the cluster, and orders their accesses."""
 
 
-@_primitive
+@primitive
 def send(buffer: PointerType, peer: FragmentType, index: Operand, value: FragmentType, mask: FragmentType) -> None:
     """Stores the vectors of `value` to the shared memory of the cluster's block number `peer`."""
-    _require(buffer.shared and peer == FragmentType(DType.u32), "expected shared memory and one u32")
-    access = _access(buffer, index, Number(DType.i64, value.width), mask)
-    _require(access == value and mask.width == 1, f"cannot send {value}")
+    require(buffer.shared and peer == FragmentType(DType.u32), "expected shared memory and one u32")
+    access = access_type(buffer, index, Number(DType.i64, value.width), mask)
+    require(access == value and mask.width == 1, f"cannot send {value}")
 
 
-@_primitive
+@primitive
 def block_any(condition: FragmentType) -> FragmentType:
     """A barrier that tells each thread whether `condition` holds in any."""
-    _require(condition == FragmentType(DType.boolean), f"expected one boolean, got {condition}")
+    require(condition == FragmentType(DType.boolean), f"expected one boolean, got {condition}")
     return condition
 
 
-@_primitive
+@primitive
 def fence(mask: FragmentType) -> None:
     """Orders accesses across the device, in the threads where `mask` holds.
 
     Before a ticket it releases what the block did up to its last barrier. After one it acquires what the holders of
     the earlier tickets released, and the next barrier hands that on to the block. It must be in the ticket's thread.
     """
-    _require(mask == FragmentType(DType.boolean), f"expected one boolean, got {mask}")
+    require(mask == FragmentType(DType.boolean), f"expected one boolean, got {mask}")
 
 
-@_primitive
+@primitive
 def take_ticket(pointer: PointerType, index: Operand, tickets: Number, mask: FragmentType) -> FragmentType:
     """Atomically counts 0, 1, ..., `tickets - 1`, and then leaves the counter at zero again."""
-    _require(
-        pointer.writable and _access(pointer, index, None, mask) == FragmentType(DType.u32), "expected one counter"
+    require(
+        pointer.writable and access_type(pointer, index, None, mask) == FragmentType(DType.u32), "expected one counter"
     )
     return FragmentType(DType.u32)
 
 
-@_primitive
+@primitive
 def all_taken(pointer: PointerType, index: Operand, mask: FragmentType) -> FragmentType:
     """Tells a thread that has taken a ticket whether the last has been taken too. False where masked off."""
     take_ticket(pointer, index, Number(DType.i64), mask)
     return FragmentType(DType.boolean)
 
 
-@_primitive
+@primitive
 def wait_until_all_taken(pointer: PointerType, index: Operand, mask: FragmentType) -> None:
     """Waits until the last ticket has been taken.
 
@@ -438,52 +443,52 @@ def mailbox_words(dtype: DType) -> int:
     return 2 * max(1, dtype.bits // 32)
 
 
-@_primitive
+@primitive
 def post(mailbox: PointerType, index: Operand, value: FragmentType, width: Number, mask: FragmentType) -> None:
     """Posts `width` adjacent elements to other blocks. `index` counts elements, whose words must all be zero before."""
-    _require(wait_for_post(mailbox, index, value.dtype.name, width, mask) == value, f"cannot post {value}")
+    require(wait_for_post(mailbox, index, value.dtype.name, width, mask) == value, f"cannot post {value}")
 
 
-@_primitive
+@primitive
 def wait_for_post(mailbox: PointerType, index: Operand, dtype: str, width: Number, mask: FragmentType) -> FragmentType:
     """Waits until `width` adjacent elements have been posted, and gives them. It orders no other accesses.
 
     The block that posts them must be known to have started. A masked-off element reads zero.
     """
-    _require(mailbox == PointerType(DType.u32, writable=True), f"expected a mailbox, got {mailbox}")
-    _require(_access(mailbox, index, None, mask) == FragmentType(DType.u32), "expected one index and one boolean")
-    return FragmentType(DType[dtype], 1, _literal(width))
+    require(mailbox == PointerType(DType.u32, writable=True), f"expected a mailbox, got {mailbox}")
+    require(access_type(mailbox, index, None, mask) == FragmentType(DType.u32), "expected one index and one boolean")
+    return FragmentType(DType[dtype], 1, literal_value(width))
 
 
 def _combinable(kind: str, value: FragmentType) -> FragmentType:
-    _require(kind in ASSOCIATIVE, f"unknown reduction {kind!r}")
+    require(kind in ASSOCIATIVE, f"unknown reduction {kind!r}")
     return _elementwise(ASSOCIATIVE[kind], value, value)
 
 
-@_primitive
+@primitive
 def reduce_unrolled(kind: str, value: FragmentType) -> FragmentType:
     """Reduces a thread's vectors to one, first to last."""
     return replace(_combinable(kind, value), unroll=1)
 
 
-@_primitive
+@primitive
 def reduce_vector(kind: str, value: FragmentType) -> FragmentType:
     """Reduces each vector to one element, first to last."""
     return replace(_combinable(kind, value), width=1)
 
 
-@_primitive
+@primitive
 def reduce_windows(kind: str, value: FragmentType, width: Number, stride: Number) -> FragmentType:
     """Reduces each `width` neighbouring vectors of a thread to one, starting at every `stride`-th."""
-    _require(0 < _literal(width) <= value.unroll and _literal(stride) > 0, f"{value} has no such windows")
-    return replace(_combinable(kind, value), unroll=(value.unroll - _literal(width)) // _literal(stride) + 1)
+    require(0 < literal_value(width) <= value.unroll and literal_value(stride) > 0, f"{value} has no such windows")
+    return replace(_combinable(kind, value), unroll=(value.unroll - literal_value(width)) // literal_value(stride) + 1)
 
 
-@_primitive
+@primitive
 def warp_reduce(kind: str, value: FragmentType, threads: Number, stride: Number | None = None) -> FragmentType:
     """Reduces over `threads` threads of a warp, `stride` apart, by shuffles. Each gets the result."""
-    span = _literal(threads) * (_literal(stride) if stride else 1)
-    _require(WARP % span == 0, f"{span} threads do not divide a warp")
+    span = literal_value(threads) * (literal_value(stride) if stride else 1)
+    require(WARP % span == 0, f"{span} threads do not divide a warp")
     return _combinable(kind, value)
 
 
@@ -491,85 +496,85 @@ def _starts(start: FragmentType, value: FragmentType) -> bool:
     return broadcast(common_dtype(start, value), start, value) == value
 
 
-@_primitive
+@primitive
 def scan_vector(kind: str, value: FragmentType, start: FragmentType, step: Number | None = None) -> FragmentType:
     """Combines each element with `start` and all before it in its vector. A `step` of -1 goes from the last."""
-    _require(start.width == 1 and _starts(start, _combinable(kind, value)), f"cannot start {value} from {start}")
+    require(start.width == 1 and _starts(start, _combinable(kind, value)), f"cannot start {value} from {start}")
     return value
 
 
-@_primitive
+@primitive
 def prefix_unrolled(kind: str, value: FragmentType, start: FragmentType, step: Number | None = None) -> FragmentType:
     """Gives each of a thread's vectors `start`, combined with the vectors before it. A `step` of -1 means after it."""
-    _require(start.unroll == 1 and _starts(start, _combinable(kind, value)), f"cannot start {value} from {start}")
+    require(start.unroll == 1 and _starts(start, _combinable(kind, value)), f"cannot start {value} from {start}")
     return value
 
 
-@_primitive
+@primitive
 def warp_scan(kind: str, value: FragmentType, threads: Number, stride: Number | None = None) -> FragmentType:
     """Combines `value` with that of the earlier of `threads` threads of a warp, `stride` apart, up or down."""
     return warp_reduce(kind, value, threads, stride)  # type: ignore[return-value]
 
 
-@_primitive
+@primitive
 def from_lane(value: FragmentType, lane: FragmentType) -> FragmentType:
     """Reads `value` from the thread of this warp whose place in it is `lane % 32`."""
-    _require(lane == FragmentType(DType.u32), f"expected one u32, got {lane}")
+    require(lane == FragmentType(DType.u32), f"expected one u32, got {lane}")
     return value
 
 
-@_primitive
+@primitive
 def transposed(fragment: FragmentType) -> FragmentType:
     """Transposes each thread's fragment: element `j` of vector `i` becomes element `i` of vector `j`."""
     return FragmentType(fragment.dtype, fragment.width, fragment.unroll)
 
 
-@_primitive
+@primitive
 def joined(fragment: FragmentType, count: Number) -> FragmentType:
     """Joins each `count` neighbouring vectors into one."""
-    _require(fragment.unroll % _literal(count) == 0, f"cannot join {count} vectors at a time of {fragment}")
-    return FragmentType(fragment.dtype, fragment.unroll // _literal(count), fragment.width * _literal(count))
+    require(fragment.unroll % literal_value(count) == 0, f"cannot join {count} vectors at a time of {fragment}")
+    return FragmentType(fragment.dtype, fragment.unroll // literal_value(count), fragment.width * literal_value(count))
 
 
-@_primitive
+@primitive
 def interleaved(fragment: FragmentType, ways: Number) -> FragmentType:
     """Cuts each eight elements into `ways` runs, and takes an element from each in turn. Four ways undo two."""
-    _require(
+    require(
         fragment.dtype.is_half and fragment.width % FRAGMENT_WIDTH == 0,
         f"expected vectors of 16-bit floats, got {fragment}",
     )
-    _require(_literal(ways) in (2, 4), f"cannot interleave {ways} ways")
+    require(literal_value(ways) in (2, 4), f"cannot interleave {ways} ways")
     return fragment
 
 
-@_primitive
+@primitive
 def widen(quantized: FragmentType, dtype: str, zero: Number) -> FragmentType:
     """Converts quantized bytes, less `zero`, to 16-bit floats, by bit operations that are faster than a conversion."""
     lowest = -128 if quantized.dtype.kind == "int" else 0
-    _require(
+    require(
         quantized.dtype in (DType.i8, DType.u8) and quantized.width % 4 == 0,
         f"expected whole words of bytes, got {quantized}",
     )
-    _require(DType[dtype].is_half and 0 <= _literal(zero) - lowest < 256, f"cannot widen to {dtype} around {zero}")
+    require(DType[dtype].is_half and 0 <= literal_value(zero) - lowest < 256, f"cannot widen to {dtype} around {zero}")
     return replace(quantized, dtype=DType[dtype])
 
 
-@_primitive
+@primitive
 def widen_nibbles(quantized: FragmentType, dtype: str, zero: Number, first: str) -> FragmentType:
     """Converts both 4-bit halves of each byte, less `zero`, to 16-bit floats. They are signed if the byte is.
 
     `first` says which half comes first: "low" or "high". The results are `interleaved` two ways, which takes the fewest
     instructions.
     """
-    _require(
-        first in ("low", "high") and abs(_literal(zero)) <= MOST_NIBBLE_ZERO,
+    require(
+        first in ("low", "high") and abs(literal_value(zero)) <= MOST_NIBBLE_ZERO,
         f"cannot widen {first} nibbles around {zero}",
     )
     widen(quantized, dtype, Number(DType.i64, 0))
     return FragmentType(DType[dtype], quantized.unroll, 2 * quantized.width)
 
 
-@_primitive
+@primitive
 def copy_async(
     buffer: PointerType,
     place: Operand,
@@ -580,55 +585,55 @@ def copy_async(
     mask: Operand | None = None,
 ) -> None:
     """Starts to copy vectors from global to shared memory: zeros where not `live`, and nothing outside `mask`."""
-    written, read = _access(buffer, place, width, mask), _access(source, index, width, live)
-    _require(buffer.shared and not source.shared, "expected a copy from global to shared memory")
-    _require(broadcast(common_dtype(written, read), written, read) == written, f"cannot copy {read} to {written}")
-    _require(written.width * written.dtype.itemsize in (4, 8, 16), f"cannot copy {written} in one piece")
-    _require(all(broadcast(DType.boolean, m).width == 1 for m in (live, mask) if m), "a mask cannot cut a vector")
+    written, read = access_type(buffer, place, width, mask), access_type(source, index, width, live)
+    require(buffer.shared and not source.shared, "expected a copy from global to shared memory")
+    require(broadcast(common_dtype(written, read), written, read) == written, f"cannot copy {read} to {written}")
+    require(written.width * written.dtype.itemsize in (4, 8, 16), f"cannot copy {written} in one piece")
+    require(all(broadcast(DType.boolean, m).width == 1 for m in (live, mask) if m), "a mask cannot cut a vector")
 
 
-@_primitive
+@primitive
 def commit_copies() -> None:
     """Makes one group of the copies that this thread has started since the last."""
 
 
-@_primitive
+@primitive
 def wait_for_copies(pending: Number) -> None:
     """Waits for all but this thread's `pending` latest groups. Other threads see them after a barrier."""
-    _literal(pending)
+    literal_value(pending)
 
 
-@_primitive
+@primitive
 def load_fragments(buffer: PointerType, index: FragmentType) -> FragmentType:
     """Loads eight rows of 32 elements for each vector of `index`, as `sparse_mma` takes them (`ldmatrix`).
 
     Thread `t` of a warp gives the index of element `t // 8 * 8` of row `t % 8`. Each quad gets a row, and its threads
     take pairs of elements in turn.
     """
-    _require(buffer.shared and buffer.dtype.bits == 16, "expected 16-bit elements in shared memory")
-    return _access(buffer, index, Number(DType.i64, FRAGMENT_WIDTH), None)
+    require(buffer.shared and buffer.dtype.bits == 16, "expected 16-bit elements in shared memory")
+    return access_type(buffer, index, Number(DType.i64, FRAGMENT_WIDTH), None)
 
 
-@_primitive
+@primitive
 def mma(sums: FragmentType, weights: FragmentType, x: FragmentType) -> FragmentType:
     """Adds to `sums` the product of each of a warp's rows of `weights` with each of its rows of `x`.
 
     Vector `v` of quad `q` holds row `8 * v + q` of an operand, in any order that both share. In `sums`, a vector goes
     with that of `weights`, and element `e` of a quad's thread `t` with row `e // 2 * 8 + 2 * t + e % 2` of `x`.
     """
-    _require(common_dtype(weights, x).is_half and weights.unroll % 2 == 0, f"cannot multiply {weights}")
-    _require(weights.width == x.width and x.width % 4 == 0, f"cannot multiply {weights} by {x}")
-    _require(sums == FragmentType(DType.f32, weights.unroll, 2 * x.unroll), f"{sums} does not fit {weights} and {x}")
+    require(common_dtype(weights, x).is_half and weights.unroll % 2 == 0, f"cannot multiply {weights}")
+    require(weights.width == x.width and x.width % 4 == 0, f"cannot multiply {weights} by {x}")
+    require(sums == FragmentType(DType.f32, weights.unroll, 2 * x.unroll), f"{sums} does not fit {weights} and {x}")
     return sums
 
 
-@_primitive
+@primitive
 def sparse_mma(sums: FragmentType, kept: FragmentType, positions: FragmentType, x: FragmentType) -> FragmentType:
     """Adds to `sums` as `mma` does, over 64 columns of 2:4 sparse weights.
 
     `kept` and `x` come from `load_fragments`. In a quad's thread `t`, `positions` has two bits for each weight that is
     kept in columns `16 * t` to `16 * t + 15`.
     """
-    _require((kept.width, x.width) == (8, 16), f"cannot multiply {kept} by {x}")
-    _require(positions == FragmentType(DType.i16, kept.unroll), f"{positions} does not fit {kept}")
+    require((kept.width, x.width) == (8, 16), f"cannot multiply {kept} by {x}")
+    require(positions == FragmentType(DType.i16, kept.unroll), f"{positions} does not fit {kept}")
     return mma(sums, replace(kept, width=x.width), x)  # type: ignore[return-value]
