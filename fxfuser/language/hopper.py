@@ -39,7 +39,7 @@ CAPABILITY = (9, 0)
 WARPGROUP = 4 * WARP
 SWIZZLE_ROWS = 8
 TILE_ALIGNMENT = SWIZZLE_ROWS * LINE_BYTES
-TENSOR_MAP_BYTES = 128
+TENSOR_MAP_BYTES, TENSOR_MAP_ALIGNMENT = 128, 64
 MBARRIER_BYTES = 8
 SLAB = 64
 """The rows of one `wgmma` instruction's result, and the 16-bit elements in a row of a swizzled tile."""
@@ -198,7 +198,7 @@ def tma_multicast(
     mask: FragmentType,
     *coordinates: Operand,
 ) -> None:
-    """Copies as `tma_load` does, from one read, to the same tile and mbarrier in the cluster's first `blocks` blocks."""
+    """Copies as `tma_load` does, from one read, to that tile and mbarrier in the cluster's first `blocks` blocks."""
     require(literal_value(blocks) > 1, "a multicast goes to several blocks")
     tma_load(buffer, index, tensor, barriers, slot, mask, *coordinates)
 
@@ -253,9 +253,9 @@ def wgmma(
 ) -> FragmentType:
     """Has the warpgroup start to add `a[m, k] * b[n, k]` to `sums[m, n]`, for 64 values of `k`.
 
-    In thread `t` of quad `q` of warp `w`, vector `v` of `sums` is in row `v // 2 * 64 + w * 16 + v % 2 * 8 + q`, and its
-    element `e` in column `e // 2 * 8 + t * 2 + e % 2`. An operand whose major is "k" is one swizzled tile, with a row
-    for each `m` or `n`. With "m" or "n" it is a run of tiles, each with a row for each `k` and 64 of `m` or `n` in it.
+    In thread `t` of quad `q` of warp `w`, vector `v` of `sums` is in row `v // 2 * 64 + w * 16 + v % 2 * 8 + q`, and
+    its element `e` in column `e // 2 * 8 + t * 2 + e % 2`. An operand whose major is "k" is one swizzled tile, with a
+    row for each `m` or `n`. With "m" or "n" it is a run of tiles, each with a row of 64 `m` or `n` for each `k`.
 
     The result can go only to another `wgmma` or to `wait_for_wgmma`. Until that wait, the tiles are in use.
     """

@@ -5,7 +5,7 @@ import itertools
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from fxfuser.core.sizes import Size, Symbol, Symbolic, ceil_div, evaluate, formula, least
 from fxfuser.language.dtypes import DType
@@ -119,7 +119,8 @@ def lower_kernel(
     name = _kernel_name(group, schedules[0])
     source = print_kernel(name, (parameter.name for parameter in parameters), [*map(Comment, header), *b.statements])
     kernel = Kernel(name, source, parameters, threads, cluster, dynamic_bytes(shared), schedules[0].register_limits)
-    variant = Variant(kernel, blocks, b.scratch_buffers(), tuple(b.sizes))
+    kernel = replace(kernel, has_warpgroups=any(buffer.arrivals for buffer in shared))
+    variant = Variant(kernel, blocks, b.scratch_buffers(), tuple(b.sizes), maps=b.tensor_maps())
     return LoweredKernel(variant, (*read, *written), tuple(b.numbers), tuple(schedules), bounds, target)
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from fxfuser.core.layout import Layout, TensorType
 from fxfuser.core.sizes import free_symbols
-from fxfuser.language.kernel import LIBRARY, Variant
+from fxfuser.language.kernel import Variant
 from fxfuser.language.target import Target
 from fxfuser.lowering.matmul_variants import MatmulVariants, library_groups
 from fxfuser.lowering.ops.table import aten
@@ -74,7 +74,8 @@ class Specializer:
         if isinstance(added.choice, Variant):
             log.debug("%s runs this kernel:\n%s", launch.name, added.choice.kernel.source)
         library = launch.library
-        if library is None and LIBRARY in (added.choice, *added.candidates):
+        # A kernel with tensor maps hands a call with a misaligned tensor to the library route.
+        if library is None and any(not isinstance(c, Variant) or c.maps for c in (added.choice, *added.candidates)):
             library = self._library_route(variants.group, launch)
         return replace(launch, specializations=(added, *launch.specializations), library=library)
 

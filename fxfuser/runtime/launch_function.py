@@ -60,9 +60,13 @@ def launch_function(
         numbers.append(f"size{k}")
         words.append(f"*size{k}" if isinstance(size, tuple) else f"size{k}")
 
+    maps = [each.at(values) for each in variant.maps]
     if inlined := getattr(built, "inlined", None):
-        last, used = inlined(words)
+        names |= {f"map{k}": encode for k, encode in enumerate(built.encoders(maps))}  # type: ignore[attr-defined]
+        last, used = inlined([*words, *(f"map{k}(p{each.tensor})" for k, each in enumerate(maps))])
     else:
+        names |= {f"map{k}": each for k, each in enumerate(maps)}
+        numbers += [f"map{k}" for k in range(len(maps))]
         last = [f"built(blocks, [{', '.join(tensors)}], [{', '.join(numbers)}], explained)"]
         used = {"built": built, "explained": explained}
     body = "".join(f"        {line}\n" for line in (*lines, *last))

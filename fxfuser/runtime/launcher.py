@@ -212,6 +212,8 @@ class Launcher:
 
         @functools.cache
         def if_misaligned() -> Runner:
+            if any(each.tensor in checked for each in variant.maps):  # TMA has no way to move single elements.
+                return self._library(options)
             loose = tuple(_unaligned(p) if k in checked else p for k, p in enumerate(kernel.parameters))
             return self._runner_of(replace(variant, kernel=replace(kernel, parameters=loose)), values)
 

@@ -23,7 +23,8 @@ from fxfuser.core.layout import Layout
 from fxfuser.core.sizes import Symbol, Symbolic
 from fxfuser.core.torch_internals import is_plain_memory
 from fxfuser.language.dtypes import DType
-from fxfuser.language.kernel import LIBRARY, Kernel, Library, Parameter, Scratch, Variant
+from fxfuser.language.hopper import TensorMapType
+from fxfuser.language.kernel import LIBRARY, Kernel, Library, Parameter, Scratch, TensorMap, Variant
 from fxfuser.language.primitives import Number, PointerType, TableType
 from fxfuser.language.target import Target
 from fxfuser.runtime import buffers
@@ -45,9 +46,10 @@ from fxfuser.runtime.program import (
 )
 
 _STEPS = (Program, Call, Allocate, View, Launch, Ref, Stored, Provenance, TensorOrigin, OverlapCheck)
-_KERNELS = (Specialization, Range, Variant, Scratch, Kernel, Parameter, PointerType, Number, TableType, Target)
+_KERNELS = (Specialization, Range, Variant, Scratch, TensorMap, Kernel, Parameter, Target)
+_TYPES = (PointerType, Number, TableType, TensorMapType, Layout, Symbol, Symbolic)
 # Each is saved as the arguments of its constructor.
-_RECORDS: dict[str, Any] = {record.__name__: record for record in (*_STEPS, *_KERNELS, Layout, Symbol, Symbolic)}
+_RECORDS: dict[str, Any] = {record.__name__: record for record in (*_STEPS, *_KERNELS, *_TYPES)}
 _FIELDS = {record: tuple(inspect.signature(record).parameters) for record in _RECORDS.values()}
 
 

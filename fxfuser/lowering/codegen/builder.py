@@ -18,10 +18,12 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
+from fxfuser.core.layout import Layout
 from fxfuser.core.sizes import Size, formula
 from fxfuser.language.dtypes import DType
-from fxfuser.language.kernel import Parameter, Scratch
-from fxfuser.language.primitives import CONSTANTS, RULES, Number, PointerType, TableType
+from fxfuser.language.hopper import TensorMapType
+from fxfuser.language.kernel import Parameter, Scratch, TensorMap
+from fxfuser.language.primitives import CONSTANTS, RULES, VECTOR_BYTES, Number, PointerType, TableType
 from fxfuser.lowering.codegen.expressions import (
     Accumulator,
     Call,
@@ -169,6 +171,7 @@ class KernelBuilder(StatementBuilder):
         self.numbers: dict[HostNumber, Name] = {}
         self.sizes: dict[Size | tuple[int, ...], Name] = {}
         """The parameters that hold symbolic sizes, and tables of known ones."""
+        self._maps: dict[tuple[Any, Layout, int], Name] = {}
 
     def as_index(self, value: Expr) -> Expr:
         """A u32 in the type of this kernel's indices."""
@@ -209,6 +212,16 @@ class KernelBuilder(StatementBuilder):
     def scratch_buffers(self) -> tuple[Scratch, ...]:
         return tuple(buffer for buffer in self._pointers if isinstance(buffer, Scratch))
 
+    def tensor_map(self, buffer: Any, layout: Layout, rows: int) -> Name:
+        """The tensor map of a declared buffer's part `layout`, whose last stride is one, for boxes of `rows` rows."""
+        if (buffer, layout, rows) not in self._maps:
+            pointer = self.pointer(buffer, VECTOR_BYTES)
+            self._maps[buffer, layout, rows] = Name(self._identifier(f"{pointer.identifier}_map"))
+        return self._maps[buffer, layout, rows]
+
+    def tensor_maps(self) -> tuple[TensorMap, ...]:
+        return tuple(TensorMap([*self._pointers].index(buffer), *layout) for buffer, layout, _ in self._maps)
+
     def select_tensor(self, position: Expr) -> None:
         """Makes the pointer of each list of tensors point to its tensor at `position`."""
         for pointer in self._pointers.values():
@@ -238,7 +251,7 @@ class KernelBuilder(StatementBuilder):
         return self.numbers[number]
 
     def parameters(self) -> tuple[Parameter, ...]:
-        """The kernel's pointers, numbers and sizes, in that order. Only a pointer that moves vectors is aligned."""
+        """The kernel's pointers, numbers, sizes and tensor maps. Only a pointer that moves vectors is aligned."""
         found: list[Parameter] = []
 
         def add(name: Name, type: PointerType | Number, length: int = 0) -> None:
@@ -250,4 +263,8 @@ class KernelBuilder(StatementBuilder):
             add(name, Number(DType.f64 if number.dtype.is_floating_point else DType.i64))
         for size, name in self.sizes.items():
             add(name, Number(DType.i64), len(size) if isinstance(size, tuple) else 0)
+        for (buffer, layout, rows), name in self._maps.items():
+            p = self._pointers[buffer]
+            type = TensorMapType(p.dtype, len(layout.sizes), rows, len(found), p.writable)
+            found.append(Parameter(name.identifier, type))
         return tuple(found)

@@ -82,6 +82,8 @@ def _lines(statement: Statement) -> Iterator[str]:
             yield print_expr(effect) + (f"  # {comment}" if comment else "")
         case Barrier(scope, comment):
             yield from _lines(Effect(call(scope.value), comment))
+        case Allocate(target, buffer) if buffer.arrivals:
+            yield from _lines(Assign(target, call("mbarriers", buffer.count, buffer.arrivals, buffer.offset or 0)))
         case Allocate(target, buffer):
             offset = () if buffer.offset is None else (buffer.offset,)
             yield from _lines(Assign(target, call("shared", buffer.dtype, buffer.count, *offset)))

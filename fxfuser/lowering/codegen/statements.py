@@ -18,6 +18,8 @@ class SharedBuffer:
     count: int
     offset: int | None = None
     """Its first byte in the launch's dynamic shared memory. None makes it static, and the assembler places it."""
+    arrivals: int = 0
+    """If not zero, its elements are mbarriers, each of whose phases waits for that many threads."""
 
     @property
     def nbytes(self) -> int:
@@ -46,6 +48,8 @@ def dynamic_bytes(buffers: Iterable[SharedBuffer]) -> int:
 class Scope(enum.Enum):
     """The threads that a barrier waits for. Each value is the primitive that does it."""
 
+    WARP = "warp_barrier"
+    WARPGROUP = "warpgroup_barrier"
     BLOCK = "barrier"
     CLUSTER = "cluster_barrier"
     CLUSTER_START = "wait_for_cluster_start"

@@ -14,7 +14,8 @@ import torch
 from fxfuser.core.sizes import Symbol, evaluate
 from fxfuser.core.torch_internals import storage_identity
 from fxfuser.language.dtypes import DType
-from fxfuser.language.kernel import Parameter, Variant
+from fxfuser.language.hopper import TensorMapType
+from fxfuser.language.kernel import Parameter, TensorMap, Variant
 from fxfuser.language.primitives import Number, PointerType, TableType
 from fxfuser.runtime import buffers
 from fxfuser.runtime.debug.verifying import Result
@@ -33,7 +34,8 @@ from pathlib import Path
 import torch
 
 from fxfuser.language.dtypes import DType
-from fxfuser.language.kernel import Kernel, Parameter
+from fxfuser.language.hopper import TensorMapType
+from fxfuser.language.kernel import Kernel, Parameter, TensorMap
 from fxfuser.language.primitives import Number, PointerType, TableType
 from fxfuser.runtime import buffers
 from fxfuser.runtime.building import build
@@ -139,6 +141,7 @@ class _Script(SourceWriter):
             for t, n in zip(types, launch.numbers, strict=False)
         ]
         numbers += [repr(size if isinstance(size, tuple) else evaluate(size, values)) for size in variant.sizes]
+        numbers += [self._text(each.at(values)) for each in variant.maps]
         blocks = evaluate(variant.blocks, values)
         shape = ((field.name, getattr(kernel, field.name)) for field in dataclasses.fields(kernel)[3:])
         return [
@@ -168,7 +171,7 @@ class _Script(SourceWriter):
             return "DEVICE" if value == self._launch.device else f'torch.device("{value}")'
         if isinstance(value, DType):
             return f"{type(value).__name__}.{value.name}"
-        if isinstance(value, (Parameter, PointerType, Number, TableType)):
+        if isinstance(value, (Parameter, PointerType, Number, TableType, TensorMapType, TensorMap)):
             fields = (f"{field.name}={self._text(getattr(value, field.name))}" for field in dataclasses.fields(value))
             return f"{type(value).__name__}({', '.join(fields)})"
         # The script imports each module under the last part of its name.

@@ -13,11 +13,14 @@ import torch
 from cuda.bindings import driver
 
 from fxfuser.core.torch_internals import current_stream_handle
+from fxfuser.language.hopper import TensorMapType
 from fxfuser.language.kernel import MOST_PARAMETER_BYTES, Kernel
 from fxfuser.language.primitives import TableType
 from fxfuser.runtime import buffers, faults
 from fxfuser.runtime.gpu.access_record import FIRST_EXTENT, SHARED_SLOT, Problem, Record, first_slots
-from fxfuser.runtime.gpu.driver import InContext, LoadedKernel, new_stream, result_of
+from fxfuser.runtime.gpu.context import InContext, result_of
+from fxfuser.runtime.gpu.driver import LoadedKernel, new_stream
+from fxfuser.runtime.tensor_maps import check_tensor_map
 
 _EMPTY = [0] * len(Record._fields)
 _alarms: dict[int, int] = {}
@@ -90,6 +93,12 @@ class CheckedKernel:
         explained: faults.Explainer = faults.unexplained,
     ) -> None:
         device, memory = self._device_index, _memory_of(self._device_index)
+        for parameter, argument in zip(self._kernel.parameters[len(tensors) :], numbers, strict=True):
+            if isinstance(parameter.type, TensorMapType):
+                try:
+                    check_tensor_map(parameter.name, parameter.type, argument, tensors[argument.tensor])
+                except faults.KernelFault as error:
+                    raise explained(error) from None
         extents = [buffers.extent(tensor.shape, tensor.stride()) for tensor in buffers.flattened(tensors)]
         with torch.cuda.device(device):
             is_captured = torch.cuda.is_current_stream_capturing()
@@ -127,7 +136,8 @@ def _error(kernel: Kernel, record: Record) -> Exception:
     calls = (node for node in ast.walk(ast.parse(kernel.source)) if isinstance(node, ast.Call))
     call = next(node for node in calls if (node.lineno, node.col_offset) == (record.line, record.column))
     primitive, thread = ast.unparse(call.func), faults.thread_name(record.block, record.thread)
-    pointer = call.args[{"scatter": 1, "copy_async": 0 if record.slot == SHARED_SLOT else 2}.get(primitive, 0)]
+    positions = {"copy_async": 0 if record.slot == SHARED_SLOT else 2, "wgmma_from_registers": 2}
+    pointer = call.args[(positions | dict.fromkeys(("scatter", "tma_multicast", "wgmma"), 1)).get(primitive, 0)]
     tensor = _tensor_name(kernel, ast.unparse(pointer), record.slot)
     error: Exception
     if record.problem == Problem.BAD_INDEX:

@@ -6,7 +6,8 @@ import logging
 from cuda.bindings import driver
 
 from fxfuser.core.torch_internals import current_stream_handle
-from fxfuser.runtime.gpu.driver import InContext, loaded_module, result_of
+from fxfuser.runtime.gpu.context import InContext, result_of
+from fxfuser.runtime.gpu.driver import loaded_module
 
 log = logging.getLogger(__name__)
 

@@ -1,11 +1,10 @@
 """Loads a kernel's cubin, and launches it on torch's current stream."""
 
 import ctypes
-import functools
 import itertools
 import struct
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -13,38 +12,13 @@ from cuda.bindings import driver
 
 from fxfuser.core.torch_internals import current_stream_handle
 from fxfuser.language.dtypes import DType
-from fxfuser.language.kernel import Kernel, Parameter
+from fxfuser.language.hopper import TENSOR_MAP_BYTES, TensorMapType
+from fxfuser.language.kernel import Kernel, Parameter, TensorMap
 from fxfuser.language.primitives import PORTABLE_CLUSTER, Number
 from fxfuser.runtime.buffers import flattened
 from fxfuser.runtime.gpu.compile.cubins import cubin_of
-from fxfuser.runtime.gpu.errors import DriverError
-
-
-def result_of(status: Any, *results: Any) -> Any:
-    """Unpacks what a driver call returned: its result, or `DriverError` if it failed."""
-    if status:
-        description = driver.cuGetErrorString(status)[1].decode()
-        raise DriverError(f"CUDA driver error: {description} ({status.name})", status.name)
-    return results[0] if results else None
-
-
-@functools.cache
-def _primary_context(device_index: int) -> Any:
-    torch.cuda.init()
-    return result_of(*driver.cuDevicePrimaryCtxRetain(result_of(*driver.cuDeviceGet(device_index))))
-
-
-class InContext:
-    """Makes a device's context current in this thread, and then restores the one before."""
-
-    def __init__(self, device_index: int) -> None:
-        self.context = _primary_context(device_index)
-
-    def __enter__(self) -> None:
-        result_of(*driver.cuCtxPushCurrent(self.context))
-
-    def __exit__(self, *error: object) -> None:
-        result_of(*driver.cuCtxPopCurrent())
+from fxfuser.runtime.gpu.context import InContext, result_of
+from fxfuser.runtime.gpu.tensor_maps import encoder
 
 
 def new_stream(device_index: int) -> int:
@@ -93,6 +67,14 @@ def loaded_module(cubin: bytes) -> Any:
     return result_of(status, *module)
 
 
+def _format(parameter: Parameter) -> str:
+    """The parameter's code for `struct`."""
+    if isinstance(parameter.type, TensorMapType):
+        return f"{TENSOR_MAP_BYTES}s"
+    is_float = isinstance(parameter.type, Number) and parameter.type.dtype.is_float
+    return "d" if is_float else f"{parameter.words}q"
+
+
 class LoadedKernel:
     """A kernel that is loaded on one GPU. Calling it launches it."""
 
@@ -107,15 +89,21 @@ class LoadedKernel:
         if kernel.checks_bounds:
             parameters.append(Parameter("checks", Number(DType.i64)))
         lengths = [parameter.words for parameter in parameters]
-        formats = ("d" if isinstance(p.type, Number) and p.type.dtype.is_float else "q" for p in parameters)
-        self._pack = struct.Struct("".join(map("{}{}".format, lengths, formats))).pack_into
+        self._pack = struct.Struct("".join(map(_format, parameters))).pack_into
+        self._map_types = [p.type for p in parameters if isinstance(p.type, TensorMapType)]
         self._arguments = _Arguments(lengths)
         self._threads, self._shared, self._device_index = kernel.threads, kernel.dynamic_shared_bytes, device_index
 
     def __call__(self, blocks: int, tensors: Sequence[Any], numbers: Sequence[Any] = ()) -> None:
         pointers = [tensor.data_ptr() for tensor in flattened(tensors)]
-        self._pack(self._arguments.packed[0], 0, *pointers, *flattened(numbers))
+        encoders = iter(self.encoders([number for number in numbers if isinstance(number, TensorMap)]))
+        words = (next(encoders)(tensors[n.tensor].data_ptr()) if isinstance(n, TensorMap) else n for n in numbers)
+        self._pack(self._arguments.packed[0], 0, *pointers, *flattened([*words]))
         self._launch_in_context(blocks)
+
+    def encoders(self, maps: Sequence[TensorMap]) -> list[Callable[[int], bytes]]:
+        """For each of the kernel's tensor maps, the function from its tensor's address to its argument."""
+        return [encoder(type, each, self._device_index) for type, each in zip(self._map_types, maps, strict=True)]
 
     def _launch_in_context(self, blocks: int) -> None:
         stream, address = current_stream_handle(self._device_index), self._arguments.packed[1]

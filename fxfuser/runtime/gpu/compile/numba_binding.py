@@ -15,6 +15,7 @@ from numba.cuda.extending import core_models, lower_builtin, register_model
 from numba.cuda.typing.templates import AbstractTemplate, infer_global
 
 from fxfuser.language.dtypes import DType
+from fxfuser.language.hopper import TENSOR_MAP_ALIGNMENT, TENSOR_MAP_BYTES, TensorMapType
 from fxfuser.language.kernel import Kernel
 from fxfuser.language.primitives import (
     CONSTANTS,
@@ -29,20 +30,20 @@ from fxfuser.language.primitives import (
 from fxfuser.runtime.gpu.access_record import first_slots
 from fxfuser.runtime.gpu.intrinsics.checked_lowerings import CheckedLowerings
 from fxfuser.runtime.gpu.intrinsics.float8 import CAPABILITY
+from fxfuser.runtime.gpu.intrinsics.hopper_lowerings import HopperLowerings
 from fxfuser.runtime.gpu.intrinsics.lowerings import KERNEL_NAME, Address, Lowerings, Scalar
-from fxfuser.runtime.gpu.intrinsics.matrix_lowerings import MatrixLowerings
 from fxfuser.runtime.gpu.intrinsics.registers import I64, Registers, llvm_type
+
+_Spec = FragmentType | PointerType | TableType | TensorMapType
 
 
 class _Value(types.Type):
-    """Numba's type for a fragment, a pointer or a table.
+    """Numba's type for a fragment, a pointer, a table or a tensor map.
 
     Under `check_bounds` a pointer has a tag. A parameter's is its `slot`, and any other pointer `carries_tag`.
     """
 
-    def __init__(
-        self, spec: FragmentType | PointerType | TableType, slot: int | None = None, carries_tag: bool = False
-    ) -> None:
+    def __init__(self, spec: _Spec, slot: int | None = None, carries_tag: bool = False) -> None:
         self.spec, self.slot, self.carries_tag = spec, slot, carries_tag
         super().__init__(f"fxfuser.{spec, slot, carries_tag}")
 
@@ -59,12 +60,14 @@ class _Model(core_models.PrimitiveModel):
             held = ir.ArrayType(llvm_type(spec.dtype), spec.unroll * spec.width)
         elif isinstance(spec, TableType):
             held = ir.ArrayType(I64, spec.length)
+        elif isinstance(spec, TensorMapType):
+            held = ir.ArrayType(I64, TENSOR_MAP_BYTES // 8)
         else:
             held = ir.ArrayType(I64, 2) if value.carries_tag else I64
         super().__init__(manager, value, held)
 
 
-def _describe(numba_type: Any) -> FragmentType | PointerType | TableType | Number | str | None:
+def _describe(numba_type: Any) -> _Spec | Number | str | None:
     if isinstance(numba_type, _Value):
         return numba_type.spec
     if isinstance(numba_type, types.StringLiteral):
@@ -80,7 +83,7 @@ def _describe(numba_type: Any) -> FragmentType | PointerType | TableType | Numbe
 
 def _from_numba(
     builder: ir.IRBuilder, numba_type: Any, value: ir.Value
-) -> Registers | Address | TableType | str | None:
+) -> Registers | Address | TableType | TensorMapType | str | None:
     spec = _describe(numba_type)
     if isinstance(spec, FragmentType):
         elements = getattr(value, "fxfuser_elements", None)
@@ -153,7 +156,7 @@ def _define_intrinsic(name: str, function: Callable[..., Any]) -> None:
     def lower(context: Any, builder: ir.IRBuilder, signature: Any, values: Sequence[ir.Value]) -> ir.Value:
         if is_numbas(signature.args):
             return context.get_function(OPERATORS[name], signature)(builder, values)
-        return _emit(context, MatrixLowerings(builder), name, signature.return_type, signature.args, values)
+        return _emit(context, HopperLowerings(builder), name, signature.return_type, signature.args, values)
 
     infer_global(function, types.Function(Template))
     lower_builtin(function, types.VarArg(types.Any))(lower)
@@ -273,7 +276,7 @@ def _lower_truth(context: Any, builder: ir.IRBuilder, signature: Any, values: Se
     return builder.extract_value(values[0], 0)
 
 
-def _parameter_type(spec: PointerType | Number | TableType, slot: int | None) -> Any:
+def _parameter_type(spec: _Spec | Number, slot: int | None) -> Any:
     return (types.float64 if spec.dtype.is_float else types.int64) if isinstance(spec, Number) else _Value(spec, slot)
 
 
@@ -310,7 +313,18 @@ def compile_ptx(kernel: Kernel, capability: tuple[int, int]) -> str:
     finally:
         if lacks_row_stack:
             del vars(np)["row_stack"]
+    return _with_attributes(ptx, kernel)
+
+
+def _with_attributes(ptx: str, kernel: Kernel) -> str:
+    """Writes into a kernel's PTX what Numba has no way to ask for."""
+    # Numba's mangled name would show in profiles.
+    ptx = ptx.replace(ptx.partition(".entry ")[2].partition("(")[0], kernel.name).replace(KERNEL_NAME, kernel.name)
     if kernel.cluster > 1:  # Fixed in the binary, it needs no launch attribute.
         ptx = ptx.replace(".maxntid", f".reqnctapercluster {kernel.cluster}, 1, 1\n.maxntid", 1)
-    # Numba's mangled name would show in profiles.
-    return ptx.replace(ptx.partition(".entry ")[2].partition("(")[0], kernel.name).replace(KERNEL_NAME, kernel.name)
+    if kernel.has_warpgroups:  # The assembler ignores `setmaxnreg` unless it knows how many registers a block has.
+        ptx = ptx.replace(".target sm_90", ".target sm_90a", 1).replace(".maxntid", ".minnctapersm 1\n.maxntid", 1)
+    for type in (parameter.type for parameter in kernel.parameters if isinstance(parameter.type, TensorMapType)):
+        declared = f".b8 {kernel.name}_param_{type.position}["
+        ptx = ptx.replace(f".align 8 {declared}", f".align {TENSOR_MAP_ALIGNMENT} {declared}", 1)
+    return ptx

@@ -56,7 +56,8 @@ def compile_kernel(kernel: Kernel, capability: Capability) -> Compiled:
 def assemble(ptx: str, kernel: Kernel, capability: Capability) -> tuple[bytes, str]:
     """The cubin of `ptx`, and the assembler's report on it."""
     # A hit in nvJitLink's own cache comes with no report, which would read as no spills.
-    options = [f"-arch=sm_{capability[0]}{capability[1]}", "-Xptxas=-v", "-no-cache"]
+    suffix = "a" if kernel.has_warpgroups else ""
+    options = [f"-arch=sm_{capability[0]}{capability[1]}{suffix}", "-Xptxas=-v", "-no-cache"]
     linker = nvjitlink.create(len(options), options)
     try:
         nvjitlink.add_data(linker, nvjitlink.InputType.PTX, ptx.encode(), len(ptx), kernel.name)

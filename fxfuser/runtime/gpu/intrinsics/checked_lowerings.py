@@ -8,15 +8,16 @@ from typing import Any
 from llvmlite import ir
 
 from fxfuser.language.dtypes import DType
+from fxfuser.language.hopper import TILE_ALIGNMENT
 from fxfuser.language.kernel import Kernel
 from fxfuser.language.primitives import FragmentType, PointerType, TableType
 from fxfuser.runtime.gpu.access_record import ALARM_ADDRESS, FIRST_EXTENT, SHARED_SLOT, Problem, Record, first_slots
+from fxfuser.runtime.gpu.intrinsics.hopper_lowerings import HopperLowerings
 from fxfuser.runtime.gpu.intrinsics.lowerings import Access, Address, Scalar
-from fxfuser.runtime.gpu.intrinsics.matrix_lowerings import MatrixLowerings
 from fxfuser.runtime.gpu.intrinsics.registers import BIT, I32, I64, Registers
 
 
-class CheckedLowerings(MatrixLowerings):
+class CheckedLowerings(HopperLowerings):
     """Lowers, with bounds checks, the call at `line` and `column` of `kernel`, whose last argument is `checks`."""
 
     def __init__(self, builder: ir.IRBuilder, kernel: Kernel, checks: ir.Value, line: int, column: int) -> None:
@@ -129,13 +130,40 @@ class CheckedLowerings(MatrixLowerings):
     def send(
         self, result: None, buffer: Address, peer: Registers, index: Registers, value: Registers, mask: Registers
     ) -> None:
+        super().send(result, buffer, peer, index, value, self._to_a_peer(peer, mask))
+
+    def arrive(
+        self, result: None, barriers: Address, index: Registers, mask: Registers, peer: Registers | None = None
+    ) -> None:
+        super().arrive(result, barriers, index, self._to_a_peer(peer, mask) if peer else mask, peer)
+
+    def _to_a_peer(self, peer: Registers, mask: Registers) -> Registers:
+        """Reports a live thread whose `peer` is not in the cluster, and returns `mask` without such threads."""
         rank, blocks = self.convert(peer, DType.i64).values[0], I64(self._kernel.cluster)
         exists = self.builder.icmp_unsigned("<", rank, blocks)
         is_refused = self.builder.and_(functools.reduce(self.builder.or_, mask.values), self.builder.not_(exists))
         self._report(is_refused, I64(int(Problem.NO_SUCH_BLOCK)), I64(0), rank, blocks)
-        super().send(
-            result, buffer, peer, index, value, mask.map(DType.boolean, lambda v: self.builder.and_(v, exists))
-        )
+        return mask.map(DType.boolean, lambda live: self.builder.and_(live, exists))
+
+    def _tile(
+        self, buffer: Address, index: Registers, nbytes: int, mask: Registers | None
+    ) -> tuple[ir.Value, ir.Value | None]:
+        builder, first = self.builder, self.convert(index, DType.i64)
+        address, enabled = self._element(buffer, first, mask)
+        last = first.map(DType.i64, lambda at: builder.add(at, I64(nbytes // buffer.type.dtype.itemsize - 1)))
+        _, enabled = self._element(buffer, last, Registers(FragmentType(DType.boolean), [enabled]))
+        is_skewed = builder.icmp_unsigned("!=", builder.and_(address, I32(TILE_ALIGNMENT - 1)), I32(0))
+        problem = I64(int(Problem.MISALIGNED))
+        self._report(builder.and_(enabled, is_skewed), problem, I64(SHARED_SLOT), first.values[0], I64(TILE_ALIGNMENT))
+        return address, builder.and_(enabled, builder.not_(is_skewed))
+
+    def _wait(self, address: ir.Value, parity: ir.Value, enabled: ir.Value) -> None:
+        """Gives up after a bad access, as `_may_wait` has others do: a copy that was refused never ends its phase."""
+        test = "mbarrier.try_wait.parity.shared::cta.b64 done, [$0], $1; @done bra over;"
+        alarm = "ld.relaxed.gpu.global.u64 alarm, [$3]; setp.ne.u64 done, alarm, 0; @!done bra again;"
+        text = f"{{ .reg .pred done; .reg .u64 alarm; setp.eq.b32 done, $2, 0; @done bra over; again: {test} {alarm}"
+        arguments = address, parity, self.builder.zext(enabled, I32), self._checks
+        self.ptx(f"{text} over: }}", [], *arguments, touches_memory=True)
 
     def _may_wait(self) -> ir.Value:
         """False after a bad access, since a ticket may then never be taken, or a post never be made."""

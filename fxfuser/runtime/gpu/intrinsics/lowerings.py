@@ -32,6 +32,7 @@ from fxfuser.runtime.gpu.intrinsics.registers import BIT, I32, I64, Registers, l
 
 # Stands for the kernel's name in inline PTX, until that is known.
 KERNEL_NAME = "fxfuser_this_kernel"
+DYNAMIC_SHARED = "fxfuser_dynamic_shared"
 _SHARED_SPACE, _GLOBAL_SPACE = 3, 1
 _SHUFFLE_FROM, _SHUFFLE_UP, _SHUFFLE_DOWN, _SHUFFLE_XOR = range(4)
 _WORDS = {1: "u8", 2: "u16", 4: "b32", 8: "v2.b32", 16: "v4.b32"}
@@ -280,7 +281,7 @@ class Lowerings(Float8Assembler):
 
     def shared(self, result: PointerType, dtype: str, count: Scalar, first_byte: Scalar | None = None) -> Address:
         if first_byte is not None:
-            module, name = self.builder.module, "fxfuser_dynamic_shared"
+            module, name = self.builder.module, DYNAMIC_SHARED
             if name not in module.globals:
                 ir.GlobalVariable(module, ir.ArrayType(ir.IntType(8), 0), name, _SHARED_SPACE).align = LINE_BYTES
             start = self.builder.ptrtoint(module.globals[name], I64)

@@ -24,7 +24,8 @@ def _bits(value: float, dtype: DType) -> int:
     return int(np.float32(value).view(np.uint32)) >> 16
 
 
-def _vector(first: int, count: int) -> str:
+def operand_list(first: int, count: int) -> str:
+    """That many operands of inline PTX, as one vector."""
     return "{" + ", ".join(f"${position}" for position in range(first, first + count)) + "}"
 
 
@@ -142,7 +143,7 @@ class MatrixLowerings(ScatterLowerings):
         for access in self._accesses(buffer, result, index, Scalar(FragmentType(DType.i64), [], FRAGMENT_WIDTH), None):
             # A whole warp takes part, so an access that is refused goes to the buffer's start.
             address = builder.select(BIT(1) if access.enabled is None else access.enabled, access.address, buffer.value)
-            instruction = f"ldmatrix.sync.aligned.m8n8.x4.shared.b16 {_vector(0, 4)}, [$4];"
+            instruction = f"ldmatrix.sync.aligned.m8n8.x4.shared.b16 {operand_list(0, 4)}, [$4];"
             words += self.ptx(instruction, [I32] * 4, self.resize(address, I32), touches_memory=True)
         return self._from_pairs(result, words)
 
@@ -154,7 +155,7 @@ class MatrixLowerings(ScatterLowerings):
         left, right = self._rows(weights), self._rows(x)
         taken = len(right[0]) // len(left[0]) * 2
         kind = "mma.sp::ordered_metadata.sync.aligned.m16n8k32" if positions else "mma.sync.aligned.m16n8k16"
-        operands = [_vector(0, 4), _vector(4, 4), _vector(8, taken), _vector(8 + taken, 4)]
+        operands = [operand_list(0, 4), operand_list(4, 4), operand_list(8, taken), operand_list(8 + taken, 4)]
         for step, top, group in itertools.product(range(len(left[0]) // 2), range(0, len(left), 2), range(len(right))):
             places = [(top + row) * width + 2 * group + element for row in (0, 1) for element in (0, 1)]
             arguments = [left[top + row][2 * step + word] for word in (0, 1) for row in (0, 1)]
