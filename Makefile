@@ -4,7 +4,7 @@ TORCH ?= torch==2.13.0
 BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test test-all lint bench bench-matmuls bench-models bench-thunder opinfo sanitize
+.PHONY: demo test test-all lint bench bench-matmuls bench-mlps bench-models bench-thunder opinfo sanitize
 
 demo: .venv/.demo
 	$(BIN)/python examples/gpt2.py
@@ -32,6 +32,9 @@ bench: .venv/.bench
 
 bench-matmuls: .venv/.bench
 	$(BIN)/python -m benchmarks.matmuls $(ARGS)
+
+bench-mlps: .venv/.bench
+	$(BIN)/python -m benchmarks.mlps $(ARGS)
 
 bench-models: .venv/.bench
 	$(BIN)/python -m benchmarks.models $(ARGS)

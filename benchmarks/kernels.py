@@ -155,14 +155,13 @@ def measure(name, options, gpu):
 
 
 @contextlib.contextmanager
-def exclusive(path, device, frees_memory=True):
+def exclusive(path, device):
     """A lock on a file, which a process that crashes gives up."""
     with open(path) as file:
         fcntl.flock(file, fcntl.LOCK_EX)
         yield
         torch.get_device_module(device).synchronize()
-        if frees_memory:
-            torch.cuda.empty_cache()
+        torch.cuda.empty_cache()
 
 
 def serve(parent, options, lock_path):

@@ -11,28 +11,21 @@ Processes first compile all cases side by side. Once all are idle, they time the
 """
 
 import argparse
-import contextlib
 import functools
 import itertools
 import json
-import multiprocessing
-import os
-import queue
 import statistics
 import sys
-import tempfile
-import time
-import traceback
 import types
 import warnings
-from concurrent.futures import BrokenExecutor, ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 
-from benchmarks.kernels import compile_without_running, exclusive
+from benchmarks.jobs import log, measure_all, most_jobs, tune_inductor_alone
+from benchmarks.kernels import compile_without_running
 from benchmarks.matmul_tables import FEW_ROWS, LABELS, matmul_tables
 from benchmarks.measuring import fxfuser_backend, kernel_microseconds, machine, mismatches, refuse_debugging_options
 from benchmarks.quantized import GROUP, KINDS
@@ -73,21 +66,6 @@ class Case(NamedTuple):
         return torch.randn(self.rows, self.k, dtype=torch.bfloat16, device=device), layer
 
 
-def start_job(lock_path, options):
-    warnings.filterwarnings("ignore", "The PyTorch API of SparseSemiStructuredTensor")
-    torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = 1 << 12
-    kernel_microseconds([torch.zeros(8, device=options.device).sin], options.device, 1)  # The first session is slow.
-    if "inductor" not in options.without:
-        from torch._inductor.runtime.benchmarking import benchmarker
-
-        def alone(*args, measure=benchmarker.benchmark_gpu, **kwargs):
-            """Inductor times its candidates as it compiles, and another's timing would make it choose badly."""
-            with exclusive(lock_path, options.device, frees_memory=False):
-                return measure(*args, **kwargs)
-
-        benchmarker.benchmark_gpu = alone
-
-
 def weights_of(label, layer):
     """A new copy of what that contender reads."""
     if label == "cusparselt":
@@ -105,12 +83,14 @@ def compiled_by_fxfuser(x, layer, graphs, options, is_dynamic):
 
 
 def prepare(case, options):
+    warnings.filterwarnings("ignore", "The PyTorch API of SparseSemiStructuredTensor")
     x, layer = case.operands(options.device)
     functions, graphs, refusals = _prepared[case] = {}, {label: [] for label in OURS}, {}
     for label in case.contenders(options):
         if label in OURS:
             fn = compiled_by_fxfuser(x, layer, graphs[label], options, label == "dynamic")
         elif label == "inductor":
+            tune_inductor_alone()
             fn = torch.compile(layer.fn, mode="max-autotune-no-cudagraphs", dynamic=False, fullgraph=True)
         else:
             fn = layer.fn if label == "eager" else F.linear
@@ -173,43 +153,6 @@ def measure(case, options):
     }
 
 
-def reporting_failure(stage, case, options):
-    try:
-        return stage(case, options)
-    except Exception:
-        return {"wrong": [traceback.format_exc(limit=-4)]}
-
-
-def measure_all(cases, options, log):
-    """Each case with its result, in order. A case stays in the process that compiled it."""
-    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # Each job would start a process for each core.
-    waiting, prepared = queue.SimpleQueue(), {}
-    for case in sorted(cases, key=lambda case: "inductor" not in case.contenders(options)):  # The slowest go first.
-        waiting.put(case)
-
-    def run_in(job, stage, case):
-        try:
-            return job.submit(reporting_failure, stage, case, options).result()
-        except BrokenExecutor:
-            return {"wrong": ["its process died"]}
-
-    def feed(job):
-        with contextlib.suppress(queue.Empty):
-            while case := waiting.get_nowait():
-                prepared[case] = job, run_in(job, prepare, case)
-                log(f"compiled {len(prepared)}/{len(cases)}: {case}")
-
-    with tempfile.NamedTemporaryFile() as lock, contextlib.ExitStack() as stack:
-        start = multiprocessing.get_context("spawn"), start_job, (lock.name, options)
-        jobs = [ProcessPoolExecutor(1, *start) for _ in range(min(options.jobs, len(cases)))]
-        stack.callback(lambda: [*ThreadPoolExecutor(len(jobs)).map(ProcessPoolExecutor.shutdown, jobs)])
-        with ThreadPoolExecutor(len(jobs)) as feeders:
-            [*feeders.map(feed, jobs)]
-        for case in cases:
-            job, failure = prepared[case]
-            yield case, failure or run_in(job, measure, case)
-
-
 def shape(text):
     n, k = map(int, text.split("x"))
     if n < 1 or k < 1 or k % GROUP:
@@ -236,29 +179,24 @@ def parse():
     options = parser.parse_args()
     if min(*options.rows, options.rounds, options.calls) < 1 or options.dynamic in (0, 1):
         parser.error("rows, rounds and calls must be positive, and symbolic rows are traced at two or more")
-    room = 1
-    if options.device == "cuda" and not options.load:
-        if not torch.cuda.is_available():
-            parser.error("this benchmark needs a CUDA GPU")
-        room = torch.cuda.get_device_properties().total_memory // _BYTES_FOR_A_JOB
-    options.jobs = options.jobs or max(1, min(len(os.sched_getaffinity(0)), room))
+    if options.device == "cuda" and not options.load and not torch.cuda.is_available():
+        parser.error("this benchmark needs a CUDA GPU")
     return options
 
 
 def main():
-    options, start = parse(), time.monotonic()
-
-    def log(*parts):
-        print(f"{time.monotonic() - start:4.0f} s", *parts, file=sys.stderr, flush=True)
-
+    options = parse()
     if options.load:
         results = json.loads(options.load.read_text())
     else:
         refuse_debugging_options()
+        options.jobs = options.jobs or most_jobs(options.device, _BYTES_FOR_A_JOB)
         points = itertools.product(options.rows, options.kinds, options.shapes)
         cases = list(dict.fromkeys(Case(kind, *size, rows) for rows, kind, size in points))
         results = {"machine": machine(options.device), "mode": options.mode, "cases": []}
-        for case, result in measure_all(cases, options, log):
+        for case, result in measure_all(
+            cases, prepare, measure, options, lambda c: "inductor" in c.contenders(options)
+        ):
             results["cases"].append(case._asdict() | result)
             log(f"{case}:", *(result[key] for key in ("microseconds", "routes", "notes", "wrong") if result.get(key)))
             if options.json:

@@ -21,13 +21,13 @@ def refuse_debugging_options():
             raise SystemExit(f"{variable} is set, and the times would be those of its checks. Unset it.")
 
 
-def fxfuser_backend(graphs, mode=None):
+def fxfuser_backend(graphs, mode=None, disable=()):
     """The strict backend. It appends what it compiles to `graphs`, so that a fallback cannot go unseen."""
     # Importing a compiler is part of its first call.
     from fxfuser.core.options import read_options
     from fxfuser.frontend.aot import compile_module
 
-    options = read_options(mode, {"strict": True})
+    options = read_options(mode, {"strict": True} | ({"disable": disable} if disable else {}))
     return lambda module, inputs: compile_module(
         module, inputs, options, lambda g: graphs.append(g) or g.executable.run
     )

@@ -140,3 +140,20 @@ def test_the_matmul_benchmark_measures_and_its_results_can_be_shown_later(tmp_pa
     shown = run("matmuls", "--load", saved)
     assert "| 1 | 20.0 kernel | 35.0 (1.75) |" in shown.stdout
     assert "WRONG: int8 32x256, 1 rows: planted" in shown.stdout and shown.returncode == 1
+
+
+@pytest.mark.slow
+def test_the_mlp_benchmark_measures_and_its_results_can_be_shown_later(tmp_path):
+    saved, layer, mlp = tmp_path / "mlps.json", "tanh_gelu_saved_8192x3072x768", "mlp_swiglu_symbolic_6144x1024x3072"
+    tiny = ["--device", "cpu", "--rounds", 1, "--calls", 1, "--without", "inductor", "tuned", "disabled"]
+    measured = run("mlps", layer, mlp, *tiny, "--json", saved)
+    assert measured.returncode == 0, measured.stdout + measured.stderr
+    results = json.loads(saved.read_text())
+    assert [[*row["microseconds"]] for row in results["rows"].values()] == [["cublas", "fxfuser"], ["fxfuser"]]
+
+    times, kernels = {"fxfuser": 20, "inductor": 25}, {"fxfuser": {"wgmma_silu": 12, "nvjet_tst": 8}}
+    results["rows"][mlp].update(microseconds=times, kernels=kernels, wrong=["planted"])
+    saved.write_text(json.dumps(results))
+    shown = run("mlps", "--load", saved)
+    assert f"| {mlp} | 20.0 | 25.0 (1.25) | 1 |\n| geometric mean | 20.0 | 25.0 (1.25) |" in shown.stdout
+    assert f"WRONG: {mlp}: planted" in shown.stdout and shown.returncode == 1
