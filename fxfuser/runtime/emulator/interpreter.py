@@ -13,14 +13,20 @@ import numpy as np
 import torch
 
 from fxfuser.language.dtypes import DType
-from fxfuser.language.kernel import Kernel
+from fxfuser.language.hopper import TensorMapType
+from fxfuser.language.kernel import Kernel, TensorMap
 from fxfuser.language.primitives import CONSTANTS, RULES, FragmentType, PointerType, TableType
 from fxfuser.language.semantics import Array, numpy_type
 from fxfuser.runtime.buffers import extent
+from fxfuser.runtime.emulator.concurrent_memory import ConcurrentMemory
+from fxfuser.runtime.emulator.coroutines import WarpgroupProgram
 from fxfuser.runtime.emulator.machine import Fragment, Machine, Table
 from fxfuser.runtime.emulator.matrices import MatrixMachine
 from fxfuser.runtime.emulator.memory import Clock, Memory
+from fxfuser.runtime.emulator.tile_machine import MappedTensor
+from fxfuser.runtime.emulator.vector_clocks import VectorClocks
 from fxfuser.runtime.faults import Explainer, KernelFault, add_statement, unexplained
+from fxfuser.runtime.tensor_maps import check_tensor_map
 
 _BATCH_THREADS = 1 << 14
 
@@ -50,7 +56,7 @@ class EmulatedKernel:
         self._kernel = kernel
         (function,) = ast.parse(kernel.source).body
         assert isinstance(function, ast.FunctionDef)
-        self._body = self._sequence(function.body)
+        self._body = WarpgroupProgram(kernel, function) if kernel.has_warpgroups else self._sequence(function.body)
 
     def __call__(
         self, blocks: int, tensors: Sequence[Any], numbers: Sequence[Any] = (), explained: Explainer = unexplained
@@ -62,7 +68,7 @@ class EmulatedKernel:
 
     def _launch(self, blocks: int, tensors: Sequence[Any], numbers: Sequence[Any]) -> None:
         kernel, traffic = self._kernel, _traffic.get()
-        clock = Clock(blocks, kernel.threads, kernel.cluster)
+        clock = (VectorClocks if kernel.has_warpgroups else Clock)(blocks, kernel.threads, kernel.cluster)
         arguments: _Variables = {}
         memories: dict[str, list[Memory]] = {}
         for parameter, argument in zip(kernel.parameters, (*tensors, *numbers), strict=True):
@@ -71,22 +77,31 @@ class EmulatedKernel:
                 entries = {f"{name}[{k}]": t for k, t in enumerate(argument)} if is_table else {name: argument}
                 memories[name] = [_memory(entry, pointer, tensor, clock) for entry, tensor in entries.items()]
                 argument = memories[name] if is_table else memories[name][0]
+            elif isinstance(type, TensorMapType):
+                check_tensor_map(name, type, argument, tensors[argument.tensor])
+                argument = _mapped(name, type, argument, arguments[kernel.parameters[argument.tensor].name])
             arguments[name] = Table(name, type, argument) if isinstance(type, TableType) else argument
         _check_aliases([*itertools.chain(*memories.values())])
         for memory in itertools.chain(*memories.values()) if traffic is not None else ():
             memory.touched = {verb: np.zeros(memory.extent, np.bool_) for verb in ("load", "store")}
+        with np.errstate(all="ignore"):
+            if isinstance(self._body, WarpgroupProgram):
+                assert isinstance(clock, VectorClocks)
+                self._body.run(clock, blocks, [*arguments.values()])
+            else:
+                self._run_batches(self._body, clock, blocks, arguments)
+        if traffic is not None:
+            traffic.append({name: _touched_bytes(group) for name, group in memories.items()})
+
+    def _run_batches(self, body: _Statement, clock: Clock, blocks: int, arguments: _Variables) -> None:
+        kernel = self._kernel
         # Blocks that take pointers from tables cannot share a batch.
         has_tables = any(isinstance(argument, Table) for argument in arguments.values())
         batch = 1 if has_tables else max(1, _BATCH_THREADS // kernel.threads // kernel.cluster) * kernel.cluster
-        with np.errstate(all="ignore"):
-            for first in range(0, blocks, batch):
-                machine = MatrixMachine(
-                    clock, np.arange(first, min(first + batch, blocks)), kernel.dynamic_shared_bytes
-                )
-                primitives = {name: functools.partial(machine.run, name) for name in RULES}
-                self._body(machine, {**CONSTANTS, **primitives, **arguments})
-        if traffic is not None:
-            traffic.append({name: _touched_bytes(group) for name, group in memories.items()})
+        for first in range(0, blocks, batch):
+            machine = MatrixMachine(clock, np.arange(first, min(first + batch, blocks)), kernel.dynamic_shared_bytes)
+            primitives = {name: functools.partial(machine.run, name) for name in RULES}
+            body(machine, {**CONSTANTS, **primitives, **arguments})
 
     def _sequence(self, nodes: Sequence[ast.stmt]) -> _Statement:
         statements = [self._statement(node) for node in nodes]
@@ -158,7 +173,13 @@ def _memory(name: str, type: PointerType, tensor: torch.Tensor, clock: Clock) ->
     # By its address, as on a GPU: `Tensor.numpy` would hold the storage, and mark it as shared for good.
     raw = (ctypes.c_uint8 * flat.nbytes).from_address(flat.data_ptr())
     data = np.frombuffer(memoryview(raw), numpy_type(type.dtype))
-    return Memory(name, type, data, len(data), clock)
+    return (ConcurrentMemory if isinstance(clock, VectorClocks) else Memory)(name, type, data, len(data), clock)
+
+
+def _mapped(name: str, type: TensorMapType, described: TensorMap, memory: Memory) -> MappedTensor:
+    if type.dtype is not memory.type.dtype or (type.writable and not memory.type.writable):
+        raise KernelFault(f"the tensor map {name} is {type}, which does not fit {memory.name}: {memory.type}")
+    return MappedTensor(name, type, described, memory)
 
 
 def _check_aliases(memories: Sequence[Memory]) -> None:

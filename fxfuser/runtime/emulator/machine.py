@@ -61,7 +61,7 @@ def _describe(argument: Any) -> Any:
         return Number(DType.boolean)
     if isinstance(argument, int):
         return Number(DType.i64 if argument < 2**63 else DType.u64, argument)
-    return Number(DType.f64) if isinstance(argument, float) else argument
+    return Number(DType.f64) if isinstance(argument, float) else getattr(argument, "type", argument)
 
 
 def as_array(operand: Operand, dtype: DType) -> Array:
@@ -112,8 +112,11 @@ class Machine:
         if name in DType.__members__:
             return Fragment(result.dtype, as_array(arguments[0], result.dtype))
         self._primitive = name
-        value = getattr(self, name)(result, *arguments)
-        return Fragment(result.dtype, value) if isinstance(result, FragmentType) else value
+        if (method := getattr(self, name, None)) is None:
+            raise KernelFault(f"{name} needs a kernel that has_warpgroups")
+        value = method(result, *arguments)
+        is_bare = isinstance(result, FragmentType) and not isinstance(value, Fragment)
+        return Fragment(result.dtype, value) if is_bare else value
 
     def thread_id(self, result: FragmentType) -> Array:
         return self._threads.astype(np.uint32)

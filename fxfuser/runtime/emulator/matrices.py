@@ -89,7 +89,7 @@ class MatrixMachine(Machine):
         return np.concatenate(parts, axis=3)
 
     def _of_each_thread(self, array: Array) -> Array:
-        return np.broadcast_to(array, (len(self.blocks), self.clock.threads, *array.shape[2:]))
+        return np.broadcast_to(array, (len(self.blocks), self._threads.size, *array.shape[2:]))
 
     def _by_quads(self, fragment: Fragment, dtype: DType = DType.f32) -> Array:
         """A fragment's elements, with the axes warp, vector, quad, thread of the quad, and element."""
@@ -99,7 +99,7 @@ class MatrixMachine(Machine):
     def _accumulated(self, sums: Fragment, products: Array) -> Array:
         """Adds `products` to `sums`. Its axes are warp, row of the weights, and row of `x`."""
         split = products.reshape(len(products), sums.type.unroll, _QUADS, -1, QUAD, 2).transpose(0, 2, 4, 1, 3, 5)
-        return sums.array + split.reshape(len(self.blocks), self.clock.threads, *sums.array.shape[2:])
+        return sums.array + split.reshape(len(self.blocks), self._threads.size, *sums.array.shape[2:])
 
     def mma(self, result: FragmentType, sums: Fragment, weights: Fragment, x: Fragment) -> Array:
         left, right = (self._by_quads(f).reshape(-1, f.type.unroll * _QUADS, QUAD * f.type.width) for f in (weights, x))

@@ -13,8 +13,8 @@ from fxfuser.language.semantics import Array
 from fxfuser.runtime.faults import KernelFault, bad_access, out_of_bounds, thread_name
 
 _NOBODY, _ANYBODY = -1, -2
-_IN_FLIGHT = np.iinfo(np.int32).max
-"""The time of a copy's write, until it has been waited for."""
+NEVER = int(np.iinfo(np.int32).max)
+"""A time that nothing comes after, as that of a copy's write until it has been waited for."""
 _COMBINERS = {"sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum}
 
 
@@ -122,9 +122,11 @@ class Memory:
     def __init__(self, name: str, type: PointerType, data: Array, extent: int, clock: Clock) -> None:
         self.name, self.type, self.data, self.extent, self.clock = name, type, data, extent, clock
         self.touched: dict[str, Array] = {}
-        tracked = len(data) if type.writable else 0
-        self._writer, self._first_reader, self._last_reader = np.full((3, tracked), _NOBODY, np.int32)
-        self._written_at, self._read_at = np.zeros((2, tracked), np.int32)
+        self._start_history(len(data) if type.writable else 0)
+
+    def _start_history(self, length: int) -> None:
+        self._writer, self._first_reader, self._last_reader = np.full((3, length), _NOBODY, np.int32)
+        self._written_at, self._read_at = np.zeros((2, length), np.int32)
 
     def _refuse(self, problem: str, is_bad: Array, access: Access, detail: str = "") -> None:
         if is_bad.any():
@@ -155,7 +157,7 @@ class Memory:
         return access.elements
 
     def _check_order(self, verb: str, access: Access, other: Array, when: Array, other_verb: str) -> None:
-        self._refuse(f"race: {verb} of", when == _IN_FLIGHT, access, " comes before the wait for its copy")
+        self._refuse(f"race: {verb} of", when == NEVER, access, " comes before the wait for its copy")
         racing = ~self.clock.ordered(other, when, access.threads)
         if self.type.shared:  # Only its own block scatters here, so a barrier ends that.
             racing &= (other != _ANYBODY) | (when > self.clock.last_barrier(access.threads // self.clock.threads))
@@ -205,7 +207,7 @@ class Memory:
     def start_copy(self, access: Access, values: Array) -> Array:
         """Starts an asynchronous copy, and returns its places, which nobody may touch until `finish_copy`."""
         self.write(access, values)
-        self._written_at[places := self._locate("store", access)] = _IN_FLIGHT
+        self._written_at[places := self._locate("store", access)] = NEVER
         return places
 
     def finish_copy(self, places: Array) -> None:
