@@ -563,14 +563,14 @@ def widen(quantized: FragmentType, dtype: str, zero: Number) -> FragmentType:
 def widen_nibbles(quantized: FragmentType, dtype: str, zero: Number, first: str) -> FragmentType:
     """Converts both 4-bit halves of each byte, less `zero`, to 16-bit floats. They are signed if the byte is.
 
-    `first` says which half comes first: "low" or "high". The results are `interleaved` two ways, which takes the fewest
-    instructions.
+    `first` says which half comes first: "low" or "high". The results of whole words are `interleaved` two ways, which
+    takes the fewest instructions. Those of vectors of a single byte are in order.
     """
     require(
         first in ("low", "high") and abs(literal_value(zero)) <= MOST_NIBBLE_ZERO,
         f"cannot widen {first} nibbles around {zero}",
     )
-    widen(quantized, dtype, Number(DType.i64, 0))
+    widen(replace(quantized, width=4) if quantized.width == 1 else quantized, dtype, Number(DType.i64, 0))
     return FragmentType(DType[dtype], quantized.unroll, 2 * quantized.width)
 
 

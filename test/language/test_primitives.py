@@ -293,12 +293,14 @@ def widening(dtype):
         ["i = (unroll(2) * 32 + thread) * 4", "unsigned = load(data, i, 4)", 'signed = bitcast(unsigned, "i8")'],
         {},
     )
-    for quantized, zeros in {"unsigned": (0, 7, 128, 255), "signed": (0, 5, -128, 127)}.items():
+    for quantized, byte, zeros in (("unsigned", "u8", (0, 7, 128, 255)), ("signed", "i8", (0, 5, -128, 127))):
         calls = [(f'widen({quantized}, "{dtype}", {zero})', 4) for zero in zeros]
         calls += [
             (f'widen_nibbles({quantized}, "{dtype}", {z}, "{n}")', 8) for z in (0, 8, -16) for n in ("low", "high")
         ]
         calls += [(f"interleaved({calls[-1][0]}, {ways})", 8) for ways in (2, 4)]
+        single = f'bitcast(load(data, unroll(8) // 4 * 128 + thread * 4 + unroll(8) % 4), "{byte}")'
+        calls += [(f'joined(widen_nibbles({single}, "{dtype}", 8, "{first}"), 4)', 8) for first in ("low", "high")]
         for call, width in calls:
             lines.append(f"store(out_{len(outputs)}, i * {width // 4}, {call}, {width})")
             outputs[f"out_{len(outputs)}"] = blank(dtype, 64 * width)

@@ -37,7 +37,9 @@ class MatrixMachine(Machine):
     def widen_nibbles(self, result: FragmentType, quantized: Fragment, dtype: str, zero: int, first: str) -> Array:
         nibbles = [quantized.array << 4 >> 4, quantized.array >> 4][:: 1 if first == "low" else -1]
         pairs = Fragment(quantized.type.dtype, np.stack(nibbles, axis=-1).reshape(*quantized.array.shape[:3], -1))
-        return self.widen(result, Fragment(quantized.type.dtype, self.interleaved(result, pairs, 2)), dtype, zero)
+        if quantized.type.width > 1:
+            pairs = Fragment(quantized.type.dtype, self.interleaved(result, pairs, 2))
+        return self.widen(result, pairs, dtype, zero)
 
     def interleaved(self, result: FragmentType, fragment: Fragment, ways: int) -> Array:
         return fragment.array.reshape(-1, ways, FRAGMENT_WIDTH // ways).swapaxes(1, 2).reshape(fragment.array.shape)

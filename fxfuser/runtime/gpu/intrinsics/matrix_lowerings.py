@@ -73,12 +73,20 @@ class MatrixLowerings(ScatterLowerings):
     ) -> Registers:
         dtype, bias, pairs = result.dtype, 8 if quantized.type.dtype.kind == "int" else 0, []
         carrier = (_bits(_CARRIER[dtype], dtype) | bias) * _EACH_HALF
-        for word in self.pack(quantized.values, quantized.type.dtype):
-            for element in range(4):
-                shifted = self.builder.lshr(word, I32(4 * (element ^ (first == "high"))))
-                pair = self._masked(shifted, 0xF * _EACH_HALF, carrier)
-                pairs.append(self._fma(pair, 1, -(_CARRIER[dtype] + bias + zero.literal), dtype))
+        for word in self._nibble_pairs(quantized, first == "high"):
+            pair = self._masked(word, 0xF * _EACH_HALF, carrier)
+            pairs.append(self._fma(pair, 1, -(_CARRIER[dtype] + bias + zero.literal), dtype))
         return self._from_pairs(result, pairs)
+
+    def _nibble_pairs(self, quantized: Registers, is_high_first: bool) -> list[ir.Value]:
+        """Words with a nibble at the bottom of each half, in the order of the results of `widen_nibbles`."""
+        builder = self.builder
+        if quantized.type.width > 1:
+            words = self.pack(quantized.values, quantized.type.dtype)
+            return [builder.lshr(word, I32(4 * (element ^ is_high_first))) for word in words for element in range(4)]
+        # A multiply lays a second copy of the byte where the upper half needs it.
+        factor, shift = I32(1 | 1 << (20 if is_high_first else 12)), I32(4 * is_high_first)
+        return [builder.lshr(builder.mul(builder.zext(byte, I32), factor), shift) for byte in quantized.values]
 
     def transposed(self, result: FragmentType, fragment: Registers) -> Registers:
         if result.dtype.bits != 8 or result.unroll % 4 or result.width % 4:
