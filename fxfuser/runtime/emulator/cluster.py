@@ -88,7 +88,7 @@ class Cluster:
             clock = self.clock
             by_rank = [
                 [Mbarrier(f"{name}[{k}]", block, block * clock.threads + k, arrivals, clock) for k in range(count)]
-                for block in self.blocks
+                for block in map(int, self.blocks)
             ]
             made = self._mbarriers[site] = MbarrierArray(name, type, by_rank)
             self._occupy(name, range(first_byte, first_byte + count * MBARRIER_BYTES), made)

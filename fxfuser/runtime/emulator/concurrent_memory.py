@@ -59,18 +59,16 @@ class ConcurrentMemory(Memory):
         return bad_access(problem, self.name, element, self.clock.describe(thread), detail)
 
     def _race(self, verb: str, element: int, thread: int, other_verb: str, agent: int) -> KernelFault:
-        rival, is_thread = self.clock.describe(agent), self.clock.is_thread(np.array(agent))
-        if not self.type.shared:
-            detail = f" has no barrier after the {other_verb} in {rival}" if is_thread else f" meets {rival}"
-        elif verb in ("tma_load", "tma_multicast"):
-            what = f"the {other_verb} in {rival}" if is_thread else rival
-            detail = f": the tile is refilled while in use, with no wait for {what}"
-        elif is_thread:
-            detail = f" has no barrier after the {other_verb} in {rival}"
-        elif other_verb == "store" and verb != "store":
+        is_thread = self.clock.is_thread(np.array(agent))
+        rival = f"the {other_verb} in " * bool(is_thread) + self.clock.describe(agent)
+        if is_thread and not (self.type.shared and verb in ("tma_load", "tma_multicast")):
+            detail = f" has no barrier after {rival}"
+        elif not self.type.shared:
+            detail = f" meets {rival}"
+        elif verb in ("load", "tma_store") or verb.startswith("wgmma"):
             detail = f": the tile is read before it is full, with no wait for {rival}"
         else:
-            detail = f": the tile is overwritten while in use, with no wait for {rival}"
+            detail = f": the tile is refilled while in use, with no wait for {rival}"
         return self._fault(f"race: {verb} of", element, thread, detail)
 
     def _check_writers(self, verb: str, elements: Array, threads: Array, is_safe: Array) -> None:
@@ -195,9 +193,13 @@ class ConcurrentMemory(Memory):
         self.data[places] = values
 
     def write_tile(self, verb: str, places: Places, thread: int, agent: int, values: Array) -> None:
-        """Has `thread` start a TMA copy to `places`. Nothing can wait for one to global memory."""
+        """Has `thread` start a TMA copy to `places`. In global memory, nothing orders it with another store."""
         if "store" in self.touched:
             self.touched["store"][places] = True
+        if not self.type.shared and (is_stored := self._written_at[places] > 0).any():
+            element = _listed(places)[np.argmax(is_stored)]
+            detail = f" is stored twice, first by {self.clock.describe(self._writer[element])}"
+            raise self._fault(f"race: {verb} of", element, thread, detail)
         when = self.clock.tick() if self.type.shared else NEVER
         self._write(verb, places, np.array([thread]), np.array([agent]), when)
         self.data[places] = values

@@ -50,16 +50,17 @@ class Mbarrier:
         return self._clock.describe(threads[np.argmax(is_unaware)]) if is_unaware.any() else None
 
     def arrive(self, threads: Array, expected_bytes: int = 0) -> None:
+        # A producer or consumer that has missed a wait shows here first, by getting a phase ahead.
+        missed_wait = "refilled while in use" if expected_bytes else "read before it is full"
         if unaware := self._first_unaware(threads):
-            cause = ", or its stage is refilled while in use" if expected_bytes else ""
             raise KernelFault(
-                f"too many arrivals at {self.name}{cause}: phase {self.phase - 1} has its {self._arrivals}, "
-                f"and {unaware} arrives with no wait for its end"
+                f"too many arrivals at {self.name}, or its stage is {missed_wait}: phase {self.phase - 1} has its "
+                f"{self._arrivals}, and {unaware} arrives with no wait for its end"
             )
         if len(threads) > self._missing_arrivals:
             raise KernelFault(
-                f"too many arrivals at {self.name}: {len(threads)} from {self._clock.describe(threads[0])} on, "
-                f"where phase {self.phase} lacks {self.lacks()}"
+                f"too many arrivals at {self.name}, or its stage is {missed_wait}: phase {self.phase} lacks "
+                f"{self.lacks()}, and gets {len(threads)}, the first from {self._clock.describe(threads[0])}"
             )
         self._missing_arrivals -= len(threads)
         self._missing_bytes += expected_bytes * len(threads)
