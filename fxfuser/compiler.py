@@ -153,4 +153,4 @@ def _log_plan(plan: Plan, rules: KernelRules) -> None:
     log.info("partitions: %d kernel, %d aten, %d meta", kinds["kernel"], kinds["aten"], kinds["meta"])
     compiled = calls_of_subgraphs(plan.graph)
     for call in (part.nodes[0] for part in plan.partitions if part.kind == "aten" and part.nodes[0] not in compiled):
-        log.info("%s (%s) is left to PyTorch: %s", call.name, call.target, call.reason)
+        log.info("%s (%s) is left to PyTorch: %s", call.name, call.target, plan.why_called(call))

@@ -36,6 +36,7 @@ OPTIMIZATIONS = {
     "refine_partitions": "Improves the first grouping of ops, for fewer kernels and less memory traffic.",
     "delay_side_work": "Makes a weight's cast or copy in the last kernel before its reader, not in the first.",
     "overlap_collectives": "Moves independent work between a collective and its wait.",
+    "fuse_epilogues": "On sm_90, runs a 16-bit matmul and the ops that follow it in one kernel.",
     "reuse_in_place": "Lets a kernel write its result over an operand that nothing reads later.",
     "recycle_buffers": "Uses a dead buffer again for a later result of the same size.",
     "specialize_sizes": "At symbolic sizes, compiles specialized variants of a kernel beside the general one.",

@@ -10,6 +10,7 @@ from fxfuser.core.collectives import op_of
 from fxfuser.core.sizes import Size
 from fxfuser.core.subgraphs import higher_order_name
 from fxfuser.language.kernel import LIBRARY, Choice, Variant
+from fxfuser.lowering.dense_variants import DenseVariants
 from fxfuser.lowering.kernel import LoweredKernel
 from fxfuser.lowering.matmul_variants import MatmulVariants
 from fxfuser.partition.cuts import find_cuts
@@ -173,9 +174,9 @@ def _collectives(plan: Plan, reports: list[PartitionReport]) -> list[CollectiveR
     return found
 
 
-def _why_not_lowered(call: Node) -> str:
+def _why_not_lowered(plan: Plan, call: Node) -> str:
     if not (higher_order_name(call.target) and any(isinstance(node.target, fx.GraphModule) for node in call.inputs)):
-        return call.reason
+        return plan.why_called(call)
     wrapped = higher_order_name(call.args[0])  # Functionalization wraps an op that updates its operands.
     cause = f"this {wrapped} updates an operand" if wrapped else f"only {op_name(call)} itself can run them"
     return f"its subgraphs run in PyTorch as they were written, since {cause}"
@@ -186,12 +187,13 @@ def _partition(graph: LoweredGraph, partition: Partition, launchers: Mapping[Lau
         return PartitionReport("meta", partition.ops)
     if partition.kind == "aten":
         call = partition.nodes[0]
-        return PartitionReport("aten", partition.ops, None, [op_name(call)], [f"not lowered: {_why_not_lowered(call)}"])
+        reason = f"not lowered: {_why_not_lowered(graph.plan, call)}"
+        return PartitionReport("aten", partition.ops, None, [op_name(call)], [reason])
     launch = graph.lowered.launches[partition]
     launcher, variants = launchers[launch], graph.lowered.specializer.variants_of(launch)
     lowered = variants.lowered(launcher.latest_values) if variants and not launcher.failure else None
     if lowered is None:
-        left = [op_name(node) for node in partition.nodes if node.kind is Kind.COMPUTE]
+        left = [op_name(node) for node in partition.nodes if node.kind is not Kind.VIEW]
         reason = (
             f"its kernel could not be built: {launcher.failure}"
             if launcher.failure or not variants
@@ -199,15 +201,17 @@ def _partition(graph: LoweredGraph, partition: Partition, launchers: Mapping[Lau
         )
         return PartitionReport("aten", partition.ops, None, left, [reason])
     choice, candidates = launcher.tuned_variant or lowered.variant, []
-    if isinstance(variants, MatmulVariants):
+    if isinstance(variants, (MatmulVariants, DenseVariants)):
         choice = launcher.tuned_variant or variants.specialize(lowered.values, with_candidates=False).choice
         outcomes = launcher.tuning_run.outcomes if launcher.tuning_run else {}
         candidates = _candidates(variants.refusals(lowered.values), choice, outcomes)
         if choice is LIBRARY:
             kernels = [*map(_kernel, variants.library_kernels(lowered.values))]
-            why = "no kernel was faster" if outcomes else "it has too many rows for our kernels to win"
-            reason = f"kernels of ours make its weight and finish its result, and cuBLAS multiplies: {why}"
-            left = [op_name(variants.matmul)]
+            ours, why = "kernels of ours make its weight and finish", "it has too many rows for our kernels to win"
+            if isinstance(variants, DenseVariants):
+                ours, why = "a kernel of ours finishes", "this call is too small for one kernel to win"
+            reason = f"{ours} its result, and cuBLAS multiplies: {'no kernel was faster' if outcomes else why}"
+            left = [op_name(op) for op in variants.group.ops if op.inlined or op.kind is Kind.ATEN]
             return PartitionReport("aten", partition.ops, None, left, [reason], None, candidates, kernels)
     assert isinstance(choice, Variant)
     lowered = replace(lowered, variant=choice)

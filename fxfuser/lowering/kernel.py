@@ -23,8 +23,10 @@ from fxfuser.lowering.loops.nests import LoopNest
 from fxfuser.lowering.ops.element import dtype_of
 from fxfuser.lowering.schedules import limits, schedule
 from fxfuser.lowering.schedules.base import Choices, Schedule, counted
+from fxfuser.lowering.schedules.dense.schedule import Dense
 from fxfuser.lowering.schedules.window import Window
 from fxfuser.lowering.timing import Estimate, estimate
+from fxfuser.lowering.timing.dense import estimate_dense
 from fxfuser.partition.graph import Group, HostNumber, Node
 
 INDEX_LIMIT = 2**31
@@ -42,6 +44,8 @@ class LoweredKernel:
     index_bounds: tuple[Size, ...]
     """32-bit indices are enough while all of these stay under `INDEX_LIMIT`."""
     target: Target
+    on_chip: tuple[Node, ...] = ()
+    """The dense matmuls that it computes."""
     values: Mapping[Symbol, int] = field(default_factory=dict)
     """The sizes at which its traffic is counted, and its time estimated."""
 
@@ -57,7 +61,9 @@ class LoweredKernel:
     def reads(self) -> dict[Node, int]:
         # In a window's flat loop, the count would visit each input once for each result.
         nests = [nest for s in self.schedules for nest in ((s.tiled,) if isinstance(s, Window) else s.nests)]
-        return traffic.bytes_read(nests, self.values)
+        counted = traffic.bytes_read(nests, self.values)
+        # An epilogue's loads of its matmul's result go to shared memory.
+        return {buffer: count for buffer, count in counted.items() if buffer not in self.on_chip}
 
     @functools.cached_property
     def writes(self) -> dict[Node, int]:
@@ -65,7 +71,10 @@ class LoweredKernel:
 
     @functools.cached_property
     def estimate(self) -> Estimate:
-        return estimate(self.schedules, self.target, functools.partial(evaluate, values=self.values))
+        known, first = functools.partial(evaluate, values=self.values), self.schedules[0]
+        if isinstance(first, Dense):
+            return estimate_dense(first.layout, known)
+        return estimate(self.schedules, self.target, known)
 
 
 def lower_kernel(
@@ -83,7 +92,7 @@ def lower_kernel(
     b = KernelBuilder(DType.u64 if is_wide or exceeds_grid else DType.u32)
     stored = {store.op: store.buffer for nest in nests for store in nest.stores}
     written = dict.fromkeys(stored[op] for op, _ in group.stores)
-    loaded = {load.buffer for nest in nests for load in nest.loads} - written.keys()
+    loaded = {load.buffer for nest in nests for load in nest.loads} - {*written, *group.dense_matmuls}
     read = dict.fromkeys(need for op in group.ops for need in op.needs if need in loaded)
     for prefix, buffers in (("in", read), ("out", written)):
         for number, buffer in enumerate(buffers):
@@ -121,7 +130,8 @@ def lower_kernel(
     kernel = Kernel(name, source, parameters, threads, cluster, dynamic_bytes(shared), schedules[0].register_limits)
     kernel = replace(kernel, has_warpgroups=any(buffer.arrivals for buffer in shared))
     variant = Variant(kernel, blocks, b.scratch_buffers(), tuple(b.sizes), maps=b.tensor_maps())
-    return LoweredKernel(variant, (*read, *written), tuple(b.numbers), tuple(schedules), bounds, target)
+    tensors = (*read, *written)
+    return LoweredKernel(variant, tensors, tuple(b.numbers), tuple(schedules), bounds, target, group.dense_matmuls)
 
 
 def _kernel_name(group: Group, first: Schedule) -> str:

@@ -8,6 +8,7 @@ from fxfuser.core.layout import Layout, TensorType
 from fxfuser.core.sizes import free_symbols
 from fxfuser.language.kernel import Variant
 from fxfuser.language.target import Target
+from fxfuser.lowering.dense_variants import DenseVariants
 from fxfuser.lowering.matmul_variants import MatmulVariants, library_groups
 from fxfuser.lowering.ops.table import aten
 from fxfuser.lowering.provenance import provenance
@@ -38,7 +39,8 @@ class Specializer:
         symbols = tuple(free_symbols(*sizes_of(group)))
         fresh = [op for op, _ in group.stores if not op.updates_in_place]
         outside = [need for op in group.ops for need in (*op.needs, *op.numbers) if need not in group.ops]
-        loose = [node for node in (*outside, *fresh) if node.kind is not Kind.COMPUTE or node.tensor.storage_offset]
+        loose = [node for node in outside if node.kind is not Kind.COMPUTE or node.tensor.storage_offset]
+        loose += [node for node in fresh if node.tensor.storage_offset]
         taken = (*refs_of(tensors), *refs_of(numbers), *map(Ref, symbols))
         args = (*taken, *(ref for ref in dict.fromkeys(refs_of([*outside, *fresh])) if ref not in taken))
         return Launch(
@@ -83,6 +85,8 @@ class Specializer:
         try:
             if group.matmul:
                 variants: Variants = MatmulVariants(group, group.matmul, target, self._specializes)
+            elif group.dense_matmuls:
+                variants = DenseVariants(group, target, self._specializes)
             else:
                 variants = Variants(group, target, self._specializes)
         except Exception as error:
@@ -92,15 +96,16 @@ class Specializer:
         return variants
 
     def _library_route(self, group: Group, launch: Launch) -> Program:
-        """Returns a kernel that stores the matmul's weight, the library's matmul, and a kernel for the ops after it."""
-        matmul, (before, *after) = group.matmul, library_groups(group)
-        assert matmul is not None
-        weight, views = before.stores[0][0], {view for tensor in matmul.arguments for view in tensor.view_chain()}
-        steps: list[Step] = [allocation(weight.name, weight.tensor), self.launch_of(before, launch.target)]
+        """Returns a kernel that stores the weight if it is not dense, cuBLAS, and a kernel for the ops after it."""
+        matmuls, after, steps = group.dense_matmuls, [group.epilogue], list[Step]()
+        if group.matmul:
+            matmuls, (before, *after) = (group.matmul,), library_groups(group)
+            weight = before.stores[0][0]
+            steps += [allocation(weight.name, weight.tensor), self.launch_of(before, launch.target)]
+        views = {view for matmul in matmuls for tensor in matmul.arguments for view in tensor.view_chain()}
         steps += map(call_of, in_program_order(views))
-        if Ref(matmul.name) not in launch.args:
-            steps.append(allocation(matmul.name, matmul.tensor))
-        steps += [filling_call(matmul), *(self.launch_of(rest, launch.target) for rest in after)]
+        steps += [allocation(each.name, each.tensor) for each in matmuls if Ref(each.name) not in launch.args]
+        steps += [*map(filling_call, matmuls), *(self.launch_of(rest, launch.target) for rest in after)]
         return Program(tuple(ref.name for ref in launch.args), {}, tuple(steps), ())
 
 

@@ -47,12 +47,13 @@ def _fits(result: Node, buffer: Node) -> bool:
 def _safe_pairs(group: Group, buffers: list[Node]) -> Iterator[tuple[Node, Node]]:
     """The stored ops and `buffers` for which each element is read only by the thread that replaces it, and before."""
     matmul = group.matmul
+    operands = {need for each in (*group.dense_matmuls, *filter(None, [matmul])) for need in each.needs}
     try:
-        nests = build_nests(group, SizeClass())
+        nests = build_nests(group.epilogue, SizeClass())
     except Exception:  # Its launch meets the same failure, and reports it.
         log.debug("the ops %s have no loop nests", list(group.ops), exc_info=True)
         return
-    for buffer in (buffer for buffer in buffers if not (matmul and buffer in matmul.needs)):
+    for buffer in (buffer for buffer in buffers if buffer not in operands):
         readers = [nest for nest in nests if any(load.buffer is buffer for load in nest.loads)]
         for store in readers[0].stores if len(readers) == 1 and not has_scan(readers[0]) else ():
             is_only_store = sum(other.op is store.op for nest in nests for other in nest.stores) == 1

@@ -80,7 +80,8 @@ class _Lowering:
         self.steps: list[Step] = []
         self.specializer = specializer
         self.launches: dict[Partition, Launch] = {}
-        calls = [node for node in graph.nodes if node.kind in (Kind.ATEN, Kind.META)]
+        computed = {op for partition in plan.partitions if partition.group for op in partition.group.ops}
+        calls = [node for node in graph.nodes if node.kind in (Kind.ATEN, Kind.META) and node not in computed]
         taken = [*graph.returned, *(tensor for call in calls for tensor in call.inputs)]
         taken += [number for node in graph.nodes for number in node.numbers]
         self.built_views = {view for tensor in taken for view in tensor.view_chain()}
@@ -88,9 +89,11 @@ class _Lowering:
         seen = [*graph.returned, *(tensor for call in calls if not is_builtin(call.target) for tensor in call.inputs)]
         self.true_views = {alias for tensor in seen for alias in tensor.alias_chain()}
         """The views that other code sees, and that must so share their base's version counter."""
-        self.known_layouts = {node for node in graph.nodes if node.kind is Kind.COMPUTE}
+        self.known_layouts = {node for node in graph.nodes if node.kind is Kind.COMPUTE} | computed
         """The tensors that are certain to have their traced layout."""
-        users = (node for node in graph.nodes if node.kind in (Kind.COMPUTE, Kind.VIEW) or node.target is list)
+        users = (
+            node for node in graph.nodes if node in self.known_layouts or node.kind is Kind.VIEW or node.target is list
+        )
         self.laid_out = {_source_of_layout(need) for node in users for need in node.needs} - graph.in_flight
         """The tensors whose layout is relied on. A collective's result is checked only after its wait."""
         self.updated = graph.updated

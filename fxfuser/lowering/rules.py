@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -21,14 +21,18 @@ from fxfuser.lowering.ir.size_class import GENERAL, SizeClass
 from fxfuser.lowering.ops import OPS
 from fxfuser.lowering.ops.element import Element, dtype_of
 from fxfuser.lowering.ops.float8 import refusal_of_float8
-from fxfuser.lowering.ops.table import TRIVIAL, aten
+from fxfuser.lowering.ops.table import aten, is_cheap
 from fxfuser.lowering.schedules import MOST_OPS, schedule
+from fxfuser.lowering.schedules.dense.epilogue import read_epilogue
+from fxfuser.lowering.schedules.dense.problem import MATMULS, check_matmul, have_one_left_operand
 from fxfuser.lowering.timing.cuts import microseconds_of, why_slower_than_parts
+from fxfuser.lowering.timing.dense import estimate_dense, fastest_layout, library_microseconds
 from fxfuser.lowering.variants import class_at_hints
 from fxfuser.partition.graph import Answers, Group, HostNumber, Node, Refusal
 
 log = logging.getLogger(__name__)
 
+_NOT_IN_THE_TABLE = "it is not in the op table"
 _ALSO_TAKE_HOST_TENSORS = (
     aten._to_copy.default,
     aten.copy.default,
@@ -100,7 +104,7 @@ class KernelRules:
 
     def why_not_lowered(self, node: Node) -> str | None:
         if node.target not in OPS:
-            return "it is not in the op table"
+            return _NOT_IN_THE_TABLE
         tensors = [node, *node.inputs, *(tensor.base for tensor in node.inputs)]
         if any(tensor.type is None for tensor in tensors):
             return "it takes a tensor that is not plain and strided"
@@ -147,11 +151,32 @@ class KernelRules:
         return found + [(tensor.base, tensor.footprint) for tensor in unread]
 
     def is_cheap(self, op: Node) -> bool:
-        return OPS[op.target].cost == TRIVIAL and not op.updates_in_place
+        return is_cheap(op)
+
+    def is_dense_matmul(self, call: Node) -> bool:
+        return call.target in MATMULS and call.reason == _NOT_IN_THE_TABLE
+
+    def why_no_epilogue(self, matmul: Node) -> str | None:
+        if matmul.type is None or matmul.type.device not in self.targets:
+            return "its tensors are not plain ones on a device that kernels run on"
+        try:
+            check_matmul(matmul, self.targets[matmul.type.device])
+        except Unsupported as reason:
+            return str(reason)
+        return None
+
+    def can_share_a_kernel(self, matmuls: Sequence[Node]) -> bool:
+        return have_one_left_operand(matmuls)
+
+    def library_microseconds(self, matmul: Node) -> float:
+        return library_microseconds(matmul, self.targets[matmul.tensor.device])
 
     def refusal(self, group: Group) -> Refusal | None:
         target = self.targets[group.ops[0].tensor.device]
         try:
+            if group.dense_matmuls:
+                schedule(group, target, GENERAL)
+                return None
             schedules = schedule(group, target, SizeClass())
             nests = [nest for s in schedules for nest in s.nests]
             is_symbolic = any(not isinstance(nest.elements, int) for nest in nests)
@@ -170,8 +195,11 @@ class KernelRules:
         return Refusal(slowness, is_only_slow=True) if slowness else None
 
     def microseconds(self, group: Group) -> float:
+        target = self.targets[group.ops[0].tensor.device]
         try:
-            return microseconds_of(group, self.targets[group.ops[0].tensor.device], class_at_hints(group))
+            if group.dense_matmuls:
+                return estimate_dense(fastest_layout(read_epilogue(group, GENERAL), target)).microseconds
+            return microseconds_of(group, target, class_at_hints(group))
         except Exception as error:
             self._internal_error(error)
             return math.inf

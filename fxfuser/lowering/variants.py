@@ -119,10 +119,10 @@ class Variants:
     `choose` and `candidates` learn a call's sizes through a `GuardBuilder`, which so ends up with their guard.
     """
 
-    def __init__(self, group: Group, target: Target, specializes: bool = True) -> None:
+    def __init__(self, group: Group, target: Target, specializes: bool = True, choices: Choices | None = None) -> None:
         self.group, self.target, self._specializes = group, target, specializes
         self._sizes = sizes_of(group)
-        self.general = lower_kernel(group, target, GENERAL)
+        self.general = lower_kernel(group, target, GENERAL, choices)
         self.precondition = _precondition(group, self._sizes)
         self.hints = {symbol: symbol.hint for symbol in free_symbols(*self._sizes)}
 

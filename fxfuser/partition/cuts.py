@@ -34,6 +34,10 @@ def find_cuts(plan: Plan, rules: Rules) -> list[Cut]:
             return f"{blocker.name} must run between them"
         if collective := plan.set_apart.get(kernels[later]) or plan.set_apart.get(kernels[earlier]):
             return f"apart, one of them overlaps {collective.name}"
+        if matmuls := kernels[later].dense_matmuls:
+            return f"the kernel of {matmuls[0].name} takes only ops that follow it"
+        if matmuls := kernels[earlier].dense_matmuls:
+            return f"the kernel of {matmuls[0].name} has the epilogue that is estimated to gain most"
         ops = {*kernels[earlier].ops, *kernels[later].ops}
         if update := next(
             (p for op in ops for p in plan.graph.predecessors[op] if p in ops and p.updates_in_place), None

@@ -2,8 +2,8 @@
 
 import enum
 import functools
-from collections.abc import Hashable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -217,6 +217,17 @@ class Group:
         """The op with an inlined prologue, if there is one."""
         return next((op for op in self.ops if op.inlined), None)
 
+    @functools.cached_property
+    def dense_matmuls(self) -> tuple[Node, ...]:
+        """The calls of dense matmuls that it has taken in. Its other ops are their epilogue."""
+        return tuple(op for op in self.ops if op.kind is Kind.ATEN)
+
+    @property
+    def epilogue(self) -> "Group":
+        """The same group, with the results of its dense matmuls read from memory."""
+        ops = tuple(op for op in self.ops if op.kind is not Kind.ATEN)
+        return replace(self, ops=ops, stores=tuple(store for store in self.stores if store[0].kind is not Kind.ATEN))
+
     @property
     def with_inlined(self) -> list[Node]:
         return in_program_order({node for op in self.ops for node in (op, *op.inlined)})
@@ -269,6 +280,18 @@ class Rules(Protocol):
 
     def is_cheap(self, op: Node) -> bool:
         """Whether several kernels may each compute `op`."""
+
+    def is_dense_matmul(self, call: Node) -> bool:
+        """Whether `call` is a matmul that is left to the library, unless it gets an epilogue."""
+
+    def why_no_epilogue(self, matmul: Node) -> str | None:
+        """Why a dense matmul cannot be in a kernel, whatever follows it."""
+
+    def can_share_a_kernel(self, matmuls: Sequence[Node]) -> bool:
+        """Whether these dense matmuls could have one epilogue."""
+
+    def library_microseconds(self, matmul: Node) -> float:
+        """The estimated time of a dense matmul as a call."""
 
     def refusal(self, group: Group) -> Refusal | None:
         """Why `group` cannot be one efficient kernel, or None if it can."""

@@ -10,6 +10,7 @@ from fxfuser.core.passes import Pass
 from fxfuser.partition.aliasing import read_graph
 from fxfuser.partition.delaying import move_side_work_later
 from fxfuser.partition.demand import Demand
+from fxfuser.partition.epilogues import with_epilogues
 from fxfuser.partition.fusibility import FusibilityCache
 from fxfuser.partition.fusion import earliest_slots, unfused_slots
 from fxfuser.partition.graph import Graph, Group, Kind, Node, Rules
@@ -84,6 +85,12 @@ def overlap_collectives(state: Partitioning) -> None:
     state.order = overlapped(state.order, state.graph, state.demand, state.fusibility)
 
 
+def fuse_epilogues(state: Partitioning) -> None:
+    """Puts a dense matmul in one kernel with ops that follow it, where that is estimated to be faster."""
+    assert state.order is not None
+    state.order = with_epilogues(state.order, state.graph, state.demand, state.fusibility)
+
+
 def place_views(state: Partitioning) -> None:
     """Makes the plan: each view goes to a meta partition, or is cloned into the kernels that read through it."""
     assert state.order is not None
@@ -104,6 +111,8 @@ PASSES: tuple[Pass[Partitioning], ...] = (
     Pass(order_steps),
     # After fusion, so that no value goes through memory for the sake of overlap.
     Pass(overlap_collectives),
+    # After the kernels are final, since its gain is what those would cost without the matmul.
+    Pass(fuse_epilogues),
     # Last: views are free and never force a cut, so they follow their readers wherever those went.
     Pass(place_views),
 )

@@ -36,6 +36,12 @@ class Plan:
     """The kernels that have a launch of their own only so as to overlap a collective, each with that collective."""
     why_unmerged: str
     """The reason for a cut between two kernels that the rules would accept as one."""
+    why_library: Mapping[Node, str]
+    """Why each dense matmul that is a call has no epilogue."""
+
+    def why_called(self, call: Node) -> str:
+        """Why an ATen node is left to PyTorch."""
+        return f"it stays with cuBLAS: {self.why_library[call]}" if call in self.why_library else call.reason
 
 
 def assemble(graph: Graph, order: Order, why_unmerged: str) -> Plan:
@@ -73,7 +79,7 @@ def assemble(graph: Graph, order: Order, why_unmerged: str) -> Plan:
                 add_meta([step])
     add_meta(_views(graph.returned) | _allocations(graph.returned))
     add(None)
-    return Plan(graph, tuple(partitions), order.cost, order.set_apart, why_unmerged)
+    return Plan(graph, tuple(partitions), order.cost, order.set_apart, why_unmerged, order.why_library)
 
 
 def _views(tensors: Iterable[Node]) -> set[Node]:

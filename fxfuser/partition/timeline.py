@@ -21,6 +21,8 @@ class Order(NamedTuple):
     cost: Cost
     set_apart: Mapping[Group, Node]
     """The kernels that were split from another, each with a collective that it overlaps."""
+    why_library: Mapping[Node, str] = {}
+    """Why each dense matmul that is still a call has no epilogue."""
 
 
 def order_of(placement: Placement) -> Order:
@@ -30,7 +32,7 @@ def order_of(placement: Placement) -> Order:
     return Order(steps, placement.cost, {})
 
 
-def _nodes(step: Step) -> tuple[Node, ...]:
+def nodes_of(step: Step) -> tuple[Node, ...]:
     return step.ops if isinstance(step, Group) else (step,)
 
 
@@ -44,7 +46,7 @@ class Timeline:
         self.order = list(range(len(steps)))
         self._steps_of: dict[Node, list[int]] = defaultdict(list)
         for number, step in enumerate(steps):
-            for node in _nodes(step):
+            for node in nodes_of(step):
                 self._steps_of[node].append(number)
         self._needs = [self._needs_of(graph, number, step) for number, step in enumerate(steps)]
         self._lifetimes = lifetimes = _Lifetimes(memory, self._steps_of, len(steps))
@@ -52,7 +54,7 @@ class Timeline:
 
     def _needs_of(self, graph: Graph, number: int, step: Step) -> set[int]:
         needs = set()
-        for node in _nodes(step):
+        for node in nodes_of(step):
             for earlier in graph.predecessors[node]:
                 # A value exists after its first computation, but an update must wait for every copy of a reader.
                 if earlier in graph.follows.get(node, ()):

@@ -14,7 +14,7 @@ def check_tensor_map(name: str, type: TensorMapType, described: TensorMap, tenso
     """Raises `KernelFault` unless `described`, whose sizes are known, is a valid map of `tensor`."""
     sizes, strides = ([*map(static, numbers)] for numbers in (described.sizes, described.strides))
     offset, itemsize = static(described.offset), type.dtype.itemsize
-    if not (len(sizes) == len(strides) == type.rank and strides[-1] == 1 and 0 < type.rows <= MOST_BOX_ROWS):
+    if not (len(sizes) == len(strides) == type.rank > 1 and strides[-1] == 1 and 0 < type.rows <= MOST_BOX_ROWS):
         raise KernelFault(f"the tensor map {name} has sizes {sizes} and strides {strides}, which do not fit {type}")
     steps = (tensor.data_ptr() + offset * itemsize, *(stride * itemsize for stride in strides[:-1]))
     if any(step % VECTOR_BYTES for step in steps):

@@ -154,7 +154,7 @@ class Renderer:
 
     def prefetch(self, value: ir.Load) -> None:
         """Asks the L2 cache for what a load will read."""
-        index, mask = self._address(value.index, value.dtype)[0], self.mask(value.variables, per_element=False)
+        index, mask = self.address(value.index, value.dtype)[0], self.mask(value.variables, per_element=False)
         self.b.do(prim.prefetch(self.b.pointer(value.buffer), index, *optional(mask)))
 
     def variable(self, value: Value) -> Expr:
@@ -205,7 +205,7 @@ class Renderer:
         if isinstance(value, ir.Load):
             return self._picked(value) if value in self.vector.picks else self.load(value, self._bounding(value))
         if isinstance(value, ir.RandomBits):
-            index, width = self._address(value.index, value.dtype)
+            index, width = self.address(value.index, value.dtype)
             return prim.random_bits(self.known[value.seed], value.stream, index, *width_and_mask(width, None))
         if isinstance(value, ir.CheckedIndex):
             mask = self.mask(value.variables, value in self.vector.varying, value.guard)
@@ -224,7 +224,7 @@ class Renderer:
 
     def load(self, value: ir.Load, bounding: Iterable[Var], only: Expr | None = None) -> Expr:
         """A load that is masked to the extents of `bounding`, and to the threads where `only` holds."""
-        index, width = self._address(value.index, value.dtype)
+        index, width = self.address(value.index, value.dtype)
         live = self.mask(bounding, value in self.vector.varying, value.guard)
         return load(self.b.pointer(value.buffer, width), index, width, all_of([live, only]))
 
@@ -333,7 +333,7 @@ class Renderer:
         steps = self.b.vector(self.vector.width) * self.b.size(magnitude, "stride")
         return self._index(index) + steps if magnitude == stride else self._index(index) - steps
 
-    def _address(self, index: Index, dtype: DType) -> tuple[Expr, int]:
+    def address(self, index: Index, dtype: DType) -> tuple[Expr, int]:
         """The index and width of an access: whole vectors if they are aligned, and single elements if not."""
         is_vector = self.vector.is_vector_access(index, dtype.itemsize)
         expr = self._index(index) if is_vector else self._element_indices(index)
@@ -372,7 +372,7 @@ class Renderer:
         if store in self.staged:
             self.b.store(*self.staged[store], value, self.vector.width)
             return
-        index, width = self._address(store.index, dtype_of(store.buffer))
+        index, width = self.address(store.index, dtype_of(store.buffer))
         kind = store.value.kind if isinstance(store.value, ir.Scattered) else None
         # Every element of a scatter counts, also where its neighbours have the same address and value.
         is_spread = store.variables <= store.index.variables and (

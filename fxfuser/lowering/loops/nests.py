@@ -189,10 +189,10 @@ def _matching_positions(flat: LoopNest, nest: LoopNest) -> Iterator[Index]:
     for node, offset, _ in nest.evaluations:
         walked[node].append(offset)
     for node, own, _ in reversed(flat.evaluations):
-        yield from filter(None, (_matching_position(own, at, flat.outer, nest.outer) for at in walked.get(node, ())))
+        yield from filter(None, (matching_position(own, at, flat.outer, nest.outer) for at in walked.get(node, ())))
 
 
-def _matching_position(own: Index, theirs: Index, i: Var, row: Var) -> Index | None:
+def matching_position(own: Index, theirs: Index, i: Var, row: Var) -> Index | None:
     """The `i` at which `own` equals `theirs`, if both visit the same elements once each."""
     footprint, own_axes = image(own), axes(own)
     if footprint is None or own_axes is None or footprint != image(theirs) or not footprint.is_nested:

@@ -83,6 +83,11 @@ def op(
     return register
 
 
+def is_cheap(node: Node) -> bool:
+    """Whether several kernels may each compute `node`."""
+    return OPS[node.target].cost == TRIVIAL and not node.updates_in_place
+
+
 def fitting(value: Number, dtype: DType) -> Value:
     """`value` as `dtype`. One that overflows is `Unsupported`, so that PyTorch raises its own error."""
     if not isinstance(value, Scalar):

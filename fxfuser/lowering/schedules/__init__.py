@@ -14,6 +14,9 @@ from fxfuser.lowering.ops import OPS
 from fxfuser.lowering.ops.table import TRIVIAL
 from fxfuser.lowering.schedules.base import SMALL_WORK, WORTH_A_LAUNCH, Choices, Role, Schedule
 from fxfuser.lowering.schedules.broadcasts import schedule_broadcasts
+from fxfuser.lowering.schedules.dense.candidates import layouts
+from fxfuser.lowering.schedules.dense.epilogue import read_epilogue
+from fxfuser.lowering.schedules.dense.schedule import Dense
 from fxfuser.lowering.schedules.foreach import schedule_foreach
 from fxfuser.lowering.schedules.limits import check_arguments, check_registers, check_shared_memory
 from fxfuser.lowering.schedules.lookups import check_lookups, in_slices
@@ -52,6 +55,9 @@ def schedule(
         raise Unsupported("the ops are on different devices")
     members = _list_length(group)
     choices = choices or Choices()
+    if group.dense_matmuls:
+        usable = layouts(read_epilogue(group, sizes), target)
+        return [Dense(next(layout for layout in usable if choices.dense in (None, layout.shape)))]
     if matmul := group.matmul:
         return [_schedule_matmul(group, matmul, sizes, target, choices)]
     nests = build_nests(group, sizes)

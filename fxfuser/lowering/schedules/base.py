@@ -11,6 +11,7 @@ from fxfuser.lowering.codegen.expressions import Expr, Operand, prim
 from fxfuser.lowering.codegen.statements import SharedBuffer
 from fxfuser.lowering.loops.nests import LoopNest
 from fxfuser.lowering.schedules.configuration import Configuration
+from fxfuser.lowering.schedules.dense_configuration import DenseConfiguration
 
 DEFAULT_THREADS = 256
 # Less work than this takes about as long as a launch, so wasting it costs nothing.
@@ -30,6 +31,7 @@ class Choices:
     """The most elements in a vector."""
     cluster: int | None = None
     matmul: Configuration | None = None
+    dense: DenseConfiguration | None = None
 
 
 class Role(enum.Enum):

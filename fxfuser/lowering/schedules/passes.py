@@ -167,7 +167,7 @@ class PassPlan:
         return [*self.exchange, *(self.last_block or ()), *self.held.values(), *self.scans.values()]
 
 
-class _Part(NamedTuple):
+class RowPart(NamedTuple):
     """The columns that one renderer covers: all of them, or a row's whole vectors, or the edges that those leave."""
 
     renderer: Renderer
@@ -192,7 +192,9 @@ class _Part(NamedTuple):
             return prim.spread(terms, self.unroll, self.vector.width)
         return terms
 
-    def accumulate(self, reducer: Reducer, earlier: State | None) -> State:
+    def accumulate(self, reducer: Reducer, earlier: State | None, body: Value | None = None) -> State:
+        """Takes this fragment into `earlier`. `body` is the reducer's term, if that has been moved to other loops."""
+
         def reduce(kind: str, terms: Expr) -> Expr:
             return self.reduce(kind, terms, typed_literal(identity(kind, reducer.dtype)))
 
@@ -202,7 +204,7 @@ class _Part(NamedTuple):
                 return reduce("sum", prim.spread(cast(reducer.dtype, 1.0), self.unroll, width))
             return cast(reducer.dtype, float(self.unroll * width))
 
-        return reducer.add(self.renderer.b, earlier, self.terms(reducer.body), reduce, count)
+        return reducer.add(self.renderer.b, earlier, self.terms(body or reducer.body), reduce, count)
 
 
 class PassBuilder:
@@ -212,7 +214,7 @@ class PassBuilder:
         self.plan, self.nest, self.tiling = plan, plan.nest, plan.tiling
         self.threads, self.b, self.renderer = threads, threads.b, threads.renderer
         # A peeled row has whole vectors from `_head` to `_tail`, and `_edges` on either side.
-        self._edges: _Part | None = None
+        self._edges: RowPart | None = None
         self._head: Operand = 0
         self._tail: Expr | None = None
         self._held: dict[Value, Name] = {}
@@ -249,7 +251,7 @@ class PassBuilder:
     def _pass(self, current: Pass) -> States:
         """Builds one pass, and gives each thread's states at its end."""
         renderer, column, roots = self.renderer, current.column, current.roots
-        part = _Part(renderer, column, *self.tiling.fragments[column])
+        part = RowPart(renderer, column, *self.tiling.fragments[column])
         renderer.vector, is_looped = part.vector, self.plan.is_looped(column)
         if part.vector.anchor is not None and self._edges is None:
             self._peel(column)
@@ -297,7 +299,7 @@ class PassBuilder:
         self._tail = b.assign("tail", tail - margin)
         self._edges = self._edge_part(column, head, self._tail, line + width - 2 + 2 * margin)
 
-    def _edge_part(self, column: Var, head: Expr, tail: Expr, most_elements: int) -> _Part:
+    def _edge_part(self, column: Var, head: Expr, tail: Expr, most_elements: int) -> RowPart:
         b, threads, count = self.b, self.threads, self.tiling.threads_per_row
         unroll = divided_up(most_elements, count)
         nth = self.renderer.named(
@@ -306,9 +308,9 @@ class PassBuilder:
         edge = b.assign("edge", prim.where(nth < head, nth, nth - head + tail))
         renderer = Renderer(b, self.nest, Vector(self.nest, column, 1))
         renderer.bindings = {**self.renderer.bindings, column: Binding(edge, is_padded=True)}
-        return _Part(renderer, column, renderer.vector, unroll)
+        return RowPart(renderer, column, renderer.vector, unroll)
 
-    def _loop(self, current: Pass, part: _Part, scans: Sequence[ir.Scan]) -> States:
+    def _loop(self, current: Pass, part: RowPart, scans: Sequence[ir.Scan]) -> States:
         b, renderer, tiling, column, width = self.b, self.renderer, self.tiling, current.column, part.vector.width
         states = {each: self.threads.accumulators(each) for each in current.reducers}
         carries = {scan: b.accumulator("carry", neutral(scan)) for scan in scans}
@@ -361,7 +363,7 @@ class PassBuilder:
         with b.loop("done", 0, stop, step) as done:
             yield b.assign("start", cast(b.index_dtype, last) - done)
 
-    def _hold_piece_by_piece(self, value: Value, part: _Part) -> bool:
+    def _hold_piece_by_piece(self, value: Value, part: RowPart) -> bool:
         """Brings a `cat` into its held buffer with a few statements for each piece, if its vectors are whole."""
         b, width, threads = self.b, part.vector.width, self.tiling.threads
         pieces, end = pieces_of_row(value, part.column), self.plan.held[value].count
@@ -376,14 +378,14 @@ class PassBuilder:
         b.barrier(comment="The passes divide the columns among the threads in another way.")
         return True
 
-    def _load_from(self, value: ir.Load, part: _Part, start: Operand) -> Expr:
+    def _load_from(self, value: ir.Load, part: RowPart, start: Operand) -> Expr:
         """Loads `value` for the iteration that begins at `start`, which may lie past the row's end."""
         renderer = Renderer(self.b, self.nest, part.vector)
         columns = replace(self.columns(part.column, start), is_padded=True)
         renderer.bindings = {**self.renderer.bindings, part.column: columns}
         return renderer.expression(value)
 
-    def _held_index(self, part: _Part, start: Expr) -> Expr:
+    def _held_index(self, part: RowPart, start: Expr) -> Expr:
         """Where a thread keeps its vectors in a held buffer. It reads back only its own, so it needs no barrier."""
         b, tiling, width = self.b, self.tiling, part.vector.width
         first = start // tiling.cluster + b.unroll(part.unroll) * (tiling.threads * width)
@@ -392,7 +394,7 @@ class PassBuilder:
     def _iteration(
         self,
         current: Pass,
-        part: _Part,
+        part: RowPart,
         earlier: Mapping[Reducer, State],
         carries: Mapping[ir.Scan, Accumulator | None],
     ) -> States:

@@ -23,7 +23,8 @@ States = dict[Reducer, State]
 _MOST_PARTIALS_AT_ONCE = 36
 
 
-def _across_warp(threads: int, stride: int = 1) -> Reduce:
+def across_warp(threads: int, stride: int = 1) -> Reduce:
+    """Reduces over that many threads of a warp, which are `stride` apart."""
     strides = (stride,) if stride > 1 else ()
     return lambda kind, fragment: prim.warp_reduce(kind, fragment, threads, *strides)
 
@@ -163,7 +164,7 @@ class RowThreads:
         prefix = "warp" if tiling.warps_per_row > 1 else "row"
         if tiling.threads_in_warp == 1:
             return {each: self.named(prefix, each, state) for each, state in states.items()}
-        reduce = _across_warp(tiling.threads_in_warp, tiling.threads_across_rows if tiling.rows_are_adjacent else 1)
+        reduce = across_warp(tiling.threads_in_warp, tiling.threads_across_rows if tiling.rows_are_adjacent else 1)
         return {each: self._merged(prefix, each, state, reduce) for each, state in states.items()}
 
     def combine(self, states: States) -> None:
@@ -202,7 +203,7 @@ class RowThreads:
             if len(fields) > 1 and not tiling.rows_are_adjacent and WARP % warps == 0:
                 # Each thread then rescales one warp's state, and not all of them.
                 index = self.thread_in_row % warps * tiling.rows_per_block + self.row_in_block
-                reduce = _across_warp(warps)
+                reduce = across_warp(warps)
             loaded = [load(pointer, index, reader.tiling.row_vector.width) for pointer in fields]
             merged[each] = self._merged("block" if tiling.splits != 1 else "row", each, loaded, reduce)
         return merged
@@ -217,7 +218,7 @@ class RowThreads:
                 b.do(prim.send(pointer, b.as_u32(self.thread), self.split, value, is_sender))
             received[each] = [load(pointer, self.thread % blocks) for pointer in pointers]
         b.barrier(Scope.CLUSTER)
-        return {each: self._merged("row", each, state, _across_warp(blocks)) for each, state in received.items()}
+        return {each: self._merged("row", each, state, across_warp(blocks)) for each, state in received.items()}
 
     @contextlib.contextmanager
     def in_last_block(self, nest: LoopNest, states: States, buffers: ExchangeBuffers) -> Iterator["RowThreads"]:

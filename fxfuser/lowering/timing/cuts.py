@@ -1,20 +1,21 @@
 """Refuses a group that is expected to be slower than its two parts, for the best of a few cuts."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from fxfuser.core.sizes import typical
 from fxfuser.language.target import Target
 from fxfuser.lowering import ir
 from fxfuser.lowering.ir.size_class import SizeClass
 from fxfuser.lowering.ops import OPS
-from fxfuser.lowering.ops.table import TRIVIAL
+from fxfuser.lowering.ops.table import is_cheap
 from fxfuser.lowering.schedules import schedule
 from fxfuser.lowering.schedules.base import SMALL_WORK, Schedule
 from fxfuser.lowering.timing.accesses import demands
 from fxfuser.lowering.timing.model import LAUNCH, Estimate, estimate, instruction_microseconds, memory_microseconds
 from fxfuser.lowering.timing.visits import Visit, visits_of
 from fxfuser.partition.graph import Group, Node, in_program_order
+from fxfuser.partition.splitting import sources_of, split_after
 
 # A cut must gain this factor, since estimates are inexact, and these microseconds, since the host makes a launch more.
 _LEAST_FACTOR = 1.15
@@ -34,8 +35,8 @@ def why_slower_than_parts(group: Group, schedules: Sequence[Schedule], target: T
     if to_beat <= LAUNCH + _least_microseconds(group, visited, target):
         return None
     for stored in map(frozenset, _cuts(group, schedules, whole, to_beat, target)):
-        parts = _parts(group, stored)
-        if parts and sum(_least_microseconds(part, visited, target) for part in parts) < to_beat:
+        parts = [*filter(None, split_after(group, stored, is_cheap))]
+        if len(parts) == 2 and sum(_least_microseconds(part, visited, target) for part in parts) < to_beat:
             apart = sum(microseconds_of(part, target, nests[0].sizes) for part in parts)
             if apart < to_beat:
                 return (
@@ -94,7 +95,7 @@ def _most_repeated(group: Group, visits: Sequence[Visit], least_gain: float, tar
     wasted = {op: max(0, computed[op] - typical(op.layout.numel)) * OPS[op.target].cost for op in group.ops}
 
     def gain(op: Node) -> float:
-        saved = sum(wasted[source] for source in _sources([op], wasted.keys()))
+        saved = sum(wasted[source] for source in sources_of([op], wasted.keys()))
         return instruction_microseconds(_PER_UNIT_OF_COST * saved, target) - memory_microseconds(
             2 * op.new_bytes, target
         )
@@ -109,32 +110,3 @@ def _least_coalesced(group: Group, visits: Sequence[Visit], target: Target) -> l
     if worst.is_store:
         return [need for need in worst.buffer.needs if need in group.ops]
     return [op for op in group.ops if worst.buffer in op.needs]
-
-
-def _sources(ops: Iterable[Node], among: Collection[Node]) -> set[Node]:
-    """`ops`, and those of `among` that they are computed from."""
-    found, pending = set(), list(ops)
-    while pending:
-        if (op := pending.pop()) in among and op not in found:
-            found.add(op)
-            pending += op.needs
-    return found
-
-
-def _parts(group: Group, stored: frozenset[Node]) -> tuple[Group, Group] | None:
-    """`group` as a kernel that stores `stored`, and one for the rest. As in a plan, cheap ops may be in both."""
-    first = _sources(stored, set(group.ops))
-    later = tuple(store for store in group.stores if store[0] not in first)
-    recomputed = {op for op in first - stored if OPS[op.target].cost == TRIVIAL and not op.updates_in_place}
-    second = _sources((op for op, _ in later), set(group.ops) - (first - recomputed))
-    if not first or not second:
-        return None
-    needed = {need for op in second for need in op.needs if need in first - second}
-    earlier = {op: regions for op, regions in group.stores if op in first} | {op: (op.footprint,) for op in needed}
-    stores = tuple((op, earlier[op]) for op in in_program_order(earlier))
-    first = _sources(earlier, first)
-    return (
-        (Group(tuple(in_program_order(first)), stores), Group(tuple(in_program_order(second)), later))
-        if first
-        else None
-    )

@@ -51,7 +51,7 @@ class Estimate(NamedTuple):
     @property
     def at_full_occupancy(self) -> float:
         """Its time if there were always enough warps to hide the waits for memory."""
-        return LAUNCH + _joined(_FULL_OVERLAP, max(self.bandwidth, self.coalescing), self.arithmetic)
+        return LAUNCH + joined(_FULL_OVERLAP, max(self.bandwidth, self.coalescing), self.arithmetic)
 
     @property
     def limit(self) -> str:
@@ -92,11 +92,12 @@ def estimate(schedules: Sequence[Schedule], target: Target, known: Known = typic
     # Blocks run in waves, and each waits for its trips to memory in turn. Only other warps can work meanwhile.
     waiting = _TRIP * max(*trips, sum(map(operator.mul, blocks, trips)) / total * divided_up(total, resident))
     warps = min(most, resident // target.multiprocessors) * schedules[0].threads / WARP / _SCHEDULERS
-    joined = _joined(min(_FULL_OVERLAP, 1 + warps / 3), max(bandwidth, coalescing), arithmetic, waiting)
-    return Estimate(LAUNCH + joined, bandwidth, coalescing, arithmetic)
+    total_time = joined(min(_FULL_OVERLAP, 1 + warps / 3), max(bandwidth, coalescing), arithmetic, waiting)
+    return Estimate(LAUNCH + total_time, bandwidth, coalescing, arithmetic)
 
 
-def _joined(order: float, *limits: float) -> float:
+def joined(order: float, *limits: float) -> float:
+    """The time under several limits at once, as their norm of this order."""
     return sum(limit**order for limit in limits) ** (1 / order)
 
 

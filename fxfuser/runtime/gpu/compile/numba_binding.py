@@ -323,7 +323,7 @@ def _with_attributes(ptx: str, kernel: Kernel) -> str:
     if kernel.cluster > 1:  # Fixed in the binary, it needs no launch attribute.
         ptx = ptx.replace(".maxntid", f".reqnctapercluster {kernel.cluster}, 1, 1\n.maxntid", 1)
     if kernel.has_warpgroups:  # The assembler ignores `setmaxnreg` unless it knows how many registers a block has.
-        ptx = ptx.replace(".target sm_90", ".target sm_90a", 1).replace(".maxntid", ".minnctapersm 1\n.maxntid", 1)
+        ptx = ptx.replace(".maxntid", ".minnctapersm 1\n.maxntid", 1)
     for type in (parameter.type for parameter in kernel.parameters if isinstance(parameter.type, TensorMapType)):
         declared = f".b8 {kernel.name}_param_{type.position}["
         ptx = ptx.replace(f".align 8 {declared}", f".align {TENSOR_MAP_ALIGNMENT} {declared}", 1)

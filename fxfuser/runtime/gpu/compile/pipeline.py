@@ -11,7 +11,7 @@ from cuda.bindings import nvjitlink
 
 from fxfuser.language.kernel import REGISTERS_OF_A_MULTIPROCESSOR, Kernel, KernelBuildError
 from fxfuser.language.target import OLDEST_CAPABILITY, Capability
-from fxfuser.runtime.gpu.compile.toolchain import TRIVIAL_KERNEL
+from fxfuser.runtime.gpu.compile.toolchain import TRIVIAL_KERNEL, through_nvvm
 
 # The threads of one multiprocessor. Some GPUs hold more, but none that is supported holds fewer.
 _RESIDENT_THREADS = 1536
@@ -56,11 +56,14 @@ def compile_kernel(kernel: Kernel, capability: Capability) -> Compiled:
 def assemble(ptx: str, kernel: Kernel, capability: Capability) -> tuple[bytes, str]:
     """The cubin of `ptx`, and the assembler's report on it."""
     # A hit in nvJitLink's own cache comes with no report, which would read as no spills.
-    suffix = "a" if kernel.has_warpgroups else ""
-    options = [f"-arch=sm_{capability[0]}{capability[1]}{suffix}", "-Xptxas=-v", "-no-cache"]
-    linker = nvjitlink.create(len(options), options)
+    options, architecture = ["-Xptxas=-v", "-no-cache"], "{}{}".format(*capability)
+    kind, data = nvjitlink.InputType.PTX, ptx.encode()
+    if kernel.has_warpgroups:
+        options, architecture = [*options, "-lto"], f"{architecture}a"
+        kind, data = nvjitlink.InputType.LTOIR, _as_whole_program(ptx, architecture)
+    linker = nvjitlink.create(len(options) + 1, [f"-arch=sm_{architecture}", *options])
     try:
-        nvjitlink.add_data(linker, nvjitlink.InputType.PTX, ptx.encode(), len(ptx), kernel.name)
+        nvjitlink.add_data(linker, kind, data, len(data), kernel.name)
         nvjitlink.complete(linker)
         cubin, log = bytearray(nvjitlink.get_linked_cubin_size(linker)), bytearray(nvjitlink.get_info_log_size(linker))
         nvjitlink.get_linked_cubin(linker, cubin)
@@ -72,6 +75,15 @@ def assemble(ptx: str, kernel: Kernel, capability: Capability) -> tuple[bytes, s
     finally:
         nvjitlink.destroy(linker)
     return bytes(cubin), log.decode(errors="replace")
+
+
+def _as_whole_program(ptx: str, architecture: str) -> bytes:
+    """Wraps `ptx` as the inline assembly of an LTO module, which nvJitLink assembles as a whole program.
+
+    It assembles plain PTX as one unit of several. `ptxas` then ignores `setmaxnreg`, and may serialise `wgmma`.
+    """
+    body = re.sub(r'["\\\n]', lambda found: f"\\{ord(found[0]):02X}", ptx.partition(".address_size 64")[2])
+    return through_nvvm(f'module asm "{body}"\n', "-gen-lto", f"-arch=compute_{architecture}")
 
 
 def warm_up() -> None:

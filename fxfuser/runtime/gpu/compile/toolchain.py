@@ -39,19 +39,24 @@ class Release(NamedTuple):
         return f"{self.major}.{self.minor}"
 
 
-def nvvm_release() -> Release:
-    """Reads NVVM's release from the header of the PTX that it writes, the only place where it gives it."""
+def through_nvvm(text: str = "", *options: str) -> bytes:
+    """What NVVM makes of a module that holds only `text`."""
     from cuda.bindings import nvvm
 
-    module, program = (_EMPTY_MODULE % nvvm.ir_version()[:2]).encode(), nvvm.create_program()
+    module, program = (_EMPTY_MODULE % nvvm.ir_version()[:2] + text).encode(), nvvm.create_program()
     try:
-        nvvm.add_module_to_program(program, module, len(module), "empty")
-        nvvm.compile_program(program, 0, [])
-        ptx = bytearray(nvvm.get_compiled_result_size(program))
-        nvvm.get_compiled_result(program, ptx)
+        nvvm.add_module_to_program(program, module, len(module), "module")
+        nvvm.compile_program(program, len(options), options)
+        result = bytearray(nvvm.get_compiled_result_size(program))
+        nvvm.get_compiled_result(program, result)
     finally:
         nvvm.destroy_program(program)
-    return Release(*map(int, re.findall(rb"release (\d+)\.(\d+)", ptx)[0]))
+    return bytes(result)
+
+
+def nvvm_release() -> Release:
+    """Reads NVVM's release from the header of the PTX that it writes, the only place where it gives it."""
+    return Release(*map(int, re.findall(rb"release (\d+)\.(\d+)", through_nvvm())[0]))
 
 
 def nvjitlink_release() -> Release:

@@ -149,7 +149,7 @@ class CheckedLowerings(HopperLowerings):
         self, buffer: Address, index: Registers, nbytes: int, mask: Registers | None
     ) -> tuple[ir.Value, ir.Value | None]:
         builder, first = self.builder, self.convert(index, DType.i64)
-        address, enabled = self._element(buffer, first, mask)
+        address, enabled = super()._tile(buffer, first, nbytes, mask)
         last = first.map(DType.i64, lambda at: builder.add(at, I64(nbytes // buffer.type.dtype.itemsize - 1)))
         _, enabled = self._element(buffer, last, Registers(FragmentType(DType.boolean), [enabled]))
         is_skewed = builder.icmp_unsigned("!=", builder.and_(address, I32(TILE_ALIGNMENT - 1)), I32(0))

@@ -63,11 +63,12 @@ class HopperLowerings(MatrixLowerings):
         self, buffer: Address, index: Registers, nbytes: int, mask: Registers | None
     ) -> tuple[ir.Value, ir.Value | None]:
         """The address of a swizzled tile of `nbytes`, and whether this thread may use it."""
+        if memory := self.builder.module.globals.get(DYNAMIC_SHARED):
+            memory.align = TILE_ALIGNMENT
         return self._element(buffer, index, mask)
 
     def mbarriers(self, result: PointerType, count: Scalar, arrivals: Scalar, first_byte: Scalar) -> Address:
         barriers, thread = self.shared(result, result.dtype.name, count, first_byte), self.thread_id(_WORD)
-        self.builder.module.globals[DYNAMIC_SHARED].align = TILE_ALIGNMENT
         address, enabled = self._element(barriers, thread, self._elementwise("lt", thread, count))
         self._predicated(f"mbarrier.init.shared::cta.b64 [$0], {arrivals.literal};", 0, enabled, address)
         self.ptx("fence.mbarrier_init.release.cluster;", [], touches_memory=True)
@@ -158,11 +159,12 @@ class HopperLowerings(MatrixLowerings):
         shape = broadcast(dtype, FragmentType(dtype, 1, FRAGMENT_WIDTH), index.type, (mask or index).type)
         instruction = f"stmatrix.sync.aligned.m8n8.x4.shared.b16 [$0], {operand_list(1, 4)};"
         width = Scalar(FragmentType(DType.i64), [], FRAGMENT_WIDTH)
-        for vector, access in enumerate(self._accesses(buffer, shape, index, width, None)):
-            # A whole warp takes part, so an access that is refused goes to the buffer's start.
-            address = builder.select(BIT(1) if access.enabled is None else access.enabled, access.address, buffer.value)
+        for vector, access in enumerate(self._accesses(buffer, shape, index, width, mask)):
+            address, is_live = access.address, mask.at(vector, 0) if mask else None
+            if access.enabled is not is_live:  # A whole warp takes part, so a refused access goes to the start.
+                address = builder.select(access.enabled, address, buffer.value)
             words = self.pack(value.values[access.position : access.position + FRAGMENT_WIDTH], dtype)
-            self._predicated(instruction, 0, mask.at(vector, 0) if mask else None, self.resize(address, I32), *words)
+            self._predicated(instruction, 0, is_live, self.resize(address, I32), *words)
 
     def _descriptors(self, buffer: Address, index: Registers, major: str, rows: int) -> _Operand:
         builder, nbytes = self.builder, rows * LINE_BYTES if major == "k" else -(-rows // SLAB) * _SLAB_BYTES

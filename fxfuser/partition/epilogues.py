@@ -1,0 +1,198 @@
+"""Moves a dense matmul into one kernel with the ops that follow it, where that is estimated to be faster.
+
+Until this pass a matmul is a call, and the ops behind it are in a later kernel. The pass cuts that kernel in two. The
+first part joins the matmul as its epilogue, and the rest, if any, stays where it was.
+"""
+
+import itertools
+import logging
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from typing import NamedTuple
+
+from fxfuser.core.sizes import typical
+from fxfuser.partition.demand import Demand
+from fxfuser.partition.fusibility import FusibilityCache
+from fxfuser.partition.graph import Graph, Group, Kind, Node, in_program_order
+from fxfuser.partition.placement import Cost
+from fxfuser.partition.splitting import split_after
+from fxfuser.partition.timeline import Order, Step, nodes_of
+
+log = logging.getLogger(__name__)
+
+NOTHING_TO_FUSE = "no op that follows it could be its epilogue"
+# Our main loop and the library's differ by about this share, either way, so an estimate must gain more.
+_LEAST_GAIN = 0.03
+_MOST_STORES_TRIED = 8
+
+# Steps run in the order of these. One that is put right behind another has its key, and then a falling number.
+_Key = tuple[int, ...]
+
+
+class _Fusion(NamedTuple):
+    """A kernel with matmuls that would run at `key`, and what would be left of the kernel that it takes ops from."""
+
+    key: _Key
+    fused: Group
+    rest: Group | None
+    together: float
+    apart: float
+    """The microseconds of both, and those of the steps that they replace."""
+    least_gain: float
+
+    @property
+    def gain(self) -> float:
+        return self.apart - self.together
+
+
+def with_epilogues(order: Order, graph: Graph, demand: Demand, fusibility: FusibilityCache) -> Order:
+    """`order` with its matmuls fused, and the reason for each that stays a call."""
+    return _Fuser(order, graph, demand, fusibility).run()
+
+
+class _Fuser:
+    def __init__(self, order: Order, graph: Graph, demand: Demand, fusibility: FusibilityCache) -> None:
+        self.order, self.graph, self.demand = order, graph, demand
+        self.fusibility, self.rules = fusibility, fusibility.rules
+        self.steps: dict[_Key, Step] = {}
+        self.keys: dict[Node, set[_Key]] = defaultdict(set)
+        for position, step in enumerate(order.steps):
+            self._add((position,), step)
+        calls = (step for step in order.steps if isinstance(step, Node) and self.rules.is_dense_matmul(step))
+        self.reasons = {matmul: self._why_it_stays(matmul) or NOTHING_TO_FUSE for matmul in calls}
+        self.open = {matmul for matmul, reason in self.reasons.items() if reason == NOTHING_TO_FUSE}
+        """The matmuls that could still take an epilogue."""
+        self.cost, self._serial = order.cost, itertools.count(0, -1)
+        self._returned = {output.storage for output in graph.returned}
+
+    def _why_it_stays(self, matmul: Node) -> str | None:
+        if reason := self.rules.why_no_epilogue(matmul):
+            return reason
+        if matmul in self.graph.updated:
+            return "its result is updated in place"
+        is_known = all(self.graph.can_evaluate(tensor.layout) for tensor in (matmul, *matmul.inputs))
+        return None if is_known else "one of its sizes is not known before the graph runs"
+
+    def _add(self, key: _Key, step: Step) -> None:
+        self.steps[key] = step
+        for node in nodes_of(step):
+            self.keys[node].add(key)
+
+    def _remove(self, key: _Key) -> None:
+        for node in nodes_of(self.steps.pop(key)):
+            self.keys[node].remove(key)
+
+    def run(self) -> Order:
+        for key in [*self.steps] if self.open else ():
+            while isinstance(kernel := self.steps.get(key), Group) and (best := self._best(kernel, key)):
+                self._apply(best, kernel, key)
+        steps = [self.steps[key] for key in sorted(self.steps)]
+        return self.order._replace(steps=steps, cost=self.cost, why_library=self.reasons)
+
+    def _best(self, kernel: Group, key: _Key) -> _Fusion | None:
+        """The fusion with ops of `kernel` that gains most, if any does."""
+        if kernel in self.order.set_apart or kernel.matmul:
+            return None
+        read = in_program_order({need for op in kernel.ops for need in op.needs} & self.open)
+        pairs = (pair for pair in itertools.combinations(read, 2) if self.rules.can_share_a_kernel(pair))
+        found = [each for matmuls in (*zip(read), *pairs) for each in self._fusions(matmuls, kernel, key)]
+        for each in sorted(found, key=lambda each: each.gain):
+            for matmul in each.fused.dense_matmuls:
+                times = f"would take about {each.together:.0f} µs, and cuBLAS with a kernel of ours {each.apart:.0f} µs"
+                self.reasons[matmul] = f"with {each.fused.epilogue.ops[-1].name} as its epilogue, the work {times}"
+        return max((each for each in found if each.gain > each.least_gain), key=lambda each: each.gain, default=None)
+
+    def _fusions(self, matmuls: Sequence[Node], kernel: Group, key: _Key) -> Iterator[_Fusion]:
+        """The ways to give `matmuls` an epilogue: all the results that it can store, without and with reductions."""
+        sources = _sources_among(matmuls, kernel)
+        stored = [op for op, _ in kernel.stores if sources[op]]
+        if not any(len(sources[op]) == len(matmuls) for op in stored):
+            return
+        if whole := self._fusion(matmuls, stored, kernel, key):
+            yield whole
+        is_reduced = {op: 4 * typical(op.layout.numel) <= typical(matmuls[0].layout.numel) for op in kernel.ops}
+        # A later kernel can load a statistic, where it would otherwise make a pass along its rows for it.
+        statistics = [op for op in kernel.ops if sources[op] and is_reduced[op] and not self.rules.is_cheap(op)]
+        full_size = [op for op in stored if not is_reduced[op]]
+        taken: list[Node] = []
+        for ops in (full_size, in_program_order({*statistics, *stored} - {*full_size})):
+            best = None
+            for op in ops[:_MOST_STORES_TRIED] if not whole or ops is full_size else ():
+                if more := self._fusion(matmuls, [*taken, op], kernel, key):
+                    best = more
+                    taken.append(op)
+            if best and any(len(sources[op]) == len(matmuls) for op in taken):
+                yield best
+
+    def _fusion(self, matmuls: Sequence[Node], stored: Collection[Node], kernel: Group, key: _Key) -> _Fusion | None:
+        """The fusion whose epilogue computes `stored`, or None if there can be none."""
+        epilogue, rest = split_after(kernel, stored, self.rules.is_cheap)
+        if epilogue is None or (place := self._place(matmuls, epilogue, rest, key)) is None:
+            return None
+        needed = [matmul for matmul in matmuls if self._is_needed(matmul, epilogue, rest, key)]
+        stores = (*((matmul, (matmul.footprint,)) for matmul in needed), *epilogue.stores)
+        fused = Group(tuple(in_program_order([*matmuls, *epilogue.ops])), stores)
+        if not self.fusibility.accepts(fused) or (rest and not self.fusibility.is_sound(rest)):
+            return None
+        library = sum(map(self.rules.library_microseconds, matmuls))
+        together = sum(self.fusibility.microseconds(group) for group in (fused, rest) if group)
+        apart = library + self.fusibility.microseconds(kernel)
+        return _Fusion(place, fused, rest, together, apart, _LEAST_GAIN * library)
+
+    def _is_needed(self, matmul: Node, epilogue: Group, rest: Group | None, key: _Key) -> bool:
+        """Whether anything but `epilogue` reads the result of `matmul`."""
+        readers = (node for node in self.graph.successors[matmul] if matmul in node.needs)
+        elsewhere = (n not in epilogue.ops or self.keys[n] != {key} or (rest and n in rest.ops) for n in readers)
+        return matmul in self._returned or any(elsewhere)
+
+    def _place(self, matmuls: Sequence[Node], epilogue: Group, rest: Group | None, key: _Key) -> _Key | None:
+        """The key of the last step that the fused kernel must follow, or None if something else needs it earlier."""
+        graph, own = self.graph, [min(self.keys[matmul]) for matmul in matmuls]
+        last = max(own)
+        for op in epilogue.ops:
+            for earlier in graph.predecessors[op]:
+                if earlier in graph.follows.get(op, ()):
+                    # An update must wait for every copy of a reader of the old value.
+                    if earlier in matmuls or (rest and earlier in rest.ops):
+                        return None
+                    last = max([last, *self.keys[earlier] - {key}])
+                elif earlier not in epilogue.ops:
+                    last = max(last, min(self.keys[earlier]))
+        later = (at for matmul in matmuls for node in graph.successors[matmul] for at in self.keys[node])
+        # Behind a wait, a matmul would no longer overlap that collective.
+        waits = (at for wait in graph.waits for at in self.keys[wait] if at > min(own))
+        return last if all(at > last for at in itertools.chain(later, waits)) and last < key else None
+
+    def _apply(self, fusion: _Fusion, kernel: Group, key: _Key) -> None:
+        log.debug("%s become one kernel, to gain about %.0f µs", fusion.fused.ops, fusion.gain)
+        for matmul in fusion.fused.dense_matmuls:
+            self._remove(min(self.keys[matmul]))
+            self.open.remove(matmul)
+            del self.reasons[matmul]
+        self._remove(key)
+        self._add((*fusion.key, next(self._serial)), fusion.fused)
+        if fusion.rest:
+            self._add(key, fusion.rest)
+        changes = [(1, fusion.fused), (-1, kernel), *((1, rest) for rest in [fusion.rest] if rest)]
+        self.cost = Cost(
+            self.cost.kernels + bool(fusion.rest),
+            self.cost.io_bytes + sum(sign * self._io_bytes(group) for sign, group in changes),
+            self.cost.ops + sum(sign * len(group.ops) for sign, group in changes),
+        )
+
+    def _io_bytes(self, group: Group) -> int:
+        footprints = defaultdict(set)
+        for op in group.ops:
+            reads = self.demand.reads[op] if op.kind is Kind.COMPUTE else {t.base: {t.footprint} for t in op.inputs}
+            for base in reads.keys() - set(group.ops):
+                footprints[base].update(reads[base])
+        read = sum(self.demand.bytes_read(base, frozenset(parts)) for base, parts in footprints.items())
+        return read + sum(self.demand.bytes_written(op, frozenset(regions)) for op, regions in group.stores)
+
+
+def _sources_among(matmuls: Collection[Node], kernel: Group) -> dict[Node, frozenset[Node]]:
+    """For each op of `kernel`, those of `matmuls` that it is computed from."""
+    sources = {matmul: frozenset([matmul]) for matmul in matmuls}
+    for op in kernel.ops:
+        sources[op] = frozenset().union(*(sources.get(need, ()) for need in op.needs))
+    return sources
