@@ -1,3 +1,4 @@
+import faulthandler
 import gc
 import os
 import tempfile
@@ -71,6 +72,23 @@ def tuning_runs(device, monkeypatch, tmp_path):
     monkeypatch.setattr(tuning, "_results", {})
     warn_once.cache_clear()
     return timed
+
+
+def pytest_addoption(parser):
+    parser.addini("gpu_time_limit", "the seconds after which a test that is marked gpu ends its process", default="300")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """Ends the process of a GPU test that hangs. No signal handler would run while a thread is stuck in the driver."""
+    if not item.get_closest_marker("gpu"):
+        return (yield)
+    with open(os.dup(2), "w") as stderr:  # The test's own is captured, and would be lost.
+        faulthandler.dump_traceback_later(float(item.config.getini("gpu_time_limit")), exit=True, file=stderr)
+        try:
+            return (yield)
+        finally:
+            faulthandler.cancel_dump_traceback_later()
 
 
 def pytest_collection_modifyitems(items):

@@ -57,7 +57,8 @@ def is_clean(tool, pytest_arguments):
 
     old, new, complaint = PLANTED[tool]
     spoilt = sanitized(tool, "-c", SPOILT_RUN, old, new)
-    tests = sanitized(tool, "-m", "pytest", "-m", "gpu", "--dist", "worksteal", *pytest_arguments, *TESTS)
+    settings = ["-m", "gpu", "--dist", "worksteal", "-o", "gpu_time_limit=1800"]  # The tools slow every kernel.
+    tests = sanitized(tool, "-m", "pytest", *settings, *pytest_arguments, *TESTS)
     for line in tests.stdout:
         say(line)
     has_missed, has_failed = complaint not in (said := spoilt.communicate()[0]), tests.wait() != 0
