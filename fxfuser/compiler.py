@@ -1,7 +1,7 @@
 """Compiles an ATen FX graph to a function, stage by stage: rewrite, partition, lower, build."""
 
 import logging
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass
 
@@ -21,7 +21,7 @@ from fxfuser.lowering.rules import KernelRules
 from fxfuser.partition import partition
 from fxfuser.partition.graph import Node
 from fxfuser.partition.plan import Plan
-from fxfuser.rewrites.bodies import combining_pairs, sizes_among_results, storing_slices, with_results
+from fxfuser.rewrites.bodies import combining_pairs, shared_results, storing_slices, with_results
 from fxfuser.rewrites.passes import rewritten
 from fxfuser.runtime.devices import target_of
 from fxfuser.runtime.dispatch import Dispatcher
@@ -119,9 +119,10 @@ class _Compilation:
         _log_plan(plan, rules)
         for node in (node for node in plan.graph.nodes if node.reason and node.name in rules.failed_ops):
             warn_once(FallbackWarning, f"fxfuser leaves {node.target} to PyTorch: {node.reason}")
-        subgraphs, steps = {}, {}
-        for call, results in calls_of_subgraphs(plan.graph).items():
-            subgraphs[call] = tuple(self._subgraph(body, call, results, rules) for body in bodies_of(call))
+        subgraphs, steps, calls = {}, {}, calls_of_subgraphs(plan.graph)
+        given = _results_given(calls)
+        for call, results in calls.items():
+            subgraphs[call] = tuple(self._subgraph(body, call, given[call], rules) for body in bodies_of(call))
             steps[call] = steps_of(call, results, [subgraph.lowered.program for subgraph in subgraphs[call]])
         lowered = lower_plan(plan, rules.targets, is_guarded, passes, self._specializer, steps)
         return LoweredGraph(role, plan, rules, lowered, subgraphs, tuple(passes.snapshots or ()))
@@ -129,8 +130,6 @@ class _Compilation:
     def _subgraph(self, body: Body, call: Node, used: Collection[int], caller: KernelRules) -> LoweredGraph:
         """Lowers a subgraph of `call`, once for each set of `used` results. It computes no others."""
         name = higher_order_name(call.target)
-        if name in REGIONS:  # Tracing takes a size from the first call that gives it, and that is no reason for a twin.
-            used = {*used, *sizes_among_results(body.module)}
         key = (body.module, frozenset(used))
         if key not in self._subgraphs:
             if name == "associative_scan":
@@ -144,6 +143,17 @@ class _Compilation:
                 module = with_results(body.module, used if name in ("cond", *REGIONS) else None)
             self._subgraphs[key] = self.lower(module, body.role, False, caller)
         return self._subgraphs[key]
+
+
+def _results_given(calls: Mapping[Node, Collection[int]]) -> dict[Node, Collection[int]]:
+    """The positions of the results that each call computes. A region's may be more than it uses, to share a graph."""
+    by_body: dict[fx.GraphModule, list[Node]] = defaultdict(list)
+    for call in (call for call in calls if higher_order_name(call.target) in REGIONS):
+        by_body[bodies_of(call)[0].module].append(call)
+    given = dict(calls)
+    for body, group in by_body.items():
+        given.update(zip(group, shared_results(body, [calls[call] for call in group]), strict=True))
+    return given
 
 
 def _log_plan(plan: Plan, rules: KernelRules) -> None:

@@ -6,6 +6,7 @@ graphs to PyTorch. So a name that is used only inside a function also belongs in
 
 import contextlib
 import inspect
+import logging
 import math
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -30,10 +31,11 @@ from torch._functorch._aot_autograd.descriptors import PlainAOTInput, PlainAOTOu
 from torch._guards import TracingContext, tracing
 from torch._higher_order_ops import auto_functionalize
 from torch._higher_order_ops.utils import redirect_to_mode
+from torch._logging._internal import getArtifactLogger, trace_log
 from torch._ops import HigherOrderOperator, OpOverload
 from torch._prims_common import suggest_memory_format
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
-from torch._subclasses.functional_tensor import FunctionalTensor
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, in_kernel_invocation_manager
+from torch._subclasses.functional_tensor import FunctionalTensor, PythonFunctionalizeAPI
 from torch.fx import _lazy_graph_module
 from torch.fx.experimental import proxy_tensor
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, statically_known_true
@@ -361,6 +363,20 @@ def without_torchs_cse() -> contextlib.AbstractContextManager[Any]:
     return aot_config.patch(cse=False)
 
 
+def graphs_printed_only_for_logs() -> contextlib.AbstractContextManager[Any]:
+    """Keeps AOTAutograd from making the text of its training graphs when no log would take it."""
+    logs = (getArtifactLogger(graph_compile.__name__, name) for name in ("aot_joint_graph", "aot_graphs"))
+    if trace_log.handlers or any(log.isEnabledFor(logging.INFO) for log in logs):
+        return contextlib.nullcontext()
+    # With `create`, a torch that has renamed these is only slower.
+    return mock.patch.multiple(
+        graph_compile,
+        create=True,
+        _log_joint_graph=lambda *a, **k: None,
+        _log_fw_bw_graphs=lambda *a, **k: (None, None),
+    )
+
+
 def is_tracing_backward() -> bool:
     """Whether the op being traced is one of AOTAutograd's backward graph, which runs only after the forward has."""
     return bool(fx.traceback.get_current_meta().get("in_grad_fn"))
@@ -538,6 +554,11 @@ def no_lazy_graph_modules() -> Any:
     return _lazy_graph_module._use_lazy_graph_module(False)
 
 
+def lazy_graph_module(root: torch.nn.Module, graph: fx.Graph) -> fx.GraphModule:
+    """Returns a graph module that generates its code at the first call. Most are only planned, and never called."""
+    return _lazy_graph_module._LazyGraphModule(root, graph)
+
+
 def dynamo_signals() -> tuple[type[Exception], ...]:
     """The exceptions with which a backend tells Dynamo to trace again, to skip the frame, or to break the graph."""
     exc = torch._dynamo.exc
@@ -684,8 +705,12 @@ def checkpoints_ignored_in_inference() -> contextlib.AbstractContextManager[Any]
     return aot_config.patch(remat_using_tags_for_fwd_loss_bwd_graph=False)
 
 
-def register_subgraph_call(op: HigherOrderOperator, fake_results: Callable[[fx.GraphModule], Any]) -> None:
-    """Has torch trace `op(graph, *operands)` as one node, and never look inside `graph`, which must be functional."""
+def register_subgraph_call(op: HigherOrderOperator) -> None:
+    """Has torch trace `op(graph, *operands)` as one node, and never look inside `graph`.
+
+    That must be functional, and give sizes and plain tensors with memory of their own. A model's regions have hundreds
+    of results, so this makes and wraps them directly: torch's general helpers dispatch several ops for each.
+    """
     op.py_impl(torch._C.DispatchKey.CompositeExplicitAutograd)(lambda graph, *operands: graph(*operands))
     op.py_autograd_impl(lambda graph, *operands: graph(*operands))
     redirect_to_mode(op, _CachingTorchDispatchMode)
@@ -694,12 +719,18 @@ def register_subgraph_call(op: HigherOrderOperator, fake_results: Callable[[fx.G
     def functionalize(context: Any, graph: fx.GraphModule, *operands: Any) -> Any:
         operands = context.unwrap_tensors(operands)
         with context.redispatch_to_next():
-            return context.wrap_tensors(op(graph, *operands))
+            results = op(graph, *operands)
+            if not isinstance(context, PythonFunctionalizeAPI) or any(getattr(x, "requires_grad", 0) for x in results):
+                return context.wrap_tensors(results)
+            return tuple(
+                FunctionalTensor(torch._to_functional_tensor(x), context.mode) if isinstance(x, torch.Tensor) else x
+                for x in results
+            )
 
     @op.py_impl(FakeTensorMode)
     def fake(mode: FakeTensorMode, graph: fx.GraphModule, *operands: Any) -> Any:
-        with mode:
-            return fake_results(graph)
+        results: Any = graph.graph.output_node().args[0]
+        return _fakes_like(mode, [result.meta["val"] for result in results])
 
     @op.py_impl(proxy_tensor.ProxyTorchDispatchMode)
     def record(mode: Any, graph: fx.GraphModule, *operands: Any) -> Any:
@@ -707,7 +738,23 @@ def register_subgraph_call(op: HigherOrderOperator, fake_results: Callable[[fx.G
         if graph not in tracer.root.children():
             tracer.root.register_module(tracer.get_fresh_qualname("region_graph_"), graph)
         call = tracer.create_proxy("call_function", op, (graph, *map(tracer.unwrap_proxy, operands)), {}, name="region")
-        return proxy_tensor.track_tensor_tree(op(graph, *operands), call, constant=None, tracer=tracer)
+        results = op(graph, *operands)
+        picks = [call[k] for k in range(len(results))]
+        proxy_tensor.track_tensor_tree(results, picks, constant=None, tracer=tracer)
+        call.node.meta["val"] = tuple(pick.node.meta["val"] for pick in picks)
+        return results
+
+
+def _fakes_like(mode: FakeTensorMode, values: Sequence[Any]) -> tuple[Any, ...]:
+    """Returns a new fake tensor with the layout of each tensor in `values`, and any other value as it is."""
+
+    def empty(x: torch.Tensor) -> FakeTensor:
+        with in_kernel_invocation_manager(mode):
+            meta = torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta")
+        return FakeTensor(mode, meta, x.device)
+
+    with mode.shape_env.suppress_guards() if mode.shape_env else contextlib.nullcontext():
+        return tuple(empty(value) if isinstance(value, torch.Tensor) else value for value in values)
 
 
 def traced_value(tensor: torch.Tensor) -> torch.Tensor | None:
@@ -817,7 +864,7 @@ def _require_fields(cls: type, *names: str) -> None:
 
 def _require_names() -> None:
     """Looks up the names that the functions above use, so that a missing one shows at import, not in a call."""
-    _require(torch, "_foreach_copy_", "_from_functional_tensor")
+    _require(torch, "_foreach_copy_", "_from_functional_tensor", "_to_functional_tensor")
     _require(torch._C, "_DisableAutocast", "_dispatch_get_all_op_names", "_has_storage", "_is_any_autocast_enabled")
     _require(torch._C, "_select_conv_backend", "_storage_Use_Count")
     _require(torch._C._functorch, "is_functorch_wrapped_tensor")
@@ -844,7 +891,7 @@ def _require_names() -> None:
     _require(fx.traceback, "current_meta", "get_current_meta")
     _require(proxy_tensor, "ProxyTorchDispatchMode", "maybe_handle_decomp", "track_tensor_tree")
     _require(torch._dynamo.compiled_autograd, "compiled_autograd_enabled")
-    _require(_lazy_graph_module, "_use_lazy_graph_module")
+    _require(_lazy_graph_module, "_LazyGraphModule", "_use_lazy_graph_module")
     _require(aot_config, "backward_pass_autocast", "cse", "force_non_lazy_backward_lowering", "patch")
     _require(aot_config, "graphsafe_rng_functionalization", "remat_using_tags_for_fwd_loss_bwd_graph")
     _require(descriptors, "SubclassGetAttrAOTInput", "SubclassGetAttrAOTOutput", "TangentAOTInput")
@@ -860,6 +907,7 @@ def _require_names() -> None:
     _require(ShapeEnv, "suppress_guards")
     _require_fields(ShapeEnv, "backed_var_to_val", "divisible", "var_to_range")
     _require_fields(FakeTensor, "fake_mode")
+    _require_fields(PythonFunctionalizeAPI, "mode")
     _require_fields(TracingContext, "ddp_optimizer_ctx", "fw_metadata", "traced_code")
     _require_fields(partitioners.OpTypes, "fusible_ops", "recomputable_ops")
     _require(schemas.OutputType, "alias_of_input")

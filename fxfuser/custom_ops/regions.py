@@ -18,7 +18,7 @@ class _RegionCall(HigherOrderOperator):
     def __init__(self, name: str, namespace: str) -> None:
         super().__init__(name)
         self._namespace = namespace
-        register_subgraph_call(self, _fake_results)
+        register_subgraph_call(self)
 
     @property
     def namespace(self) -> str:
@@ -29,18 +29,6 @@ class _RegionCall(HigherOrderOperator):
         if any(type(operand) is torch.Tensor and not is_plain_memory(operand) for operand in operands):
             return graph(*operands)
         return super().__call__(graph, *operands)
-
-
-def _fake_results(graph: fx.GraphModule) -> tuple[Any, ...]:
-    results: Any = graph.graph.output_node().args[0]
-    return tuple(stand_in(result.meta["val"]) for result in results)
-
-
-def stand_in(value: Any) -> Any:
-    """Under a fake mode: a new tensor with the layout of `value`, or `value` itself if it is no tensor."""
-    if not isinstance(value, torch.Tensor):
-        return value
-    return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=value.device)
 
 
 CALL_REGION = _RegionCall("call_region", "fxfuser")

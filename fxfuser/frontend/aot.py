@@ -18,6 +18,7 @@ from fxfuser.core.torch_internals import (
     collectives_have_effects,
     decline_saved_buffers,
     floats_stay_numbers,
+    graphs_printed_only_for_logs,
     hidden_from_dynamo,
     is_autocast_on,
     is_ddp_subgraph,
@@ -168,6 +169,7 @@ def _compile_with_aot(
     with (
         floats_stay_numbers(),
         without_torchs_cse(),
+        graphs_printed_only_for_logs(),
         updated_views_keep_their_place(),
         collectives_have_effects(),
         backward_traced_without_autocast(),

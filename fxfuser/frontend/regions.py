@@ -21,7 +21,6 @@ from fxfuser.core.torch_internals import (
     version_of,
 )
 from fxfuser.custom_ops.random import UNNUMBERED, draw_seed
-from fxfuser.custom_ops.regions import stand_in
 from fxfuser.frontend.region_sites import Site, Uses, examples_of, layout_of, sites_of, uses_of
 from fxfuser.frontend.region_tracing import Finish, MustInline, Split, TracedRegion, trace_region
 from fxfuser.frontend.subgraphs import call_body
@@ -100,8 +99,15 @@ def _detached(value: Any) -> Any:
     return value.detach() if getattr(value, "requires_grad", False) else value
 
 
+def _stand_in(value: Any) -> Any:
+    """Under a fake mode: a new tensor with the layout of `value`, or `value` itself if it is no tensor."""
+    if not isinstance(value, torch.Tensor):
+        return value
+    return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=value.device)
+
+
 def _leaf_like(operand: Any, is_trained: bool) -> Any:
-    return stand_in(operand).requires_grad_() if is_trained else stand_in(operand)
+    return _stand_in(operand).requires_grad_() if is_trained else _stand_in(operand)
 
 
 def _caller(site: Site, tracer: _Tracer) -> Callable[..., Any]:
@@ -163,7 +169,7 @@ class _Differentiable(torch.autograd.Function):
 def _laid_out(gradient: torch.Tensor, model: torch.Tensor) -> torch.Tensor:
     """`gradient` as plain memory, in the strides that the backward was traced with. A copy fuses with its producer."""
     if is_zero_tensor(gradient):
-        return stand_in(model).zero_()
+        return _stand_in(model).zero_()
     if gradient.layout is not torch.strided:
         gradient = gradient.to_dense()
     if gradient.is_conj() or gradient.is_neg():

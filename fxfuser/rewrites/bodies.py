@@ -2,7 +2,9 @@
 
 import functools
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+import operator
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,14 +16,21 @@ from fxfuser.core.torch_internals import (
     enable_python_dispatcher,
     expression_of,
     fake_mode_of,
+    lazy_graph_module,
     new_fake_mode,
     new_size,
     separate_trace,
+    tree_leaves,
     typical_value,
 )
 from fxfuser.rewrites.editing import fake_call, insert
+from fxfuser.rewrites.views import is_view
 
 aten = torch.ops.aten
+
+# The elements that unused results may add, as a share of those that the calls' matmuls and other heavy ops write.
+_SPARE_WORK = 0.02
+_LIGHT = (operator.getitem, aten._to_copy.default, torch.ops.prims.convert_element_type.default)
 
 
 def results_of(graph: fx.Graph) -> list[Any]:
@@ -36,7 +45,7 @@ def returning(body: fx.GraphModule, pick: Callable[[fx.Graph, list[Any]], Sequen
     output = graph.output(graph.graph_copy(body.graph, {}))
     with graph.inserting_before(output):
         output.args = (tuple(pick(graph, results_of(graph))),)
-    return fx.GraphModule(body, graph)
+    return lazy_graph_module(body, graph)
 
 
 def with_results(body: fx.GraphModule, used: Collection[int] | None = None) -> fx.GraphModule:
@@ -44,10 +53,51 @@ def with_results(body: fx.GraphModule, used: Collection[int] | None = None) -> f
     return returning(body, lambda _, results: [r if used is None or k in used else None for k, r in enumerate(results)])
 
 
-def sizes_among_results(body: fx.GraphModule) -> set[int]:
-    """The positions at which `body` gives a symbolic size."""
-    values = (result.meta.get("val") if isinstance(result, fx.Node) else None for result in results_of(body.graph))
-    return {k for k, value in enumerate(values) if isinstance(value, torch.SymInt)}
+def shared_results(body: fx.GraphModule, uses: Sequence[Collection[int]]) -> list[frozenset[int]]:
+    """The results to compute for each call of the region `body`, given the positions of those that each uses.
+
+    Each distinct set is planned and compiled. So calls that use few get those of all calls, if that adds little work.
+    """
+    results = results_of(body.graph)
+    # Tracing takes a size from the first call that gives it, and that is no reason for a graph of its own.
+    sizes = {k for k, result in enumerate(results) if isinstance(result.meta.get("val"), torch.SymInt)}
+    wanted = [frozenset({*used, *sizes}) for used in uses]
+    counts, widest = Counter(wanted), frozenset().union(*wanted)
+    if len(counts) == 1 or widest not in counts:
+        return wanted
+    needs = {used: _ancestors(results[k] for k in used) for used in counts}
+    budget = _SPARE_WORK * len(uses) * sum(_elements(node) for node in needs[widest] if not _is_light(node))
+    given = {used: used for used in counts}
+    for used in (used for used in counts if used != widest):
+        spare = needs[widest] - needs[used]
+        # Fused, the ops of a spare result are about one pass over the largest tensor that they touch.
+        largest = max((_elements(tensor) for node in spare for tensor in (node, *node.all_input_nodes)), default=0)
+        cost = counts[used] * len(widest - used) * largest
+        if all(map(_is_light, spare)) and cost <= budget:
+            given[used], budget = widest, budget - cost
+    return [given[used] for used in wanted]
+
+
+def _ancestors(nodes: Iterable[fx.Node]) -> set[fx.Node]:
+    """`nodes`, and all that they are computed from."""
+    seen = set(pending := [*nodes])
+    while pending:
+        fresh = set(pending.pop().all_input_nodes) - seen
+        seen |= fresh
+        pending += fresh
+    return seen
+
+
+def _is_light(node: fx.Node) -> bool:
+    """Whether `node` is at most a pass over its operands, unlike a matmul or a scatter."""
+    if node.op != "call_function" or node.target in _LIGHT or is_view(node):
+        return True
+    tags = getattr(node.target, "tags", ())
+    return isinstance(node.meta.get("val"), torch.SymInt) or torch.Tag.pointwise in tags or torch.Tag.reduction in tags
+
+
+def _elements(node: fx.Node) -> int:
+    return sum(typical_value(x.numel()) for x in tree_leaves(node.meta.get("val")) if isinstance(x, torch.Tensor))
 
 
 def add_argument(graph: fx.Graph, name: str, value: Any) -> fx.Node:

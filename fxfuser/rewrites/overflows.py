@@ -53,7 +53,7 @@ def check_varying_numbers(graph: fx.Graph) -> None:
 
 def _narrow_loose_bounds(node: Any) -> None:
     """Brings an integer `clamp`'s bound into its dtype's range, if no value reaches it. Torch 2.15 began to do so."""
-    if torch.__version__ < "2.15" or getattr(node.target, "overloadpacket", None) not in _COMPUTED_WITH:
+    if getattr(node.target, "overloadpacket", None) not in _COMPUTED_WITH or torch.__version__ < "2.15":
         return
     dtype, names = node.meta["val"].dtype, argument_names(node.target)
     if dtype not in FROM_TORCH or dtype.is_floating_point:

@@ -1,5 +1,7 @@
 """A backward graph is traced as eager would run it: without autocast, or by compiled autograd."""
 
+import logging
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -95,3 +97,11 @@ def test_compiled_autograd_has_the_mask_of_the_compiled_forward(device):
         y = torch.compile(step, backend=logging_backend(ran))()
     assert torch.equal(x.grad, y) and 0 < y.count_nonzero() < 200
     assert roles_with_kernels(ran) == {"forward", "inference"}
+
+
+def test_torchs_log_of_the_training_graphs_still_shows_them(monkeypatch):
+    log, lines = torch._logging.getArtifactLogger("torch._functorch._aot_autograd.graph_compile", "aot_graphs"), []
+    monkeypatch.setattr(log, "isEnabledFor", lambda level: level >= logging.INFO)
+    monkeypatch.setattr(log, "handle", lambda record: lines.append(record.getMessage()))
+    torch.compile(lambda x: x.sin(), backend="fxfuser")(torch.ones(2, requires_grad=True))
+    assert any("Backward graph" in line for line in lines)

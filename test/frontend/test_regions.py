@@ -97,6 +97,25 @@ def test_layers_share_a_graph_but_not_their_parameters(device, is_autocast):
     assert regions(Report(ran)) == ([3, 2, 1] if torch.__version__ < "2.13" else [2, 2])
 
 
+@pytest.mark.parametrize(("unread", "backwards"), [("gain", [6]), ("weight", [5, 1])])
+def test_a_call_computes_a_cheap_gradient_that_it_does_not_need_but_never_a_matmul(device, unread, backwards):
+    """Nothing reads one gradient of the first call. The others' backward serves it, if that costs little."""
+    block = region(lambda x, gain, weight: (x * gain).sin() @ weight)
+
+    class Ignoring(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x * 2)
+        backward = staticmethod(lambda ctx, gradient: torch.ones_like(gradient))
+
+    def fn(x, gain, weight):
+        x = block(x, *((Ignoring.apply(gain), weight) if unread == "gain" else (gain, Ignoring.apply(weight))))
+        for _ in range(5):
+            x = block(x, gain, weight)
+        return x
+
+    report = check_calls(fn, [leaves(device, (1, 8), (8,), (8, 8))], False, fallbacks=MM, **TOLERANCE)
+    assert regions(report) == [6, *backwards]
+
+
 def test_regions_nest_and_hold_branches(device):
     inner = region(lambda x: x.sin() * x)
 
