@@ -7,8 +7,8 @@ from fxfuser.language.target import Target
 from fxfuser.lowering.ir.size_class import SizeClass
 from fxfuser.lowering.kernel import LoweredKernel, lower_kernel
 from fxfuser.lowering.schedules.base import Choices
-from fxfuser.lowering.schedules.configuration import Configuration
-from fxfuser.lowering.schedules.matmul import candidates
+from fxfuser.lowering.schedules.configuration import Configuration, WarpgroupConfiguration
+from fxfuser.lowering.schedules.matmul import candidates, warpgroup_candidates
 from fxfuser.lowering.schedules.matmul.problem import read_problem, weight_of
 from fxfuser.lowering.variants import Variants
 from fxfuser.partition.graph import Group, Kind, Node
@@ -32,12 +32,16 @@ class MatmulVariants(Variants):
     """The variants of a matmul. A symbolic number of rows gets one for each block tile that its calls need."""
 
     def __init__(self, group: Group, matmul: Node, target: Target, specializes: bool = True) -> None:
-        super().__init__(group, target, specializes)
-        self.matmul = matmul
-        self._problem = read_problem(matmul)
+        self.matmul, self._problem = matmul, read_problem(matmul)
+        sizes = candidates.traced_sizes(self._problem)
+        general = candidates.by_rule(self._problem, sizes, target)
+        # A saved program may hold it with no library route, so the general variant must take misaligned tensors.
+        if isinstance(general, WarpgroupConfiguration):
+            general = candidates.without_warpgroups(self._problem, sizes, target)
+        super().__init__(group, target, specializes, Choices(matmul=general))
 
     def choose(self, call: GuardBuilder) -> Choice:
-        if not call.is_below(self._problem.m.extent, candidates.MOST_ROWS_BY_RULE + 1):
+        if not self._has_few_enough_rows(call):
             return LIBRARY
         shape = self._by_rule(call)
         return LIBRARY if self._is_refused(call, shape) else self._variant(call, shape)
@@ -65,6 +69,14 @@ class MatmulVariants(Variants):
             return replace(self.general, values=values)
         lowered = lower_kernel(self.group, self.target, self._aligned_class(call), Choices(matmul=shape))
         return replace(lowered, variant=replace(lowered.variant, label=str(shape)), values=values)
+
+    def _has_few_enough_rows(self, call: GuardBuilder) -> bool:
+        """Whether our kernel is faster than the library route. With `wgmma` it is for more rows."""
+        rows = self._problem.m.extent
+        return call.is_below(rows, candidates.MOST_ROWS_BY_RULE + 1) or (
+            call.is_below(rows, candidates.MOST_ROWS + 1)
+            and warpgroup_candidates.is_available(self._problem, self.target, self._aligned_class(call))
+        )
 
     def _matmul_sizes(self, call: GuardBuilder) -> tuple[int, int, int]:
         m, n, k = (call.exactly(loop.extent) for loop in (self._problem.m, self._problem.n, self._problem.k))

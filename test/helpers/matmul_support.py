@@ -1,9 +1,11 @@
 """Layers with quantized and sparse weights, and a way to make one configuration run them."""
 
+import pytest
 import torch
 import torch.nn.functional as F
 
 from fxfuser.custom_ops.sparse_format import EXPAND_SPARSE, stored_shapes
+from fxfuser.language.hopper import CAPABILITY
 from fxfuser.lowering import schedules
 from fxfuser.lowering.schedules.matmul import candidates
 from fxfuser.sparse import pack
@@ -76,6 +78,25 @@ def exact_operands(kind, m, n, k, device, dtype=torch.bfloat16, group=GROUP):
         scale = powers_of_two(n, k // group if k % group == 0 else 1, device=device, dtype=dtype)
         return x, codes(n, k // 2, device=device, dtype=torch.uint8), scale
     return x, codes(*((n, k) if kind == "int8" else (k, n)), device=device)
+
+
+def without_cublas(fn):
+    """`fn`, but on the CPU where it runs in eager. compute-sanitizer aborts in the matmuls of cuBLAS."""
+
+    def either(*args):
+        return fn(*args) if torch.compiler.is_compiling() else fn(*(t.cpu() for t in args)).to(args[0].device)
+
+    return either
+
+
+def has_wgmma(device):
+    """The emulator plans for sm_90."""
+    return device == "cpu" or torch.cuda.get_device_capability() == CAPABILITY
+
+
+def on_a_gpu_or_slow(*values):
+    """Cases of `device` and these values, for a test that takes too long in the emulator to run every time."""
+    return [pytest.param("cpu", *values, marks=pytest.mark.slow), pytest.param("cuda", *values, marks=pytest.mark.gpu)]
 
 
 def force(monkeypatch, configuration):

@@ -154,7 +154,7 @@ def test_a_matmul_with_symbolic_sizes_fits_every_target(monkeypatch, kind, symbo
     graph = trace_with_symbols(*quantized(kind, 100, 8192, 4096), symbolic)
     for target in TARGETS.values():
         kernels = default_kernels(lowered_for(monkeypatch, target, graph), target, [{100: 9}, {100: 48}, {100: 300}])
-        assert [kernel.name.split("_")[0] for kernel in kernels] == ["matmul"] * 3
+        assert [kernel.name.split("_")[0] for kernel in kernels] == ["matmul"] * (3 + (target.capability == (9, 0)))
 
 
 def with_scales_by_column(x, stored, *scales):

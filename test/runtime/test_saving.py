@@ -156,7 +156,7 @@ def test_a_loaded_matmul_has_its_library_route_and_a_kernel_for_other_rows(devic
         torch._dynamo.mark_dynamic(x, 0)
         return x, *stored
 
-    calls = [operands(rows) for rows in (5, 200, 37, 333)]
+    calls = [operands(rows) for rows in (5, 600, 37, 733)]
     graph, given = recorded_calls(layer("int8"), calls[:2], dynamic=False)
     program = loads(dumps(graph.executable.program))
     (launch,) = (step for step in program.steps if isinstance(step, Launch))

@@ -2,6 +2,12 @@
 
 from dataclasses import dataclass
 
+from fxfuser.core.sizes import Size, ceil_div
+from fxfuser.language.hopper import WARPGROUP
+from fxfuser.language.primitives import WARP
+
+PAIR = 2
+
 
 @dataclass(frozen=True)
 class Configuration:
@@ -31,7 +37,53 @@ class Configuration:
     def warp_k(self) -> int:
         return self.tile_k // self.warps_k
 
+    @property
+    def threads(self) -> int:
+        return self.warps * WARP
+
+    @property
+    def cluster(self) -> int:
+        return self.splits if self.is_cluster else 1
+
+    def block_tiles(self, m: Size, n: Size) -> Size:
+        """How many block tiles cover a result of `m` by `n`."""
+        return ceil_div(m, self.tile_m) * ceil_div(n, self.tile_n)
+
     def __str__(self) -> str:
         split = f"split-K {self.splits}{' in a cluster' if self.is_cluster else ''}"
         tile, warps = f"{self.tile_m}x{self.tile_n}x{self.tile_k}", f"{self.warps // self.warps_k}x{self.warps_k}"
         return f"tile {tile}, {self.stages} stages, {warps} warps, {split}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class WarpgroupConfiguration(Configuration):
+    """The configuration of a kernel that copies by TMA and multiplies by `wgmma`.
+
+    `tile_k` and `stages` are the weight's, and `warps` the consumers'. In a cluster of split-K, the blocks add up in
+    pairs, and the pairs through global memory.
+    """
+
+    x_stages: int
+    is_multicast: bool = False
+    """Whether two blocks with neighbouring rows of the weight form a cluster, and share their copies of `x`."""
+
+    @property
+    def threads(self) -> int:
+        return self.warps * WARP + WARPGROUP
+
+    @property
+    def cluster(self) -> int:
+        return PAIR if self.is_cluster or self.is_multicast else 1
+
+    @property
+    def sharing(self) -> int:
+        """How many blocks one copy of `x` reaches."""
+        return PAIR if self.is_multicast else 1
+
+    def block_tiles(self, m: Size, n: Size) -> Size:
+        return ceil_div(m, self.tile_m) * ceil_div(n, self.tile_n * self.sharing) * self.sharing
+
+    def __str__(self) -> str:
+        split = f"split-K {self.splits}{' in pairs' if self.is_cluster else ''}"
+        tile, stages = f"{self.tile_m}x{self.tile_n}x{self.tile_k}", f"{self.stages}+{self.x_stages}"
+        return f"tile {tile}, {stages} stages, wgmma, {split}{', multicast' if self.is_multicast else ''}"

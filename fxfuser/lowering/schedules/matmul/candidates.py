@@ -9,10 +9,10 @@ from fxfuser.language.target import Target
 from fxfuser.lowering.ir.size_class import GENERAL, SizeClass
 from fxfuser.lowering.schedules.base import next_power_of_two
 from fxfuser.lowering.schedules.configuration import Configuration
+from fxfuser.lowering.schedules.matmul import warpgroup_candidates
 from fxfuser.lowering.schedules.matmul.problem import Problem, Quantized
 from fxfuser.lowering.schedules.matmul.schedule import shared_bytes_needed
-
-Sizes = tuple[int, int, int]
+from fxfuser.lowering.schedules.matmul.warpgroup_candidates import Sizes
 
 MOST_ROWS = 512
 MOST_ROWS_BY_RULE = 128
@@ -36,11 +36,26 @@ def candidates(
     problem: Problem, sizes: Sizes, target: Target, size_class: SizeClass = GENERAL
 ) -> dict[Configuration, str | None]:
     """Every candidate, with the reason if `target` cannot run it. The rule's choice comes first."""
-    shapes = [by_rule(problem, sizes, target, size_class), *_generate(problem, sizes, target)]
+    shapes = [by_rule(problem, sizes, target, size_class), *_with_warpgroups(problem, sizes, target, size_class)]
+    shapes += _generate(problem, sizes, target)
     return {shape: refusal(problem, shape, target, size_class) for shape in shapes}
 
 
 def by_rule(problem: Problem, sizes: Sizes, target: Target, size_class: SizeClass = GENERAL) -> Configuration:
+    """The best configuration with `wgmma` if there is one, and otherwise the best with `mma`."""
+    ranked = _with_warpgroups(problem, sizes, target, size_class)
+    return ranked[0] if ranked else without_warpgroups(problem, sizes, target, size_class)
+
+
+def _with_warpgroups(problem: Problem, sizes: Sizes, target: Target, size_class: SizeClass) -> list[Configuration]:
+    if sizes[0] <= _FEW_ROWS or not warpgroup_candidates.is_available(problem, target, size_class):
+        return []
+    return [*warpgroup_candidates.ranked(problem, sizes, target)]
+
+
+def without_warpgroups(
+    problem: Problem, sizes: Sizes, target: Target, size_class: SizeClass = GENERAL
+) -> Configuration:
     """The most preferred configuration whose blocks all fit on the GPU at once, at most two to a multiprocessor.
 
     Failing that, it is the first smaller one that can be launched. If none can, the result has a `refusal`.

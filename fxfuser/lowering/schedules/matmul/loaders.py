@@ -1,10 +1,11 @@
 """Operand loaders: how a warp takes each kind of weight, and its rows of `x`, from shared memory to tensor cores."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple, Protocol
 
 from fxfuser.core.sizes import quotient
 from fxfuser.custom_ops.sparse_format import FIRST_TWO_COLUMNS
+from fxfuser.language.dtypes import DType
 from fxfuser.language.primitives import LINE_BYTES, QUAD, VECTOR_BYTES, WARP
 from fxfuser.lowering import ir
 from fxfuser.lowering.codegen.builder import KernelBuilder
@@ -16,6 +17,7 @@ from fxfuser.lowering.loops.vectors import Vector
 from fxfuser.lowering.schedules.configuration import Configuration
 from fxfuser.lowering.schedules.matmul.multistage import BlockTile, MultistageBuffer, Swizzle, spread_over_banks
 from fxfuser.lowering.schedules.matmul.problem import Problem, Quantized, Sparse
+from fxfuser.lowering.schedules.matmul.quantized_values import QuantizedValues
 from fxfuser.lowering.schedules.matmul.scales import ScaleLoader
 
 _SPARSE_STEP = 64
@@ -62,6 +64,26 @@ def _vectors_of_x(b: KernelBuilder, rows: int, first: Expr, count: int) -> tuple
         return first, b.unroll(count)
     nth = b.assign("nth", b.unroll(rows // 8 * count))
     return b.assign("own_row", nth // count * 8 + first), nth % count
+
+
+def decoded(
+    b: KernelBuilder, values: QuantizedValues, half: DType, stored: Expr, arranged: Callable[[Expr], Expr]
+) -> Expr:
+    """The quantized values that the `stored` bytes stand for. `arranged` puts the results of nibbles in order."""
+    value, source, _, decoding = values
+    if decoding is None:
+        return stored
+    stored = stored if decoding.dtype is source.dtype else prim.bitcast(stored, decoding.dtype)
+    if decoding.first_nibble:
+        wide = arranged(prim.widen_nibbles(stored, half, decoding.zero, decoding.first_nibble))
+    else:
+        wide = prim.widen(stored, half, decoding.zero)
+    return b.assign("quant", wide if value.dtype is half else cast(value.dtype, wide))
+
+
+def in_column_order(nibbles: Expr) -> Expr:
+    """Undoes the order in which `widen_nibbles` gives the results of whole words."""
+    return prim.interleaved(nibbles, 4)
 
 
 class QuantizedLoader:
@@ -129,7 +151,8 @@ class QuantizedLoader:
         is_cut = needs_mask and quotient(self._nest.sizes.factored(k.extent), self._width) is None
         others = self._weights.other_values
         is_interleaved = values.per_byte == 2 and not is_cut and renderer.vector.varying.isdisjoint(others)
-        renderer.known[values.value] = self._decoded(b.assign("stored", stored), is_interleaved)
+        arranged = (lambda nibbles: nibbles) if is_interleaved else in_column_order
+        renderer.known[values.value] = decoded(b, values, self._problem.x.dtype, b.assign("stored", stored), arranged)
         computed = (value for value in others if not isinstance(value, ir.Load) or value.operands)
         if needs_mask or any(k in value.variables for value in computed):
             renderer.bindings[k] = Binding(b.assign("k", start + self._column), x.is_padded[k])
@@ -139,20 +162,6 @@ class QuantizedLoader:
         rows = b.assign("x", prim.joined(load(x.pointer, x.at(stage, self._own_x), _VECTOR), self._width // _VECTOR))
         b.update(sums, prim.mma(sums, weights, prim.interleaved(rows, 2) if is_interleaved else rows))
         self._scales.advance()
-
-    def _decoded(self, stored: Expr, is_interleaved: bool) -> Expr:
-        """The quantized values that the `stored` bytes stand for."""
-        value, source, _, decoding = self._weights.values
-        if decoding is None:
-            return stored
-        half = self._problem.x.dtype
-        stored = stored if decoding.dtype is source.dtype else prim.bitcast(stored, decoding.dtype)
-        if decoding.first_nibble:
-            wide = prim.widen_nibbles(stored, half, decoding.zero, decoding.first_nibble)
-            wide = wide if is_interleaved else prim.interleaved(wide, 4)
-        else:
-            wide = prim.widen(stored, half, decoding.zero)
-        return self._b.assign("quant", wide if value.dtype is half else cast(value.dtype, wide))
 
 
 class SparseLoader:

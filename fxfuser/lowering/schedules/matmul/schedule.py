@@ -8,23 +8,23 @@ from fxfuser.language.dtypes import DType
 from fxfuser.language.primitives import QUAD, WARP
 from fxfuser.lowering import ir
 from fxfuser.lowering.codegen.builder import KernelBuilder
-from fxfuser.lowering.codegen.expressions import Expr, Operand, cast, load, prim
-from fxfuser.lowering.codegen.render import Binding, Renderer
+from fxfuser.lowering.codegen.expressions import Expr, Operand, cast, prim
+from fxfuser.lowering.codegen.render import Binding
 from fxfuser.lowering.codegen.statements import Scope, SharedBuffer, dynamic_bytes, in_dynamic_memory
 from fxfuser.lowering.ir import Unsupported
 from fxfuser.lowering.ir.index import Index, Var
 from fxfuser.lowering.ir.size_class import GENERAL, SizeClass
 from fxfuser.lowering.loops.nests import LoopNest, build_nests, check_updates
 from fxfuser.lowering.loops.reindex import reindexed
-from fxfuser.lowering.loops.vectors import Vector
 from fxfuser.lowering.schedules.base import is_last_block
-from fxfuser.lowering.schedules.configuration import Configuration
+from fxfuser.lowering.schedules.configuration import Configuration, WarpgroupConfiguration
 from fxfuser.lowering.schedules.matmul.loaders import OperandLoader, ThreadCoordinates, loader_of
 from fxfuser.lowering.schedules.matmul.multistage import MultistageBuffer
 from fxfuser.lowering.schedules.matmul.problem import Problem, read_problem
+from fxfuser.lowering.schedules.matmul.results import RESULT_WIDTH, ResultRenderer, sum_of
+from fxfuser.lowering.schedules.matmul.warpgroup_kernel import WarpgroupBuilder, WarpgroupMemory
 from fxfuser.partition.graph import Group, Node
 
-_RESULT_WIDTH = 4
 _MOST_VECTORS_LOADED_EARLY = 2
 
 
@@ -59,7 +59,7 @@ class _SharedMemory:
 
     def __init__(self, loader: OperandLoader, shape: Configuration) -> None:
         self.operands = in_dynamic_memory(tile.buffer(shape.stages) for tile in loader.tiles)
-        self.pitch = shape.tile_n + _RESULT_WIDTH
+        self.pitch = shape.tile_n + RESULT_WIDTH
         """The row length of `per_warp`, padded so that a warp's stores go to different banks."""
         self.per_warp = SharedBuffer("per_warp", DType.f32, shape.warps_k * shape.tile_m * self.pitch, offset=0)
         """Each warp's sums. It overlays the operands, which the main loop has done with by then."""
@@ -70,9 +70,15 @@ class _SharedMemory:
             self.buffers.append(self.per_block)
 
 
+def _shared_buffers(problem: Problem, shape: Configuration, sizes: SizeClass) -> list[SharedBuffer]:
+    if isinstance(shape, WarpgroupConfiguration):
+        return WarpgroupMemory(problem, shape).buffers
+    return _SharedMemory(loader_of(problem, sizes, shape), shape).buffers
+
+
 def shared_bytes_needed(problem: Problem, shape: Configuration, sizes: SizeClass = GENERAL) -> int:
     """The dynamic shared memory of the kernel that `shape` gives. Where `sizes` are aligned, scales take some too."""
-    return dynamic_bytes(_SharedMemory(loader_of(problem, sizes, shape), shape).buffers)
+    return dynamic_bytes(_shared_buffers(problem, shape, sizes))
 
 
 @dataclass(frozen=True)
@@ -92,11 +98,11 @@ class Matmul:
 
     @property
     def threads(self) -> int:
-        return self.shape.warps * WARP
+        return self.shape.threads
 
     @property
     def cluster(self) -> int:
-        return self.shape.splits if self.shape.is_cluster else 1
+        return self.shape.cluster
 
     @property
     def tiles_m(self) -> Size:
@@ -104,7 +110,7 @@ class Matmul:
 
     @property
     def block_tiles(self) -> Size:
-        return self.tiles_m * ceil_div(self.problem.n.extent, self.shape.tile_n)
+        return self.shape.block_tiles(self.problem.m.extent, self.problem.n.extent)
 
     @property
     def blocks(self) -> Size:
@@ -112,13 +118,16 @@ class Matmul:
 
     @property
     def shared_buffers(self) -> list[SharedBuffer]:
-        return _SharedMemory(loader_of(self.problem, self.epilogue.sizes, self.shape), self.shape).buffers
+        return _shared_buffers(self.problem, self.shape, self.epilogue.sizes)
 
     def describe(self) -> str:
         return f"m = {self.problem.m.extent}, n = {self.problem.n.extent}, k = {self.problem.k.extent}; {self.shape}"
 
     def build(self, b: KernelBuilder, block: Operand, thread: Expr) -> None:
-        _MatmulBuilder(self, b, block, thread).build()
+        if isinstance(self.shape, WarpgroupConfiguration):
+            WarpgroupBuilder(self.problem, self.epilogue, self.shape, b, block, thread).build()
+        else:
+            _MatmulBuilder(self, b, block, thread).build()
 
 
 class _MatmulBuilder:
@@ -140,9 +149,7 @@ class _MatmulBuilder:
         self.first_k: Operand = 0
         if shape.splits > 1:
             self.first_k = b.assign("first_k", self.split * b.size(self.iterations * shape.tile_k, "span"))
-        self.results = Renderer(b, schedule.epilogue, Vector(schedule.epilogue, self.problem.n, _RESULT_WIDTH))
-        written = {storage for store in schedule.epilogue.stores for storage in store.buffer.storages}
-        self.overwritten = [value for value in schedule.epilogue.loads if not written.isdisjoint(value.buffer.storages)]
+        self.results = ResultRenderer(b, self.problem, schedule.epilogue)
 
     def build(self) -> None:
         b, shape, loader = self.b, self.shape, self.loader
@@ -170,7 +177,7 @@ class _MatmulBuilder:
             self._fill(buffers, later, b.assign("stage", later % shape.stages), has_more)
         total = self._block_total(sums, at, row)
         if shape.splits == 1:
-            self._store_results(total)
+            self.results.finish(total, self.only)
         elif shape.is_cluster:
             self._finish_in_cluster(total)
         else:
@@ -208,10 +215,10 @@ class _MatmulBuilder:
     def _prepare_results(self) -> None:
         """Spreads the block tile of results over the threads, in vectors along `n`."""
         b, shape, problem, renderer = self.b, self.shape, self.problem, self.results
-        across = shape.tile_n // _RESULT_WIDTH
+        across = shape.tile_n // RESULT_WIDTH
         at_once = self.schedule.threads // across
         self.row = b.assign("result_row", b.unroll(shape.tile_m // at_once) * at_once + self.thread // across)
-        self.column = b.assign("result_column", self.thread % across * _RESULT_WIDTH)
+        self.column = b.assign("result_column", self.thread % across * RESULT_WIDTH)
         self.only: Expr | None = b.assign("has_result", self.row < shape.tile_m) if at_once > shape.tile_m else None
         for variable, first, own, step in (
             (problem.m, self.first_m, self.row, shape.tile_m),
@@ -222,23 +229,7 @@ class _MatmulBuilder:
             renderer.bindings[variable] = Binding(b.let(f"result_{variable.name}", first + own), is_padded)
         # After the last iteration, nothing would hide the wait for these.
         if shape.tile_m <= at_once * _MOST_VECTORS_LOADED_EARLY:
-            for value in self.schedule.epilogue.loads:
-                if not value.operands and value not in self.overwritten:
-                    renderer.variable(value)
-
-    def _sum_of(self, pointer: Expr, index: Expr, count: int, distance: int) -> Expr:
-        """Adds up `count` partial results that lie `distance` apart, in order, so that every run has the same bits."""
-        b = self.b
-
-        def partial(number: Operand) -> Expr:
-            return load(pointer, index + number * distance, _RESULT_WIDTH, self.only)
-
-        if count <= 2:
-            return b.assign("total", partial(0) if count == 1 else partial(0) + partial(1))
-        total = b.accumulator("total", partial(0))
-        with b.loop("other", 1, count) as other:
-            b.update(total, total + partial(other))
-        return total
+            renderer.load_early()
 
     def _block_total(self, sums: Expr, at: ThreadCoordinates, row: Expr) -> Expr:
         """Adds up the warps' sums through shared memory, and gives each thread its vectors of results."""
@@ -251,7 +242,7 @@ class _MatmulBuilder:
         b.store(per_warp, x_row * pitch + row, sums)
         b.barrier()
         index = b.assign("sum_index", self.row * pitch + self.column)
-        return self._sum_of(per_warp, index, shape.warps_k, shape.tile_m * pitch)
+        return sum_of(b, per_warp, index, shape.warps_k, shape.tile_m * pitch, self.only)
 
     def _finish_in_cluster(self, total: Expr) -> None:
         """Has each block of the cluster receive, add up and store one part of the tile's columns."""
@@ -264,25 +255,15 @@ class _MatmulBuilder:
         b.barrier(Scope.CLUSTER)
         is_own = owner.eq(self.split)
         self.only = b.assign("is_own", is_own if self.only is None else is_own & self.only)
-        self._store_results(self._sum_of(per_block, index, shape.splits, size))
+        self.results.finish(sum_of(b, per_block, index, shape.splits, size, self.only), self.only)
 
     def _finish_in_last_block(self, total: Expr) -> None:
         """Has each block store its partial result in global memory, and the last to finish add them up."""
         b, shape, size = self.b, self.shape, self.shape.tile_m * self.shape.tile_n
-        partials = b.scratch("partials", DType.f32, self.schedule.blocks * size, _RESULT_WIDTH)
+        partials = b.scratch("partials", DType.f32, self.schedule.blocks * size, RESULT_WIDTH)
         tickets = b.scratch("tickets", DType.u32, self.schedule.block_tiles, is_tickets=True)
         first = self.block_tile * (shape.splits * size)
         index = b.assign("partial_index", first + self.row * shape.tile_n + self.column)
-        b.store(partials, index + self.split * size, total, _RESULT_WIDTH, self.only)
+        b.store(partials, index + self.split * size, total, RESULT_WIDTH, self.only)
         with b.if_(is_last_block(b, self.thread, tickets, self.block_tile, shape.splits)), self.results.scope():
-            self._store_results(self._sum_of(partials, index, shape.splits, size))
-
-    def _store_results(self, total: Expr) -> None:
-        """Builds the epilogue, with `total` as the product."""
-        results, problem = self.results, self.problem
-        results.known[ir.Product(problem.position)] = total
-        # Only the thread that updates an element may read it, though others can have the same address.
-        for value in self.overwritten:
-            old = results.load(value, (problem.m, problem.n), self.only)
-            results.known[value] = results.named(results.hint(value), old)
-        results.stores(self.schedule.epilogue.stores, self.only)
+            self.results.finish(sum_of(b, partials, index, shape.splits, size, self.only), self.only)

@@ -35,6 +35,9 @@ COUNTS = {
     "2:4": {"sm_80": 27, "sm_86": 13, "sm_89": 14, "sm_90": 32},
 }
 
+# For 128 rows on sm_90: those with `wgmma`, and all.
+WGMMA_COUNTS = {"int8": (12, 26), "int4": (12, 18), "2:4": (0, 13)}
+
 
 @functools.cache
 def group_of(kind, m, n, k):
@@ -60,6 +63,37 @@ def test_each_architecture_has_its_candidates_and_all_assemble(kind, architectur
         declared = sum(map(int, re.findall(r"(\d+) bytes smem", log)))
         assert cubin.startswith(b"\x7fELF") and " 0 bytes spill stores" in log, (variant.label, log)
         assert 0 < declared + variant.kernel.dynamic_shared_bytes <= gpu.block_shared_bytes, variant.label
+
+
+def assert_assembles_at_full_speed(variant):
+    """The assembler has notes numbered C75xx for a `wgmma` that it serialises, and a `setmaxnreg` that it ignores."""
+    cubin, log = pipeline.assemble(compile_ptx(variant.kernel, (9, 0)), variant.kernel, (9, 0))
+    assert cubin.startswith(b"\x7fELF") and " 0 bytes spill stores" in log and "(C75" not in log, (variant.label, log)
+
+
+def with_wgmma(kind, rows, architecture="sm_90"):
+    group = group_of(kind, rows, 8192, 8192)
+    *ours, _ = MatmulVariants(group, group.matmul, ARCHITECTURES[architecture]).candidates(GuardBuilder({}))
+    return [variant for variant in ours if variant.maps], ours
+
+
+@pytest.mark.parametrize("kind", WGMMA_COUNTS)
+def test_only_sm_90_has_candidates_with_wgmma_and_the_rule_takes_one(kind):
+    found, ours = with_wgmma(kind, 128)
+    assert (len(found), len(ours)) == WGMMA_COUNTS[kind] and ours[: len(found)] == found
+    assert not with_wgmma(kind, 128, "sm_80")[0]
+
+
+def test_the_assembler_keeps_wgmma_in_flight_and_moves_registers():
+    assert_assembles_at_full_speed(next(v for v in with_wgmma("int4", 256)[0] if "grow_registers(" in v.kernel.source))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("rows", [32, 128, 384])
+@pytest.mark.parametrize("kind", ["int8", "turned int8", "int4"])
+def test_every_candidate_with_wgmma_assembles_at_full_speed(kind, rows):
+    for variant in with_wgmma(kind, rows)[0]:
+        assert_assembles_at_full_speed(variant)
 
 
 @pytest.mark.parametrize("gpu", ARCHITECTURES.values(), ids=ARCHITECTURES)

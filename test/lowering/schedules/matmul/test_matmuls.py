@@ -10,7 +10,19 @@ from fxfuser.lowering.schedules.configuration import Configuration
 from fxfuser.lowering.schedules.matmul.candidates import MOST_ROWS, MOST_ROWS_BY_RULE
 from fxfuser.sparse import pack
 
-from matmul_support import WEIGHTS, by_groups, codes, exact_operands, force, layer, nibbles, powers_of_two
+from matmul_support import (
+    WEIGHTS,
+    by_groups,
+    codes,
+    exact_operands,
+    force,
+    has_wgmma,
+    layer,
+    nibbles,
+    on_a_gpu_or_slow,
+    powers_of_two,
+    without_cublas,
+)
 from support import assert_schedule, check, check_calls, plan_for, plant, pruned, run_compiled, whole_numbers
 
 EXACT = {"rtol": 0, "atol": 0}
@@ -22,17 +34,8 @@ pytestmark = pytest.mark.usefixtures("eager_sums_in_float32")
 
 def check_one_kernel(fn, *args, **options):
     report = check(fn, *args, kernels=1, **options, **EXACT)
-    assert_schedule(report, "matmul", "mma(")
+    assert_schedule(report, "matmul", "mma")
     return report.kernels[0]
-
-
-def without_cublas(fn):
-    """`fn`, but on the CPU where it runs in eager. compute-sanitizer aborts in the matmuls of cuBLAS."""
-
-    def either(*args):
-        return fn(*args) if torch.compiler.is_compiling() else fn(*(t.cpu() for t in args)).to(args[0].device)
-
-    return either
 
 
 @pytest.mark.parametrize("rows", range(1, 17))
@@ -66,7 +69,7 @@ SPELLINGS = {
     "transposed first": lambda x, w, s, g: torch.mm(x, w.t().to(x.dtype)),
     "weight on the left": lambda x, w, s, g: w.type_as(x) @ x.t(),
     "a vector": lambda x, w, s, g: F.linear(x[0], w.to(x.dtype)),
-    "a batch": lambda x, w, s, g: F.linear(x[1:].view(2, 2, K), w.to(x.dtype)),
+    "a batch": lambda x, w, s, g: F.linear(x[1:].view(2, -1, K), w.to(x.dtype)),
     "addmm": lambda x, w, s, g: torch.addmm(s[:, 0], x, w.to(x.dtype).t(), beta=2, alpha=0.5),
     "a bias": lambda x, w, s, g: F.linear(x, w.to(x.dtype), s[:, 0]),
     "scaled before": lambda x, w, s, g: F.linear(x, w.to(x.dtype) * s),
@@ -88,12 +91,24 @@ SPELLINGS = {
 }
 
 
+# Few rows get the kernel with `mma`, and more the one with `wgmma`.
+FOR_BOTH_KERNELS = [("cpu", M), pytest.param("cuda", M, marks=pytest.mark.gpu), *on_a_gpu_or_slow(35)]
+NEVER_WGMMA = ("a vector", "scaled by columns", "some columns of both", "in halves of the row")
+
+
+def check_spelling(name, fn, x, *stored):
+    kernel = check_one_kernel(fn, x, *stored)
+    assert ("wgmma" in kernel.source) == (len(x) > M and name not in NEVER_WGMMA and has_wgmma(x.device.type))
+    return kernel
+
+
+@pytest.mark.parametrize(("device", "rows"), FOR_BOTH_KERNELS)
 @pytest.mark.parametrize("name", SPELLINGS)
-def test_spellings_of_a_weight_of_bytes(device, name):
+def test_spellings_of_a_weight_of_bytes(device, rows, name):
     dtype, byte = HALVES[len(name) % 2], (torch.int8, torch.uint8)[len(name) // 2 % 2]
-    x, w = whole_numbers(M, K, device=device, dtype=dtype), codes(N, K, device=device, dtype=byte)
+    x, w = whole_numbers(rows, K, device=device, dtype=dtype), codes(N, K, device=device, dtype=byte)
     scales = (powers_of_two(N, count, device=device, dtype=dtype) for count in (1, K // 32))
-    check_one_kernel(SPELLINGS[name], x, w, *scales)
+    check_spelling(name, SPELLINGS[name], x, w, *scales)
 
 
 @pytest.mark.parametrize("dtype", HALVES, ids=str)
@@ -124,11 +139,12 @@ UNPACKINGS = {
 }
 
 
+@pytest.mark.parametrize(("device", "rows"), FOR_BOTH_KERNELS)
 @pytest.mark.parametrize("name", UNPACKINGS)
-def test_spellings_of_packed_int4(device, name):
-    x, packed, scale = exact_operands("int4", M, N, K, device, HALVES[len(name) % 2])
+def test_spellings_of_packed_int4(device, rows, name):
+    x, packed, scale = exact_operands("int4", rows, N, K, device, HALVES[len(name) % 2])
     fn = lambda x, p, s: F.linear(x, by_groups(UNPACKINGS[name](p).to(x.dtype), s))  # noqa: E731
-    kernel = check_one_kernel(fn, x, packed, scale)
+    kernel = check_spelling(name, fn, x, packed, scale)
     assert ("widen_nibbles(" in kernel.source) == (name != "in halves of the row")
     assert kernel.bytes_read == x.nbytes + packed.nbytes + scale.nbytes
 
@@ -172,7 +188,7 @@ def test_split_k_gives_the_same_bits_every_time(device, monkeypatch, kind, is_cl
 
 @pytest.mark.parametrize("kind", ["int8", "int4", "2:4"])
 def test_one_graph_serves_any_number_of_rows(device, kind):
-    x, *stored = exact_operands(kind, MOST_ROWS_BY_RULE + 1, N, K, device)
+    x, *stored = exact_operands(kind, MOST_ROWS + 1, N, K, device)
 
     def fn(x):
         return layer(kind)(x, *stored).relu()
@@ -181,8 +197,8 @@ def test_one_graph_serves_any_number_of_rows(device, kind):
         torch._dynamo.mark_dynamic(part := x[:count].clone(), 0)
         return [part]
 
-    report = check_calls(fn, [rows(2), rows(9), rows(16), rows(33)], **EXACT)
-    assert_schedule(report, "matmul", "tile 64x")
+    report = check_calls(fn, [rows(2), rows(9), rows(16), rows(17)], **EXACT)
+    assert_schedule(report, "matmul", "tile 32x")
     report = check_calls(fn, [rows(2), [x]], fallbacks=[MM], **EXACT)
     assert len(report.kernels) == 2 and "cuBLAS multiplies" in str(report)
 
@@ -194,9 +210,10 @@ def test_every_size_may_be_symbolic(device, kind):
 
 
 @pytest.mark.parametrize("kind", ["int8", "2:4"])
-@pytest.mark.parametrize("rows", [MOST_ROWS_BY_RULE + 1, MOST_ROWS + 1])
-def test_many_rows_go_to_cublas(device, kind, rows):
-    report = check(layer(kind), *exact_operands(kind, rows, 8, 128, device), kernels=1, fallbacks=[MM], **EXACT)
+@pytest.mark.parametrize(("rows", "k"), [(MOST_ROWS_BY_RULE + 1, 120), (MOST_ROWS + 1, 128)])
+def test_many_rows_go_to_cublas(device, kind, rows, k):
+    """TMA cannot copy rows of 120 bytes."""
+    report = check(layer(kind), *exact_operands(kind, rows, 8, k, device), kernels=1, fallbacks=[MM], **EXACT)
     assert "cuBLAS" in str(report)
 
 

@@ -1,0 +1,265 @@
+"""The matmul kernel for sm_90: a producer copies by TMA, and two consumers dequantize and multiply by `wgmma`."""
+
+import contextlib
+from collections.abc import Iterator
+
+from fxfuser.core.sizes import ceil_div, quotient
+from fxfuser.language.dtypes import DType
+from fxfuser.language.hopper import SLAB, WARPGROUP
+from fxfuser.language.primitives import LINE_BYTES, QUAD, VECTOR_BYTES, WARP
+from fxfuser.lowering.codegen.builder import KernelBuilder
+from fxfuser.lowering.codegen.expressions import Expr, Operand, all_of, cast, load, prim
+from fxfuser.lowering.codegen.render import Binding
+from fxfuser.lowering.codegen.statements import Scope, SharedBuffer, dynamic_bytes, in_dynamic_memory
+from fxfuser.lowering.loops.nests import LoopNest
+from fxfuser.lowering.schedules.base import divided_up, is_last_block
+from fxfuser.lowering.schedules.configuration import PAIR, WarpgroupConfiguration
+from fxfuser.lowering.schedules.matmul.problem import Problem, Quantized
+from fxfuser.lowering.schedules.matmul.register_loader import BOX_BYTES, RegisterLoader
+from fxfuser.lowering.schedules.matmul.results import RESULT_WIDTH, ResultRenderer, sum_of
+from fxfuser.lowering.schedules.matmul.tma_operands import STEP, tma_operands
+
+# The registers that each of a block's threads starts with, and how the roles share them if that is too few.
+_EVEN_REGISTERS, _PRODUCER_REGISTERS, _CONSUMER_REGISTERS = 168, 40, 232
+_MOST_SUMS_IN_EVEN_REGISTERS = 96
+_MOST_RESULT_VECTORS = 6
+# An iteration has this many `wgmma` calls, each with its own stage of `x` and its own registers for weights.
+_SLABS = STEP // SLAB
+
+
+class WarpgroupMemory:
+    """The layout of the kernel's dynamic shared memory."""
+
+    def __init__(self, problem: Problem, shape: WarpgroupConfiguration) -> None:
+        assert isinstance(problem.weights, Quantized)
+        self.x_size, self.w_size = shape.tile_m * SLAB, shape.tile_n * LINE_BYTES
+        x = SharedBuffer("x_tiles", problem.x.dtype, shape.x_stages * self.x_size)
+        w = SharedBuffer("w_tiles", problem.weights.values.stored.dtype, shape.stages * self.w_size)
+        self.x, self.w = in_dynamic_memory([x, w])
+        self.pitch = shape.tile_n + RESULT_WIDTH
+        """The row length of `sums`, padded so that a warp's stores go to different banks."""
+        own = SharedBuffer("own_sums", DType.f32, shape.tile_m * self.pitch)
+        received = SharedBuffer("peers_sums", DType.f32, shape.tile_m // PAIR * shape.tile_n)
+        self.sums = in_dynamic_memory([own, received] if shape.is_cluster else [own])
+        """They overlay the operands, which the main loop has done with by then."""
+        barriers = [
+            SharedBuffer("x_full", DType.u64, shape.x_stages, arrivals=1),
+            SharedBuffer("x_empty", DType.u64, shape.x_stages, arrivals=shape.warps * shape.sharing),
+            SharedBuffer("w_full", DType.u64, shape.stages, arrivals=1),
+            SharedBuffer("w_empty", DType.u64, shape.stages, arrivals=shape.warps),
+            SharedBuffer("multiplied", DType.u64, 1, arrivals=shape.warps),
+        ]
+        self.barriers = in_dynamic_memory(barriers, dynamic_bytes([self.w, *self.sums]))
+        self.buffers = [self.x, self.w, *self.sums, *self.barriers]
+
+
+class WarpgroupBuilder:
+    """Builds the statements of one kernel: its producer, its consumers, its split-K, and its epilogue."""
+
+    def __init__(
+        self,
+        problem: Problem,
+        epilogue: LoopNest,
+        shape: WarpgroupConfiguration,
+        b: KernelBuilder,
+        block: Operand,
+        thread: Expr,
+    ) -> None:
+        self.problem, self.shape, self.sizes, self.b, self.thread = problem, shape, epilogue.sizes, b, thread
+        self.block_tiles = shape.block_tiles(problem.m.extent, problem.n.extent)
+        operands = tma_operands(self.problem, self.sizes)
+        assert operands is not None
+        self.operands, self.memory = operands, WarpgroupMemory(self.problem, self.shape)
+        self.steps_in_stage = self.shape.tile_k // STEP
+        self.results = ResultRenderer(b, self.problem, epilogue)
+        self._place_block(block)
+
+    def _place_block(self, block: Operand) -> None:
+        """Finds the block's tile, and its part of K. Neighbours take the same weights, which the L2 cache then has."""
+        b, shape = self.b, self.shape
+        self.rank: Operand = b.assign("rank", block % PAIR) if shape.cluster > 1 else 0
+        sharing, tiles_m = shape.sharing, b.size(ceil_div(self.problem.m.extent, shape.tile_m), "tiles")
+        self.split: Operand = b.assign("split", block // sharing % shape.splits) if shape.splits > 1 else 0
+        tile = b.let("block_tile", block // (sharing * shape.splits)) if self.block_tiles != sharing else 0
+        self.first_m = b.let("first_m", tile % tiles_m * shape.tile_m) if tiles_m != 1 else 0
+        along_n = tile // tiles_m * sharing + (self.rank if shape.is_multicast else 0)
+        self.first_n = b.let("first_n", along_n * shape.tile_n)
+        self.block_tile = tile
+        total = ceil_div(self.problem.k.extent, STEP)
+        most = ceil_div(self.problem.k.extent, shape.tile_k * shape.splits) * self.steps_in_stage
+        self.steps: Operand = b.size(total if shape.splits == 1 else most, "steps")
+        self.first_k: Operand = 0
+        self.is_split_unevenly = shape.splits > 1 and most * shape.splits != total
+        if shape.splits > 1:
+            first = b.assign("first_step", self.split * self.steps)
+            self.first_k = b.assign("first_k", first * STEP)
+            if self.is_split_unevenly:
+                end = b.size(total, "all_steps")
+                self.steps = b.assign("steps", prim.minimum(first + self.steps, end) - prim.minimum(first, end))
+
+    def build(self) -> None:
+        b, shape, memory = self.b, self.shape, self.memory
+        self.x_tiles, self.w_tiles, self.own_sums = map(b.shared, (memory.x, memory.w, memory.sums[0]))
+        self.x_full, self.x_empty, self.w_full, self.w_empty, self.multiplied = map(b.shared, memory.barriers)
+        b.barrier(Scope.CLUSTER if shape.is_multicast else Scope.BLOCK)
+        is_uneven = shape.tile_m * shape.warp_n // WARP > _MOST_SUMS_IN_EVEN_REGISTERS
+        with b.if_(prim.warpgroup_id().eq(shape.warps * WARP // WARPGROUP)):
+            if is_uneven:
+                b.do(prim.shrink_registers(_PRODUCER_REGISTERS))
+            self._produce()
+            if is_uneven:
+                # Any earlier, it could take back the registers that the consumers are still waiting for.
+                b.do(prim.wait_for_phase(self.multiplied, 0, 0))
+                b.do(prim.grow_registers(_EVEN_REGISTERS))
+        with b.else_():
+            if is_uneven:
+                b.do(prim.grow_registers(_CONSUMER_REGISTERS))
+            self._consume()
+            if is_uneven:
+                b.do(prim.shrink_registers(_EVEN_REGISTERS))
+        self._finish()
+
+    def _stop(self, for_each_step: int = 1) -> Operand:
+        """The end of a loop over the block's part of K."""
+        stop = self.steps * for_each_step
+        return prim.uniform(stop) if self.is_split_unevenly else stop
+
+    def _stage(self, name: str, count: Expr, stages: int) -> tuple[Expr, Expr]:
+        """The stage that is filled after `count` others, and the parity of its mbarriers' phase."""
+        return self.b.assign(f"{name}_stage", count % stages), self.b.assign(f"{name}_parity", count // stages % 2)
+
+    def _produce(self) -> None:
+        """Each operand has a warp of its own, so that the weight's copies can run further ahead than those of `x`."""
+        b, shape, operands, memory = self.b, self.shape, self.operands, self.memory
+        x_rows = shape.tile_m // shape.sharing
+        x_map, w_map = b.tensor_map(*operands.x, x_rows), b.tensor_map(*operands.stored, LINE_BYTES)
+        copies_w = b.assign("copies_w", self.thread.eq(shape.warps * WARP))
+        copies_x = b.assign("copies_x", self.thread.eq((shape.warps + 1) * WARP))
+        own_row = b.assign("own_x_row", self.rank * x_rows) if shape.is_multicast else 0
+        with b.loop("counter", 0, self._stop(_SLABS)) as counter:
+            slab = b.assign("slab", cast(b.index_dtype, counter))
+            start, slabs_in_stage = b.assign("start", self.first_k + slab * SLAB), shape.tile_k // SLAB
+            is_due = b.assign("is_due", copies_w & (slab % slabs_in_stage).eq(0))
+            stage, parity = self._stage("w", slab // slabs_in_stage, shape.stages)
+            b.do(prim.wait_for_phase(self.w_empty, stage, parity ^ 1, is_due))
+            b.do(prim.expect_bytes(self.w_full, stage, memory.w_size, is_due))
+            for box in range(shape.tile_n // LINE_BYTES):
+                place = [self.first_n + box * LINE_BYTES, start // operands.weights.values.per_byte]
+                index, place = stage * memory.w_size + box * BOX_BYTES, place[:: -1 if operands.is_transposed else 1]
+                b.do(prim.tma_load(self.w_tiles, index, w_map, self.w_full, stage, is_due, *place))
+            stage, parity = self._stage("x", slab, shape.x_stages)
+            b.do(prim.wait_for_phase(self.x_empty, stage, parity ^ 1, copies_x))
+            b.do(prim.expect_bytes(self.x_full, stage, memory.x_size * self.problem.x.dtype.itemsize, copies_x))
+            index = stage * memory.x_size + own_row * SLAB
+            copy = self.x_tiles, index, x_map, self.x_full, stage, copies_x, self.first_m + own_row, start
+            b.do(prim.tma_multicast(PAIR, *copy) if shape.is_multicast else prim.tma_load(*copy))
+
+    def _consume(self) -> None:
+        """Dequantizes the weights of each `wgmma` while the one before is in flight."""
+        b, shape, memory, thread = self.b, self.shape, self.memory, self.thread
+        loader = RegisterLoader(b, self.problem, self.operands, self.sizes, shape, thread, self.first_n, self.first_k)
+        self.lane = b.assign("lane", b.as_u32(thread % WARP))
+        sums = b.accumulator("sums", prim.spread(prim.f32(0), shape.warp_n // 8, shape.tile_m // QUAD))
+        with b.loop("counter", 0, self._stop()) as counter:
+            step = b.assign("step", cast(b.index_dtype, counter))
+            loader.begin_iteration(self.first_k + step * STEP)
+            w_stage, w_parity = self._stage("w", step // self.steps_in_stage, shape.stages)
+            part = b.assign("part", step % self.steps_in_stage) if self.steps_in_stage > 1 else 0
+            first_piece = part * (LINE_BYTES // VECTOR_BYTES // self.steps_in_stage)
+            b.do(prim.wait_for_phase(self.w_full, w_stage, w_parity))
+            for nth in range(_SLABS):
+                weights = loader.weights(self.w_tiles, w_stage * memory.w_size, first_piece, nth * SLAB)
+                slab = b.assign("slab", step * _SLABS + nth)
+                x_stage, x_parity = self._stage("x", slab, shape.x_stages)
+                b.do(prim.wait_for_phase(self.x_full, x_stage, x_parity))
+                b.update(sums, prim.wgmma_from_registers(sums, weights, self.x_tiles, x_stage * memory.x_size, "k"))
+                if nth == _SLABS - 1:
+                    is_last = part.eq(self.steps_in_stage - 1) if isinstance(part, Expr) else None
+                    b.barrier(Scope.WARP)
+                    b.do(prim.arrive(self.w_empty, w_stage, all_of([self.lane.eq(0), is_last])))
+                b.do(prim.wait_for_wgmma(1))
+                self._release_x(slab, None if nth else slab > 0)
+            loader.end_iteration()
+        total = b.assign("total", prim.wait_for_wgmma(0, sums))
+        b.barrier(Scope.WARP)
+        b.do(prim.arrive(self.multiplied, 0, self.lane.eq(0)))
+        b.do(prim.wait_for_phase(self.multiplied, 0, 0), "The sums overwrite the operands.")
+        element = b.assign("element", prim.vector(shape.tile_m // QUAD))
+        first = b.assign("first_sum", prim.i64(loader.thread_in_quad * (2 * memory.pitch) + loader.row))
+        b.store(self.own_sums, first + prim.i64((element // 2 * 8 + element % 2) * memory.pitch), total)
+
+    def _release_x(self, slab: Expr, only: Expr | None) -> None:
+        """Hands back the stage of `x` from before `slab`, to each block that fills it."""
+        b, stages = self.b, self.shape.x_stages
+        peers = [self.lane] if self.shape.is_multicast else []
+        mask = all_of([self.lane < PAIR if peers else self.lane.eq(0), only])
+        b.do(prim.arrive(self.x_empty, (slab + (stages - 1)) % stages, mask, *peers))
+
+    def _finish(self) -> None:
+        """Has all threads add up the splits and run the epilogue. Each block of a pair takes half the rows of `x`."""
+        b, shape, problem, results = self.b, self.shape, self.problem, self.results
+        across, pair = shape.tile_n // RESULT_WIDTH, PAIR if shape.is_cluster else 1
+        self.rows, self.at_once = shape.tile_m // pair, self.shape.threads // across
+        self.first_row = b.assign("own_rows", self.rank * self.rows) if shape.is_cluster else 0
+        self.column = b.assign("result_column", self.thread % across * RESULT_WIDTH)
+        is_padded = quotient(self.sizes.factored(problem.n.extent), shape.tile_n * shape.sharing) is None
+        results.bindings[problem.n] = Binding(b.let("result_n", self.first_n + self.column), is_padded)
+        results.load_early()
+        # A block that shares copies must also outlast its peer's last arrivals.
+        b.barrier(Scope.of_cluster(self.shape.cluster))
+        if shape.is_cluster:
+            self._exchange_halves()
+        if shape.splits == pair:
+            with self._result_rows() as (row, only):
+                self._store_results(row, self._block_total(row, only), only)
+        else:
+            self._finish_in_last_block(shape.splits // pair)
+
+    @contextlib.contextmanager
+    def _result_rows(self) -> Iterator[tuple[Expr, Expr | None]]:
+        """Goes through the block's rows of results, some at a time. Gives a thread's rows, and which of them exist."""
+        b, at_once = self.b, self.at_once
+        trips = divided_up(self.rows, at_once * _MOST_RESULT_VECTORS)
+        count = divided_up(self.rows, at_once * trips)
+        own = b.unroll(count) * at_once + self.thread // (self.shape.threads // at_once)
+        loop = b.loop("done", 0, self.rows, count * at_once) if trips > 1 else contextlib.nullcontext(0)
+        with loop as done, self.results.scope():
+            row = b.assign("result_row", own + done)
+            yield row, b.assign("has_result", row < self.rows) if self.rows % (count * at_once) else None
+
+    def _exchange_halves(self) -> None:
+        b = self.b
+        self.peers_sums, peer = b.shared(self.memory.sums[1]), b.assign("peer", self.rank ^ 1)
+        with self._result_rows() as (row, only):
+            index = (peer * self.rows + row) * self.memory.pitch + self.column
+            sums = b.assign("for_peer", load(self.own_sums, index, RESULT_WIDTH, only))
+            mask = prim.boolean(True) if only is None else only
+            b.do(prim.send(self.peers_sums, b.as_u32(peer), row * self.shape.tile_n + self.column, sums, mask))
+        b.barrier(Scope.CLUSTER)
+
+    def _block_total(self, row: Expr, only: Expr | None) -> Expr:
+        """The sums of the block, or of its pair."""
+        total: Expr = load(self.own_sums, (self.first_row + row) * self.memory.pitch + self.column, RESULT_WIDTH, only)
+        if self.shape.is_cluster:
+            total += load(self.peers_sums, row * self.shape.tile_n + self.column, RESULT_WIDTH, only)
+        return self.b.assign("total", total)
+
+    def _finish_in_last_block(self, parts: int) -> None:
+        """Has each block store its partial result in global memory, and the last of `parts` add them up."""
+        b, shape, size = self.b, self.shape, self.rows * self.shape.tile_n
+        partials = b.scratch("partials", DType.f32, self.block_tiles * shape.splits * size, RESULT_WIDTH)
+        tickets = b.scratch("tickets", DType.u32, self.block_tiles * (shape.splits // parts), is_tickets=True)
+        team = b.let("team", self.block_tile * shape.cluster + self.rank)
+        first = b.assign("first_partial", team * (parts * size) + self.column)
+        with self._result_rows() as (row, only):
+            index = first + self.split // (shape.splits // parts) * size + row * shape.tile_n
+            b.store(partials, index, self._block_total(row, only), RESULT_WIDTH, only)
+        with b.if_(is_last_block(b, self.thread, tickets, team, parts)), self._result_rows() as (row, only):
+            index = b.assign("partial_index", first + row * shape.tile_n)
+            self._store_results(row, sum_of(b, partials, index, parts, size, only), only)
+
+    def _store_results(self, row: Expr, total: Expr, only: Expr | None) -> None:
+        m = self.problem.m
+        is_padded = only is not None or quotient(self.sizes.factored(m.extent), self.shape.tile_m) is None
+        self.results.bindings[m] = Binding(self.b.let("result_m", self.first_m + self.first_row + row), is_padded)
+        self.results.finish(total, only)
