@@ -17,6 +17,7 @@ from fxfuser.frontend.losses import is_gradient_ahead
 from fxfuser.frontend.passes import JOINT_PASSES
 from fxfuser.frontend.shards import ShardLabels
 from fxfuser.frontend.workarounds import marked_as_saved, read_inner_sizes
+from fxfuser.rewrites.epilogue_results import save_epilogue_results
 
 aten = torch.ops.aten
 log = logging.getLogger(__name__)
@@ -38,10 +39,15 @@ def split_joint_graph(
     shards.label(joint.graph, is_joint=True)
     passes.record("joint", "input", joint.graph, graph_text)
     passes.run("joint", JOINT_PASSES, joint.graph, graph_text)
+
+    def more_to_save(saved: list[fx.Node], forward: list[fx.Node], backward: list[fx.Node]) -> list[fx.Node]:
+        better = [] if "fuse_epilogues" in passes.disabled else save_epilogue_results(saved, forward)
+        return [*better, *marked_as_saved([*saved, *better], forward, backward)]
+
     with (
         fusible_for_min_cut(_UNTAGGED_POINTWISE),
         saving_symbols_from(read_inner_sizes),
-        also_saving(marked_as_saved),
+        also_saving(more_to_save),
         replaying_draws(),
         also_impure(is_gradient_ahead),
     ):

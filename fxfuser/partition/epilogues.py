@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
+from fxfuser.core.layout import Layout
 from fxfuser.core.sizes import typical
 from fxfuser.partition.demand import Demand
 from fxfuser.partition.fusibility import FusibilityCache
@@ -22,7 +23,9 @@ log = logging.getLogger(__name__)
 
 NOTHING_TO_FUSE = "no op that follows it could be its epilogue"
 # Our main loop and the library's differ by about this share, either way, so an estimate must gain more.
-_LEAST_GAIN = 0.03
+_LEAST_SHARE = 0.03
+# In microseconds. Less is not worth a kernel that takes seconds to compile.
+_LEAST_GAIN = 3
 _MOST_STORES_TRIED = 8
 
 # Steps run in the order of these. One that is put right behind another has its key, and then a falling number.
@@ -137,7 +140,7 @@ class _Fuser:
         library = sum(map(self.rules.library_microseconds, matmuls))
         together = sum(self.fusibility.microseconds(group) for group in (fused, rest) if group)
         apart = library + self.fusibility.microseconds(kernel)
-        return _Fusion(place, fused, rest, together, apart, _LEAST_GAIN * library)
+        return _Fusion(place, fused, rest, together, apart, max(_LEAST_GAIN, _LEAST_SHARE * library))
 
     def _is_needed(self, matmul: Node, epilogue: Group, rest: Group | None, key: _Key) -> bool:
         """Whether anything but `epilogue` reads the result of `matmul`."""
@@ -181,7 +184,7 @@ class _Fuser:
         )
 
     def _io_bytes(self, group: Group) -> int:
-        footprints = defaultdict(set)
+        footprints: dict[Node, set[Layout]] = defaultdict(set)
         for op in group.ops:
             reads = self.demand.reads[op] if op.kind is Kind.COMPUTE else {t.base: {t.footprint} for t in op.inputs}
             for base in reads.keys() - set(group.ops):

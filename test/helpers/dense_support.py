@@ -1,11 +1,14 @@
-"""Ways to have dense matmuls fuse at any size, and in one configuration."""
+"""Layers with dense matmuls, and ways to have them fuse at any size and in one configuration."""
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from fxfuser.lowering import dense_variants, rules
 from fxfuser.lowering.schedules.dense import candidates
 from fxfuser.lowering.timing import Estimate
+
+from support import whole_numbers
 
 
 def needs_hopper(device):
@@ -24,3 +27,23 @@ def always_fuse(monkeypatch, shape=None):
 
 def fused_kernels(report):
     return [kernel for kernel in report.kernels if kernel.name.startswith("wgmma_")]
+
+
+def quarters(device, *shapes, dtype=torch.bfloat16):
+    """Tensors of small multiples of a quarter. Their products' sums are exact in any order."""
+    return [whole_numbers(*shape, device=device, dtype=dtype) / 4 for shape in shapes]
+
+
+def gelu_layer(x, w, bias):
+    y = F.linear(x, w, bias)
+    return F.gelu(y, approximate="tanh"), y
+
+
+def swiglu(x, gate, up):
+    a, b = F.linear(x, gate), F.linear(x, up)
+    return F.silu(a) * b, a, b
+
+
+def gelu_backward(gradient, w, saved):
+    inner = torch.ops.aten.gelu_backward(gradient @ w, saved)
+    return inner, inner.sum(0)

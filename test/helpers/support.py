@@ -22,7 +22,7 @@ from fxfuser.language.dtypes import FROM_TORCH
 from fxfuser.language.kernel import Kernel, Parameter
 from fxfuser.language.primitives import PointerType
 from fxfuser.language.target import Target
-from fxfuser.lowering import matmul_variants, variants
+from fxfuser.lowering import dense_variants, matmul_variants, variants
 from fxfuser.lowering.kernel import lower_kernel
 from fxfuser.runtime.emulator import record_traffic
 
@@ -218,7 +218,7 @@ def plant(monkeypatch, old, new):
         kernel = replace(lowered.kernel, source=re.sub(old, new, lowered.kernel.source, count=1))
         return replace(lowered, variant=replace(lowered.variant, kernel=kernel))
 
-    for module in (variants, matmul_variants):
+    for module in (variants, matmul_variants, dense_variants):
         monkeypatch.setattr(module, "lower_kernel", lower_kernel)
 
 

@@ -7,6 +7,7 @@ import itertools
 import pytest
 import torch
 
+from fxfuser.language import hopper
 from fxfuser.language.dtypes import DType
 from fxfuser.language.kernel import Kernel, Parameter
 from fxfuser.language.primitives import (
@@ -425,7 +426,8 @@ def test_the_cases_use_every_primitive():
     trees = [ast.parse(make()[0].source) for make in CASES.values()]
     called = {node.func.id for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Call)}
     assert set(SIGNS) == set(OPERATORS) <= set(ELEMENTWISE)
-    assert set(RULES) - set(OPERATORS) - called == {"entry"}  # It needs tables, which the next test passes.
+    # `entry` needs tables, which the next test passes. Hopper's primitives have test_hopper.py.
+    assert set(RULES) - set(vars(hopper)) - set(OPERATORS) - called == {"entry"}
 
 
 def test_tables_and_numbers_as_parameters(device):

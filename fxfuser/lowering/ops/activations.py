@@ -16,6 +16,11 @@ from fxfuser.lowering.ops.table import HEAVY, MODERATE, aten, op
 from fxfuser.partition.graph import Node
 
 _GELU_BETA, _GELU_KAPPA = math.sqrt(2 / math.pi), 0.044715
+# The log of the normal distribution's tail beyond `x`, as a polynomial that falls for all `x > 0`. Highest power first.
+_LOG_TAIL = (
+    *(-1.60028722e-6, 2.30003651e-5, -1.0911331e-4, -1.41575187e-4, 4.95429368e-3),
+    *(-0.0364253959, -0.318287591, -0.797886429, math.log(0.5)),
+)
 
 
 def _sigmoid(element: Element, value: Value) -> Value:
@@ -57,22 +62,40 @@ def _gelu_tanh(value: Value) -> Value:
     return apply("tanh", _GELU_BETA * apply("fma", value * value * value, _GELU_KAPPA, value))
 
 
+def _fast_gelu_gate(value: Value) -> Value:
+    """`(1 + tanh(u)) / 2` of the tanh GELU, as `sigmoid(2 * u)`."""
+    return apply("fast_sigmoid", value * apply("fma", value * value, 2 * _GELU_BETA * _GELU_KAPPA, 2 * _GELU_BETA))
+
+
+def _fast_normal_cdf(value: Value) -> Value:
+    """`(1 + erf(x / sqrt(2))) / 2` to within 1e-7, in half the instructions that `erf` takes."""
+    distance, power = apply("absolute", value), ir.number(_LOG_TAIL[0], value.dtype)
+    for coefficient in _LOG_TAIL[1:]:
+        power = apply("fma", power, distance, coefficient)
+    tail = apply("fast_exp", power)
+    return where(value > 0, 1 - tail, tail)
+
+
 @op(aten.gelu.default, cost=HEAVY)
 def gelu(element: Element, x: Node, approximate: str = "none") -> Value:
     value = operand_of(element, x)
+    if element.dtype.is_half:
+        return value * (_fast_normal_cdf(value) if approximate == "none" else _fast_gelu_gate(value))
     if approximate == "none":
         return value * 0.5 * (1 + apply("erf", value * math.sqrt(0.5)))
-    if element.dtype.is_half:
-        # (1 + tanh(u)) / 2 is sigmoid(2u).
-        slope = apply("fma", value * value, 2 * _GELU_BETA * _GELU_KAPPA, 2 * _GELU_BETA)
-        return value * apply("fast_sigmoid", value * slope)
     return 0.5 * value * (1 + _gelu_tanh(value))
 
 
 @op(aten.gelu_backward.default, cost=HEAVY)
 def gelu_backward(element: Element, gradient: Node, x: Node, approximate: str = "none") -> Value:
     value = operand_of(element, x)
-    if approximate == "none":
+    if element.dtype.is_half and approximate == "none":
+        density = apply("fast_exp", apply("fma", value * value, -0.5, -math.log(2 * math.pi) / 2))
+        slope = apply("fma", value, density, _fast_normal_cdf(value))
+    elif element.dtype.is_half:
+        gate, inner = _fast_gelu_gate(value), apply("fma", value * value, 6 * _GELU_BETA * _GELU_KAPPA, 2 * _GELU_BETA)
+        slope = apply("fma", value * apply("fma", -gate, gate, gate), inner, gate)
+    elif approximate == "none":
         density = apply("exp", -0.5 * value * value) * (1 / math.sqrt(2 * math.pi))
         slope = apply("fma", value, density, 0.5 * (1 + apply("erf", value * math.sqrt(0.5))))
     else:

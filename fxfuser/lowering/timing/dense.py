@@ -28,7 +28,7 @@ _PER_LOADED_ELEMENT = 0.0015
 # The instructions that a consumer's 128 threads run in a cycle, while the other multiplies and while it does not.
 _RATE_BESIDE, _RATE_TOGETHER = 70, 105
 # In instructions: an element's way through shared memory, and a reduction's share.
-_STAGING, _REDUCING = 3, 3
+_STAGING, _REDUCING = 3.0, 3.0
 # What the blocks can load and store in a cycle each, when all do so at once.
 _BURST_BYTES = 16
 # The share of a hidden epilogue that the main loop loses all the same.

@@ -180,6 +180,24 @@ def test_fast_activations_stay_within_a_rounding_step_on_every_16_bit_value(devi
     check(activations, x, kernels=1, rtol=torch.finfo(dtype).eps, atol=1e-6)
 
 
+@pytest.mark.parametrize("approximate", ["none", "tanh"])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_gelu_and_its_gradient_stay_within_a_rounding_step_on_every_16_bit_value(device, dtype, approximate):
+    def with_slope(x):
+        slope = torch.ops.aten.gelu_backward(torch.ones_like(x), x, approximate=approximate)
+        return F.gelu(x, approximate=approximate), slope
+
+    x = torch.arange(-(2**15), 2**15, device=device).to(torch.int16).view(dtype)
+    (results, report), is_moderate = run_compiled(with_slope, x), x.abs() < 1e18
+    assert len(report.kernels) == 1 and not report.fallbacks
+    for ours, eager, exact in zip(results, with_slope(x), with_slope(x.double()), strict=True):
+        # Eager's own formulas overflow in float32 beyond that. On a CPU they do so in other places than on a GPU.
+        expected = torch.where(is_moderate | (device == "cpu"), exact.to(dtype), eager)
+        compared = is_moderate | (device == "cuda") | x.isnan()
+        close = {"rtol": torch.finfo(dtype).eps, "atol": 1e-6, "equal_nan": True}
+        torch.testing.assert_close(ours[compared], expected[compared], **close)
+
+
 def test_zeros_keep_their_signs(device):
     def signs(x):
         return [

@@ -246,6 +246,7 @@ class Finisher:
 
     def _read(self, renderer: Renderer, value: ir.Load, read: Read, start: int) -> Expr:
         b, span = self.b, self.epilogue.span
+        column: Expr
         if read.column == Index.of(renderer.vector.variable) + start and span == SLAB:
             column, width = self.column, WIDTH
         else:

@@ -1,0 +1,166 @@
+"""Which dense matmuls get an epilogue at real sizes, why the others do not, and how their kernels assemble."""
+
+import re
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import fxfuser
+from fxfuser.compiler import plan_graph
+from fxfuser.core.options import Options
+from fxfuser.language.kernel import LIBRARY
+from fxfuser.lowering.dense_variants import DenseVariants
+from fxfuser.runtime.gpu.compile.numba_binding import compile_ptx
+from fxfuser.runtime.gpu.compile.pipeline import assemble
+
+from dense_support import always_fuse, fused_kernels, gelu_backward, gelu_layer, swiglu
+from support import check_calls, plan_for, plan_of, trace, whole_numbers
+from target_support import TARGETS, trace_with_symbols
+
+BF16, HOPPER = torch.bfloat16, TARGETS["sm_90"]
+
+
+def rotated(x, w, cos):
+    q = F.linear(x, w).unflatten(-1, (-1, 128))
+    return q * cos + torch.cat([-q[..., 64:], q[..., :64]], -1) * cos
+
+
+def statistics(x, w, residual):
+    stream = F.linear(x, w) + residual
+    return stream, torch.var_mean(stream.float(), -1)
+
+
+LAYERS = {
+    "gelu": (gelu_layer, (8192, 768), (3072, 768), (3072,)),
+    "swiglu": (swiglu, (6144, 1024), (3072, 1024), (3072, 1024)),
+    "gelu backward": (gelu_backward, (8192, 1024), (1024, 4096), (8192, 4096)),
+    "rotary": (rotated, (8192, 1024), (4096, 1024), (8192, 1, 128)),
+    "statistics": (statistics, (32768, 1024), (1024, 1024), (32768, 1024)),
+    "division": (lambda x, w, y: F.linear(x, w) / y, (8192, 768), (3072, 768), (8192, 3072)),
+}
+
+
+def variants_of(name, target=HOPPER):
+    (group,) = (part.group for part in plan_of(*LAYERS[name], dtype=BF16).partitions if part.kind != "meta")
+    return DenseVariants(group, target)
+
+
+def kinds(plan):
+    return [part.kind for part in plan.partitions if part.kind != "meta"]
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_a_large_layer_is_one_kernel(name):
+    assert kinds(plan_of(*LAYERS[name], dtype=BF16)) == ["kernel"]
+
+
+@pytest.mark.parametrize(
+    ("name", "target", "count"),
+    [
+        ("gelu", HOPPER, 10),
+        ("swiglu", HOPPER, 8),
+        ("rotary", HOPPER, 8),
+        ("gelu", HOPPER._replace(largest_cluster=1), 5),
+    ],
+)
+def test_the_number_of_candidates(name, target, count):
+    variants = variants_of(name, target)
+    found = variants.specialize({}, with_candidates=True).candidates
+    assert len({candidate.kernel for candidate in found[:-1]}) == count and found[-1] is LIBRARY
+    assert sum(refusal is None for refusal in variants.refusals({}).values()) == count + 1
+
+
+def assert_assembles_well(kernel):
+    report = assemble(compile_ptx(kernel, (9, 0)), kernel, (9, 0))[1]
+    assert "168 registers" in report and not re.search("setmaxnreg|serialized|C75", report), report
+    return report
+
+
+@pytest.mark.parametrize("name", ["gelu", *(pytest.param(name, marks=pytest.mark.slow) for name in [*LAYERS][1:])])
+def test_the_assembler_neither_serialises_wgmma_nor_ignores_setmaxnreg(name):
+    assert "0 bytes spill stores" in assert_assembles_well(variants_of(name).general.kernel).split(", ")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", LAYERS)
+def test_nor_does_it_in_any_candidate(name):
+    for candidate in variants_of(name).specialize({}, with_candidates=True).candidates[:-1]:
+        assert_assembles_well(candidate.kernel)
+
+
+def test_the_assembler_would_say_so():
+    kernel = variants_of("gelu").general.kernel
+    ptx = compile_ptx(kernel, (9, 0)).replace("wgmma.wait_group.sync.aligned 0;", "")
+    ptx = re.sub(r"\.minnctapersm 1|\.maxntid.*", "", ptx)
+    assert re.search("setmaxnreg.*ignored", assemble(ptx, kernel, (9, 0))[1])
+
+
+def relu_layer(x, w):
+    return F.linear(x, w).relu()
+
+
+@pytest.mark.parametrize(
+    ("fn", "shapes", "dtype", "reason"),
+    [
+        (F.linear, [(8192, 768), (3072, 768)], BF16, "no op that follows it could be its epilogue"),
+        (relu_layer, [(8192, 768), (3072, 768)], torch.float32, "only a float16 or bfloat16 matmul"),
+        (relu_layer, [(64, 4096), (512, 4096)], BF16, r"relu as its epilogue, .* about \d+ µs, and cuBLAS .* \d+ µs"),
+        (relu_layer, [(512, 100), (256, 100)], BF16, "not known to start at multiples of 16 bytes"),
+        (relu_layer, [(512, 128), (100, 128)], BF16, "rows of its result are not multiples of 16 bytes"),
+        (relu_layer, [(1, 768), (3072, 768)], BF16, "one of its factors is a vector"),
+        (lambda x, w: relu_layer(x[:, ::2], w), [(512, 256), (256, 128)], BF16, "neither its rows nor its columns"),
+        (lambda x, w: torch.addmm(w[0], x, w, alpha=2).relu(), [(512, 256), (256, 256)], BF16, "it scales"),
+        (lambda x, w: F.linear(x, w).flip(0), [(8192, 768), (3072, 768)], BF16, "no op that follows it"),
+    ],
+)
+def test_why_a_matmul_stays_with_cublas(fn, shapes, dtype, reason):
+    plan = plan_of(fn, *shapes, dtype=dtype)
+    (matmul,) = (part.nodes[0] for part in plan.partitions if part.kind == "aten")
+    assert re.search(f"it stays with cuBLAS: .*{reason}", plan.why_called(matmul))
+
+
+@pytest.mark.parametrize("name", [name for name in TARGETS if name != "sm_90"])
+def test_other_architectures_keep_cublas(monkeypatch, name):
+    plan_for(monkeypatch, TARGETS[name])
+    (reason,) = plan_of(*LAYERS["gelu"], dtype=BF16).why_library.values()
+    assert reason == f"only sm_90 fuses an epilogue, and this GPU is {name}"
+
+
+def test_explain_gives_the_reason():
+    report = fxfuser.explain(relu_layer, torch.ones(16, 16, dtype=BF16), torch.ones(16, 16, dtype=BF16))
+    assert "it stays with cuBLAS: with relu as its epilogue" in str(report)
+
+
+def test_the_fusion_can_be_disabled():
+    fn, *shapes = LAYERS["gelu"]
+    plan, _ = plan_graph(trace(fn, *shapes, dtype=BF16), Options(disable=frozenset(["fuse_epilogues"])))
+    assert kinds(plan) == ["aten", "kernel"]
+
+
+def test_a_norm_behind_a_residual_stays_a_kernel_of_its_own():
+    def block(x, w, residual):
+        stream = residual + F.linear(x, w)
+        return stream, F.rms_norm(stream, (1024,))
+
+    plan = plan_of(block, (32768, 1024), (1024, 1024), (32768, 1024), dtype=BF16)
+    first, second = (part.group for part in plan.partitions if part.group)
+    assert first.dense_matmuls and "mm" not in [op.name for op, _ in first.stores] and not second.dense_matmuls
+
+
+def test_a_small_call_of_a_symbolic_kernel_takes_the_library_route():
+    graph = trace_with_symbols(gelu_layer, [((8192, 768), BF16), ((3072, 768), BF16), ((3072,), BF16)], [8192])
+    (group,) = (part.group for part in plan_graph(graph, Options(strict=True))[0].partitions if part.group)
+    variants = DenseVariants(group, HOPPER)
+    choices = [variants.specialize(dict.fromkeys(variants.hints, rows), False).choice for rows in (8, 4097, 100_000)]
+    assert choices[0] is LIBRARY and choices[1].kernel == choices[2].kernel == variants.general.kernel
+
+
+def test_the_forward_saves_a_residual_sum_and_not_the_product(monkeypatch):
+    def block(x, w, residual):
+        return (residual + F.linear(x, w)).square().sum(1) * residual.square().sum(1)
+
+    always_fuse(monkeypatch)
+    args = [whole_numbers(*s, device="cpu", dtype=BF16).div(4).requires_grad_() for s in ((16, 8), (24, 8), (16, 24))]
+    report = check_calls(block, [args], dynamic=False, fallbacks=["aten.mm.default"], atol=0.5, rtol=0.02)
+    assert "tma_store" not in fused_kernels(report)[0].source
