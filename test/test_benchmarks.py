@@ -145,11 +145,11 @@ def test_the_matmul_benchmark_measures_and_its_results_can_be_shown_later(tmp_pa
 @pytest.mark.slow
 def test_the_mlp_benchmark_measures_and_its_results_can_be_shown_later(tmp_path):
     saved, layer, mlp = tmp_path / "mlps.json", "tanh_gelu_saved_8192x3072x768", "mlp_swiglu_symbolic_6144x1024x3072"
-    tiny = ["--device", "cpu", "--rounds", 1, "--calls", 1, "--without", "inductor", "tuned", "disabled"]
+    tiny = ["--device", "cpu", "--rounds", 1, "--calls", 1, "--without", "inductor", "tuned"]
     measured = run("mlps", layer, mlp, *tiny, "--json", saved)
     assert measured.returncode == 0, measured.stdout + measured.stderr
     results = json.loads(saved.read_text())
-    assert [[*row["microseconds"]] for row in results["rows"].values()] == [["cublas", "fxfuser"], ["fxfuser"]]
+    assert [*results["rows"][layer]["microseconds"]] == ["cublas", "fxfuser", "disabled"]
 
     times, kernels = {"fxfuser": 20, "inductor": 25}, {"fxfuser": {"wgmma_silu": 12, "nvjet_tst": 8}}
     results["rows"][mlp].update(microseconds=times, kernels=kernels, wrong=["planted"])
