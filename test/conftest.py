@@ -5,6 +5,8 @@ import tempfile
 
 # Before torch is imported, here and in child processes. The tests fill the cores already, and idle threads would spin.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# Otherwise MKL's sums can differ in their last bits from one process to the next, as they do on some AMD processors.
+os.environ.setdefault("MKL_CBWR", "AUTO")
 
 import pytest
 import torch

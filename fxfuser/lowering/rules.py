@@ -25,6 +25,7 @@ from fxfuser.lowering.ops.table import aten, is_cheap
 from fxfuser.lowering.schedules import MOST_OPS, schedule
 from fxfuser.lowering.schedules.dense.epilogue import read_epilogue
 from fxfuser.lowering.schedules.dense.problem import MATMULS, check_matmul, have_one_left_operand
+from fxfuser.lowering.schedules.matmul.problem import HALVES
 from fxfuser.lowering.timing.cuts import microseconds_of, why_slower_than_parts
 from fxfuser.lowering.timing.dense import estimate_dense, fastest_layout, library_microseconds
 from fxfuser.lowering.variants import class_at_hints
@@ -154,13 +155,12 @@ class KernelRules:
         return is_cheap(op)
 
     def is_dense_matmul(self, call: Node) -> bool:
-        return call.target in MATMULS and call.reason == _NOT_IN_THE_TABLE
+        is_plain = call.target in MATMULS and call.reason == _NOT_IN_THE_TABLE
+        return is_plain and call.type is not None and call.type.dtype in HALVES and call.type.device in self.targets
 
     def why_no_epilogue(self, matmul: Node) -> str | None:
-        if matmul.type is None or matmul.type.device not in self.targets:
-            return "its tensors are not plain ones on a device that kernels run on"
         try:
-            check_matmul(matmul, self.targets[matmul.type.device])
+            check_matmul(matmul, self.targets[matmul.tensor.device])
         except Unsupported as reason:
             return str(reason)
         return None

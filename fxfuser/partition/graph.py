@@ -282,7 +282,7 @@ class Rules(Protocol):
         """Whether several kernels may each compute `op`."""
 
     def is_dense_matmul(self, call: Node) -> bool:
-        """Whether `call` is a matmul that is left to the library, unless it gets an epilogue."""
+        """Whether `call` is a 16-bit matmul that is left to the library, unless it gets an epilogue."""
 
     def why_no_epilogue(self, matmul: Node) -> str | None:
         """Why a dense matmul cannot be in a kernel, whatever follows it."""

@@ -114,7 +114,7 @@ def test_each_pass_leaves_a_readable_snapshot():
     snapshots = []
     planned(around_a_matmul, (8, 8), (8, 8), snapshots=snapshots)
     texts = {snapshot.name: snapshot.text for snapshot in snapshots}
-    names = "analyze_graph fuse_ops refine_partitions delay_side_work order_steps overlap_collectives place_views"
+    names = "analyze_graph fuse_ops refine_partitions delay_side_work order_steps overlap_collectives fuse_epilogues place_views"
     assert " ".join(texts) == names
     assert "view    t: float32[8, 8] of mm\ncompute mul: float32[8, 8] from " in texts["analyze_graph"]
     assert texts["fuse_ops"].splitlines() == [

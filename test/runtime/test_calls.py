@@ -162,8 +162,8 @@ def test_the_launch_that_a_gpu_gets_packs_each_kind_of_argument(monkeypatch):
         )
         return loaded
 
-    for name in ("cubin_of", "_primary_context", "result_of"):
-        monkeypatch.setattr(driver, name, lambda *arguments: None)
+    for name in ("driver.cubin_of", "driver.result_of", "context._primary_context", "context.result_of"):
+        monkeypatch.setattr(f"fxfuser.runtime.gpu.{name}", lambda *arguments: None)
     for name in ("cuCtxPushCurrent", "cuCtxPopCurrent", "cuModuleLoadData", "cuModuleGetFunction"):
         monkeypatch.setattr(driver.driver, name, lambda *arguments: (0,))
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda index: (9, 0))

@@ -4,8 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import torch
-
 from fxfuser.core.layout import Layout
 from fxfuser.core.sizes import Size, quotient, typical
 from fxfuser.language.hopper import CAPABILITY
@@ -79,11 +77,11 @@ def columns_of(matmul: Node) -> int:
 
 
 def check_matmul(matmul: Node, target: Target) -> None:
-    """Raises `Unsupported` with the reason unless the kernel can compute `matmul`."""
+    """Raises `Unsupported` with the reason unless the kernel can compute `matmul`, which has 16-bit floats."""
     if not all(tensor.type and tensor.base.type for tensor in (matmul, *matmul.inputs)):
         raise Unsupported("it takes something other than plain strided tensors")
-    if any(t.tensor.dtype not in (torch.float16, torch.bfloat16) for x in matmul.inputs for t in (x, x.base)):
-        raise Unsupported("only a float16 or bfloat16 matmul takes an epilogue")
+    if any(tensor.base.tensor.dtype != matmul.tensor.dtype for tensor in matmul.inputs):
+        raise Unsupported("it takes a view of a tensor of another dtype")
     if target.capability != CAPABILITY:
         raise Unsupported("only sm_90 fuses an epilogue, and this GPU is sm_{}{}".format(*target.capability))
     if any(factor != 1 for factor in matmul.kwargs.values()):

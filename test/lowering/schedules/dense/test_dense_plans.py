@@ -104,7 +104,7 @@ def relu_layer(x, w):
     ("fn", "shapes", "dtype", "reason"),
     [
         (F.linear, [(8192, 768), (3072, 768)], BF16, "no op that follows it could be its epilogue"),
-        (relu_layer, [(8192, 768), (3072, 768)], torch.float32, "only a float16 or bfloat16 matmul"),
+        (lambda x, w: relu_layer((x + 1).view(BF16), w.view(BF16)), [(64, 64), (64, 64)], torch.int32, "another dtype"),
         (relu_layer, [(64, 4096), (512, 4096)], BF16, r"relu as its epilogue, .* about \d+ µs, and cuBLAS .* \d+ µs"),
         (relu_layer, [(512, 100), (256, 100)], BF16, "not known to start at multiples of 16 bytes"),
         (relu_layer, [(512, 128), (100, 128)], BF16, "rows of its result are not multiples of 16 bytes"),
