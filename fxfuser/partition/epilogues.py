@@ -135,6 +135,10 @@ class _Fuser:
         needed = [matmul for matmul in matmuls if self._is_needed(matmul, epilogue, rest, key)]
         stores = (*((matmul, (matmul.footprint,)) for matmul in needed), *epilogue.stores)
         fused = Group(tuple(in_program_order([*matmuls, *epilogue.ops])), stores)
+        # Most hopeless cuts end here, with no trial. A little more traffic is allowed, for statistics.
+        calls = Group(tuple(matmuls), tuple((matmul, (matmul.footprint,)) for matmul in matmuls))
+        if self._io_bytes(fused, rest) > self._io_bytes(calls, kernel) + matmuls[0].new_bytes // 8:
+            return None
         if not self.fusibility.accepts(fused) or (rest and not self.fusibility.is_sound(rest)):
             return None
         library = sum(map(self.rules.library_microseconds, matmuls))
@@ -176,21 +180,23 @@ class _Fuser:
         self._add((*fusion.key, next(self._serial)), fusion.fused)
         if fusion.rest:
             self._add(key, fusion.rest)
-        changes = [(1, fusion.fused), (-1, kernel), *((1, rest) for rest in [fusion.rest] if rest)]
         self.cost = Cost(
             self.cost.kernels + bool(fusion.rest),
-            self.cost.io_bytes + sum(sign * self._io_bytes(group) for sign, group in changes),
-            self.cost.ops + sum(sign * len(group.ops) for sign, group in changes),
+            self.cost.io_bytes + self._io_bytes(fusion.fused, fusion.rest) - self._io_bytes(kernel),
+            self.cost.ops + len(fusion.fused.ops) + len(fusion.rest.ops if fusion.rest else ()) - len(kernel.ops),
         )
 
-    def _io_bytes(self, group: Group) -> int:
-        footprints: dict[Node, set[Layout]] = defaultdict(set)
-        for op in group.ops:
-            reads = self.demand.reads[op] if op.kind is Kind.COMPUTE else {t.base: {t.footprint} for t in op.inputs}
-            for base in reads.keys() - set(group.ops):
-                footprints[base].update(reads[base])
-        read = sum(self.demand.bytes_read(base, frozenset(parts)) for base, parts in footprints.items())
-        return read + sum(self.demand.bytes_written(op, frozenset(regions)) for op, regions in group.stores)
+    def _io_bytes(self, *groups: Group | None) -> int:
+        demand, total = self.demand, 0
+        for group in filter(None, groups):
+            footprints: dict[Node, set[Layout]] = defaultdict(set)
+            for op in group.ops:
+                reads = demand.reads[op] if op.kind is Kind.COMPUTE else {t.base: {t.footprint} for t in op.inputs}
+                for base in reads.keys() - group.ops:
+                    footprints[base].update(reads[base])
+            total += sum(demand.bytes_read(base, frozenset(parts)) for base, parts in footprints.items())
+            total += sum(demand.bytes_written(op, frozenset(regions)) for op, regions in group.stores)
+        return total
 
 
 def _sources_among(matmuls: Collection[Node], kernel: Group) -> dict[Node, frozenset[Node]]:
