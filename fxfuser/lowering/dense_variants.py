@@ -60,6 +60,8 @@ class DenseVariants(Variants):
         values = {symbol: call.power_of_two_above(monomial(1, symbol)) for symbol in self.hints}
         if all(values[symbol] >= hint for symbol, hint in self.hints.items()):
             return False
+        if not self._serves(values):  # A difference of two sizes can vanish when they are rounded.
+            return False
         known = functools.partial(evaluate, values=values)
         apart = sum(library_microseconds(matmul, self.target, known) for matmul in self.group.dense_matmuls)
         apart += replace(self._epilogue_alone.general, values=values).estimate.microseconds

@@ -4,9 +4,10 @@ import logging
 from collections.abc import Iterator
 
 from fxfuser.lowering.ir import Store
-from fxfuser.lowering.ir.size_class import SizeClass
+from fxfuser.lowering.ir.size_class import GENERAL, SizeClass
 from fxfuser.lowering.loops.nests import LoopNest, build_nests
 from fxfuser.lowering.ops.table import aten
+from fxfuser.lowering.schedules.dense.epilogue import read_epilogue
 from fxfuser.lowering.schedules.passes import passes_of
 from fxfuser.lowering.schedules.reduction import has_scan
 from fxfuser.partition.graph import Group, Kind, Node
@@ -50,6 +51,8 @@ def _safe_pairs(group: Group, buffers: list[Node]) -> Iterator[tuple[Node, Node]
     operands = {need for each in (*group.dense_matmuls, *filter(None, [matmul])) for need in each.needs}
     try:
         nests = build_nests(group.epilogue, SizeClass())
+        # A fused matmul moves these nests onto loops of its own. Its library route runs them as they are.
+        epilogue = read_epilogue(group, GENERAL) if group.dense_matmuls else None
     except Exception:  # Its launch meets the same failure, and reports it.
         log.debug("the ops %s have no loop nests", list(group.ops), exc_info=True)
         return
@@ -57,7 +60,8 @@ def _safe_pairs(group: Group, buffers: list[Node]) -> Iterator[tuple[Node, Node]
         readers = [nest for nest in nests if any(load.buffer is buffer for load in nest.loads)]
         for store in readers[0].stores if len(readers) == 1 and not has_scan(readers[0]) else ():
             is_only_store = sum(other.op is store.op for nest in nests for other in nest.stores) == 1
-            if is_only_store and store.op is not matmul and _follows_its_loads(store, buffer, readers[0]):
+            is_safe = is_only_store and store.op is not matmul and _follows_its_loads(store, buffer, readers[0])
+            if is_safe and (epilogue is None or epilogue.is_read_where_stored(buffer, store.op)):
                 yield store.op, buffer
 
 

@@ -7,7 +7,7 @@ first part joins the matmul as its epilogue, and the rest, if any, stays where i
 import itertools
 import logging
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from fxfuser.core.layout import Layout
@@ -15,6 +15,7 @@ from fxfuser.core.sizes import typical
 from fxfuser.partition.demand import Demand
 from fxfuser.partition.fusibility import FusibilityCache
 from fxfuser.partition.graph import Graph, Group, Kind, Node, in_program_order
+from fxfuser.partition.memory import MORE_MEMORY, MemoryLimit, MemoryModel
 from fxfuser.partition.placement import Cost
 from fxfuser.partition.splitting import split_after
 from fxfuser.partition.timeline import Order, Step, nodes_of
@@ -30,6 +31,13 @@ _MOST_STORES_TRIED = 8
 
 # Steps run in the order of these. One that is put right behind another has its key, and then a falling number.
 _Key = tuple[int, ...]
+# Memory is held to its limit at the steps that a fused kernel is moved past. Its own tensors are all needed at once.
+_OTHER_STEPS = slice(0, None, 2)
+
+
+def _time(key: _Key) -> int:
+    """A step's time in the model of memory. That of a fused kernel is odd."""
+    return 2 * key[0] + (len(key) > 1)
 
 
 class _Fusion(NamedTuple):
@@ -48,9 +56,11 @@ class _Fusion(NamedTuple):
         return self.apart - self.together
 
 
-def with_epilogues(order: Order, graph: Graph, demand: Demand, fusibility: FusibilityCache) -> Order:
+def with_epilogues(
+    order: Order, graph: Graph, demand: Demand, fusibility: FusibilityCache, memory: MemoryModel
+) -> Order:
     """`order` with its matmuls fused, and the reason for each that stays a call."""
-    return _Fuser(order, graph, demand, fusibility).run()
+    return _Fuser(order, graph, demand, fusibility).run(memory)
 
 
 class _Fuser:
@@ -59,8 +69,8 @@ class _Fuser:
         self.fusibility, self.rules = fusibility, fusibility.rules
         self.steps: dict[_Key, Step] = {}
         self.keys: dict[Node, set[_Key]] = defaultdict(set)
-        for position, step in enumerate(order.steps):
-            self._add((position,), step)
+        self.times: dict[Node, list[int]] = defaultdict(list)
+        self._replace({}, {(position,): step for position, step in enumerate(order.steps)})
         calls = (step for step in order.steps if isinstance(step, Node) and self.rules.is_dense_matmul(step))
         self.reasons = {matmul: self._why_it_stays(matmul) or NOTHING_TO_FUSE for matmul in calls}
         self.open = {matmul for matmul, reason in self.reasons.items() if reason == NOTHING_TO_FUSE}
@@ -76,34 +86,46 @@ class _Fuser:
         is_known = all(self.graph.can_evaluate(tensor.layout) for tensor in (matmul, *matmul.inputs))
         return None if is_known else "one of its sizes is not known before the graph runs"
 
-    def _add(self, key: _Key, step: Step) -> None:
-        self.steps[key] = step
-        for node in nodes_of(step):
-            self.keys[node].add(key)
+    def _replace(self, old: Mapping[_Key, Step], new: Mapping[_Key, Step]) -> None:
+        for key in old:
+            for node in nodes_of(self.steps.pop(key)):
+                self.keys[node].remove(key)
+                self.times[node].remove(_time(key))
+        for key, step in new.items():
+            self.steps[key] = step
+            for node in nodes_of(step):
+                self.keys[node].add(key)
+                self.times[node].append(_time(key))
 
-    def _remove(self, key: _Key) -> None:
-        for node in nodes_of(self.steps.pop(key)):
-            self.keys[node].remove(key)
-
-    def run(self) -> Order:
-        for key in [*self.steps] if self.open else ():
-            while isinstance(kernel := self.steps.get(key), Group) and (best := self._best(kernel, key)):
-                self._apply(best, kernel, key)
+    def run(self, memory: MemoryModel) -> Order:
+        if self.open:
+            limit = MemoryLimit(memory, self.times, 2 * len(self.steps))
+            for key in [*self.steps]:
+                while isinstance(kernel := self.steps.get(key), Group) and self._fuse_best(kernel, key, limit):
+                    pass
         steps = [self.steps[key] for key in sorted(self.steps)]
         return self.order._replace(steps=steps, cost=self.cost, why_library=self.reasons)
 
-    def _best(self, kernel: Group, key: _Key) -> _Fusion | None:
-        """The fusion with ops of `kernel` that gains most, if any does."""
+    def _fuse_best(self, kernel: Group, key: _Key, limit: MemoryLimit) -> bool:
+        """Makes the fusion with ops of `kernel` that gains most, and says whether there was one."""
         if kernel in self.order.set_apart or kernel.matmul:
-            return None
+            return False
         read = in_program_order({need for op in kernel.ops for need in op.needs} & self.open)
         pairs = (pair for pair in itertools.combinations(read, 2) if self.rules.can_share_a_kernel(pair))
         found = [each for matmuls in (*zip(read), *pairs) for each in self._fusions(matmuls, kernel, key)]
-        for each in sorted(found, key=lambda each: each.gain):
-            for matmul in each.fused.dense_matmuls:
-                times = f"would take about {each.together:.0f} µs, and cuBLAS with a kernel of ours {each.apart:.0f} µs"
-                self.reasons[matmul] = f"with {each.fused.epilogue.ops[-1].name} as its epilogue, the work {times}"
-        return max((each for each in found if each.gain > each.least_gain), key=lambda each: each.gain, default=None)
+        best, reasons = None, dict[Node, str]()
+        # Of equal gains the later matmul's is taken, since an earlier one would have to wait for it.
+        for each in sorted(found, key=lambda each: (-each.gain, -each.fused.dense_matmuls[-1].position)):
+            apart = f"cuBLAS with a kernel of ours {each.apart:.0f} µs"
+            why = f"the work would take about {each.together:.0f} µs, and {apart}"
+            if each.gain > each.least_gain and best:
+                why = f"it would gain no more than {best.fused.dense_matmuls[0].name}, which takes those ops"
+            elif each.gain > each.least_gain:
+                best, why = each if self._try(each, kernel, key, limit) else None, MORE_MEMORY
+            for matmul in self.open.intersection(each.fused.dense_matmuls):
+                reasons.setdefault(matmul, f"with {each.fused.epilogue.ops[-1].name} as its epilogue, {why}")
+        self.reasons |= {matmul: reason for matmul, reason in reasons.items() if matmul in self.open}
+        return best is not None
 
     def _fusions(self, matmuls: Sequence[Node], kernel: Group, key: _Key) -> Iterator[_Fusion]:
         """The ways to give `matmuls` an epilogue: all the results that it can store, without and with reductions."""
@@ -164,27 +186,38 @@ class _Fuser:
                         return None
                     last = max([last, *self.keys[earlier] - {key}])
                 elif earlier not in epilogue.ops:
-                    last = max(last, min(self.keys[earlier]))
+                    last = max(last, self._in_memory_from(earlier))
         later = (at for matmul in matmuls for node in graph.successors[matmul] for at in self.keys[node])
         # Behind a wait, a matmul would no longer overlap that collective.
         waits = (at for wait in graph.waits for at in self.keys[wait] if at > min(own))
         return last if all(at > last for at in itertools.chain(later, waits)) and last < key else None
 
-    def _apply(self, fusion: _Fusion, kernel: Group, key: _Key) -> None:
+    def _in_memory_from(self, node: Node) -> _Key:
+        """The key of the step that stores `node`. An epilogue with a copy of it may have moved ahead of that."""
+        keys = sorted(self.keys[node])
+        storing = (at for at in keys if isinstance(step := self.steps[at], Group) and node in dict(step.stores))
+        return next(storing, keys[0])
+
+    def _try(self, fusion: _Fusion, kernel: Group, key: _Key, limit: MemoryLimit) -> bool:
+        """Puts `fusion` in place of its matmuls and `kernel`, and says whether memory allowed that."""
+        matmuls = fusion.fused.dense_matmuls
+        old: dict[_Key, Step] = {key: kernel, **{min(self.keys[matmul]): matmul for matmul in matmuls}}
+        new = {(*fusion.key, next(self._serial)): fusion.fused} | ({key: fusion.rest} if fusion.rest else {})
+        self._replace(old, new)
+        if not limit.allows(moved := (*matmuls, *kernel.ops), _OTHER_STEPS):
+            self._replace(new, old)
+            return False
+        limit.commit(moved)
         log.debug("%s become one kernel, to gain about %.0f µs", fusion.fused.ops, fusion.gain)
-        for matmul in fusion.fused.dense_matmuls:
-            self._remove(min(self.keys[matmul]))
+        for matmul in matmuls:
             self.open.remove(matmul)
             del self.reasons[matmul]
-        self._remove(key)
-        self._add((*fusion.key, next(self._serial)), fusion.fused)
-        if fusion.rest:
-            self._add(key, fusion.rest)
         self.cost = Cost(
             self.cost.kernels + bool(fusion.rest),
             self.cost.io_bytes + self._io_bytes(fusion.fused, fusion.rest) - self._io_bytes(kernel),
             self.cost.ops + len(fusion.fused.ops) + len(fusion.rest.ops if fusion.rest else ()) - len(kernel.ops),
         )
+        return True
 
     def _io_bytes(self, *groups: Group | None) -> int:
         demand, total = self.demand, 0

@@ -1,7 +1,7 @@
 """The partitioner's model of memory: a buffer is live from the first step that touches it to the last.
 
 `MemoryModel` says which nodes touch each buffer. `LiveBytes` applies it to an order that is still being built,
-and `MemoryProfile` to a complete order whose steps move.
+and `MemoryProfile` and `MemoryLimit` to a complete order whose steps move.
 """
 
 from collections import Counter, defaultdict
@@ -117,9 +117,9 @@ class MemoryProfile:
         self._live = self._total(self._bytes, self._starts, self._stops)
         self._limit = self._live.max() + slack
 
-    def allows(self, which: np.ndarray | slice, lifetimes: Lifetimes) -> bool:
-        """Whether the peak would stay within the limit if those buffers had these lifetimes."""
-        return bool(self._live_with(which, lifetimes).max() <= self._limit)
+    def allows(self, which: np.ndarray | slice, lifetimes: Lifetimes, times: slice = slice(None)) -> bool:
+        """Whether memory would stay within the limit at `times`, if those buffers had these lifetimes."""
+        return bool(self._live_with(which, lifetimes)[times].max() <= self._limit)
 
     def update(self, which: np.ndarray | slice, lifetimes: Lifetimes) -> None:
         self._live = self._live_with(which, lifetimes)
@@ -138,3 +138,28 @@ class MemoryProfile:
 
     def _total(self, sizes: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
         return (np.bincount(starts, sizes, self._length) - np.bincount(stops, sizes, self._length)).cumsum()
+
+
+class MemoryLimit:
+    """Holds the peak to that of the first state of `steps`, plus the slack. The caller moves nodes in `steps`."""
+
+    def __init__(self, model: MemoryModel, steps: Mapping[Node, Collection[int]], end: int) -> None:
+        self._steps, self._model = steps, model
+        self._positions = {buffer: position for position, buffer in enumerate(model.buffers)}
+        self._profile = MemoryProfile(model, model.buffers, self._lifetimes(model.buffers), end)
+
+    def allows(self, moved: Iterable[Node], times: slice = slice(None)) -> bool:
+        """Whether memory is within the limit at `times`, now that `moved` have moved."""
+        return self._profile.allows(*self._changes(moved), times)
+
+    def commit(self, moved: Iterable[Node]) -> None:
+        self._profile.update(*self._changes(moved))
+
+    def _changes(self, moved: Iterable[Node]) -> tuple[np.ndarray, Lifetimes]:
+        buffers = {buffer for node in moved for buffer in self._model.touched[node]}
+        return np.array([self._positions[buffer] for buffer in buffers], np.intp), self._lifetimes(buffers)
+
+    def _lifetimes(self, buffers: Iterable[Node]) -> Lifetimes:
+        touching = [self._model.steps_touching(buffer, self._steps) for buffer in buffers]
+        starts = np.array([min(steps, default=0) for steps in touching], np.intp)
+        return starts, np.array([max(steps, default=-1) + 1 for steps in touching], np.intp)

@@ -88,7 +88,7 @@ def overlap_collectives(state: Partitioning) -> None:
 def fuse_epilogues(state: Partitioning) -> None:
     """Puts a dense matmul in one kernel with ops that follow it, where that is estimated to be faster."""
     assert state.order is not None
-    state.order = with_epilogues(state.order, state.graph, state.demand, state.fusibility)
+    state.order = with_epilogues(state.order, state.graph, state.demand, state.fusibility, state.memory)
 
 
 def place_views(state: Partitioning) -> None:

@@ -10,11 +10,9 @@ import logging
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 
-import numpy as np
-
 from fxfuser.partition.fusibility import FusibilityCache
 from fxfuser.partition.graph import Kind, Node, in_program_order
-from fxfuser.partition.memory import Lifetimes, MemoryModel, MemoryProfile
+from fxfuser.partition.memory import MemoryLimit, MemoryModel
 from fxfuser.partition.placement import Placement
 
 log = logging.getLogger(__name__)
@@ -51,32 +49,6 @@ def refined(placement: Placement, fusibility: FusibilityCache, memory: MemoryMod
     return placement
 
 
-class _MemoryLimit:
-    """Holds a placement's peak memory to that of its first state, plus the slack. Its times are the slots."""
-
-    def __init__(self, placement: Placement, model: MemoryModel) -> None:
-        self._slots, self._model = placement.slots, model
-        self._positions = {buffer: position for position, buffer in enumerate(model.buffers)}
-        end = max(placement.members, default=0) + 2
-        self._profile = MemoryProfile(model, model.buffers, self._lifetimes(model.buffers), end)
-
-    def allows(self, moved: Iterable[Node]) -> bool:
-        """Whether the peak is within the limit, now that `moved` have moved."""
-        return self._profile.allows(*self._changes(moved))
-
-    def commit(self, moved: Iterable[Node]) -> None:
-        self._profile.update(*self._changes(moved))
-
-    def _changes(self, moved: Iterable[Node]) -> tuple[np.ndarray, Lifetimes]:
-        buffers = {buffer for node in moved for buffer in self._model.touched[node]}
-        return np.array([self._positions[buffer] for buffer in buffers], np.intp), self._lifetimes(buffers)
-
-    def _lifetimes(self, buffers: Iterable[Node]) -> Lifetimes:
-        touching = [self._model.steps_touching(buffer, self._slots) for buffer in buffers]
-        starts = np.array([min(slots, default=0) for slots in touching], np.intp)
-        return starts, np.array([max(slots, default=-1) + 1 for slots in touching], np.intp)
-
-
 class _Refiner:
     """Tries moves at each buffer of a work list. An accepted move puts the buffers around it back on the list."""
 
@@ -85,7 +57,7 @@ class _Refiner:
     ) -> None:
         self.placement, self.graph = placement, placement.graph
         self.fusibility, self.rules = fusibility, fusibility.rules
-        self.memory = _MemoryLimit(placement, memory)
+        self.memory = MemoryLimit(memory, placement.slots, max(placement.members, default=0) + 2)
         self.pending = deque(in_program_order(placement.demand.readers))
         self.queued = set(self.pending)
         self.defers_checks = defers_checks

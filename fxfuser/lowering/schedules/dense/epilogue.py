@@ -84,6 +84,12 @@ class Epilogue:
     def span(self) -> int:
         return max((read.span for section in self.sections for read in section.reads.values()), default=SLAB)
 
+    def is_read_where_stored(self, buffer: Node, op: Node) -> bool:
+        """Whether each element of `buffer` is loaded only by the thread that then stores the same element of `op`."""
+        stores = [(s, store.index) for s in self.sections for store in s.nest.stores if store.op is op]
+        loads = [(s, load.index) for s in self.sections for load in s.nest.loads if load.buffer is buffer]
+        return len(stores) == 1 and all(s is stores[0][0] and index == stores[0][1] for s, index in loads)
+
 
 @functools.lru_cache(maxsize=64)
 def read_epilogue(group: Group, sizes: SizeClass) -> Epilogue:
@@ -131,8 +137,8 @@ class _Reader:
         for nest in nests:
             if nest.columns:
                 self._add_reductions(nest)
-            for store in () if nest.columns else nest.stores:
-                self._add_store(store, nest)
+            else:
+                self._add_stores(nest)
         if len(self.stores) > _MOST_SECTIONS:
             raise Unsupported(f"an epilogue works on at most {_MOST_SECTIONS} ranges of columns")
         sections, bodies = [], tuple(self.totals.bodies.values()) if self.totals else ()
@@ -142,6 +148,8 @@ class _Reader:
                 raise Unsupported(_NOT_ELEMENTWISE)
             reads = {load: self._read_of(load, start, n) for load in self._products(nest.roots)}
             sections.append(Section(start, nest, reads))
+        # Stores that shared a loop may now be at different elements of the result, and so in different threads.
+        check_updates([section.nest for section in sections])
         stored = (k for k, panel in enumerate(self.problem.panels) if panel.matmul in dict(self.group.stores))
         return Epilogue(self.problem, tuple(sections), self.totals, tuple(stored), self.sizes)
 
@@ -150,16 +158,18 @@ class _Reader:
         matmuls = self.group.dense_matmuls
         return [value for value in ir.postorder(roots) if isinstance(value, ir.Load) and value.buffer in matmuls]
 
-    def _add_store(self, store: Store, nest: LoopNest) -> None:
-        """Adds a store of a flat loop to the section of the columns that it reads."""
-        width, loads = quotient(nest.outer.extent, self.problem.rows), self._products([store.value])
-        if not isinstance(width, int) or width % ALIGNMENT or not loads:
+    def _add_stores(self, nest: LoopNest) -> None:
+        """Adds each store of a flat loop to the section of the columns that it reads, or else that another reads."""
+        width = quotient(nest.outer.extent, self.problem.rows)
+        loads = [self._products([store.value]) for store in nest.stores]
+        if not isinstance(width, int) or width % ALIGNMENT or not any(loads):
             raise Unsupported(_NOT_ELEMENTWISE)
         n = Var("n", width)
-        start, position = next(self._positions(loads, nest.outer, n))
-        if start % ALIGNMENT or start + width > self.width:
-            raise Unsupported(_NOT_ELEMENTWISE)
-        self._move([store], nest, Reindexer({nest.outer: position}), start, n)
+        for store, own in zip(nest.stores, loads, strict=True):
+            start, position = next(self._positions(own or next(filter(None, loads)), nest.outer, n))
+            if start % ALIGNMENT or start + width > self.width:
+                raise Unsupported(_NOT_ELEMENTWISE)
+            self._move([store], nest, Reindexer({nest.outer: position}), start, n)
 
     def _positions(self, loads: Sequence[ir.Load], i: Var, n: Var) -> Iterator[tuple[int, Index]]:
         """A store's first column, and its `i` at each element: as a load of the result has them, or else in order."""

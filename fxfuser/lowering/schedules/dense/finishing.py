@@ -248,11 +248,12 @@ class Finisher:
         b, span = self.b, self.epilogue.span
         column: Expr
         if read.column == Index.of(renderer.vector.variable) + start and span == SLAB:
-            column, width = self.column, WIDTH
+            column, width, bounding = self.column, WIDTH, []
         else:
             index, width = renderer.address(read.column % span, value.dtype)
             column = as_expr(b.let("staged_column", b.as_u32(index)))
-        live = renderer.mask([], value in renderer.vector.varying, value.guard)
+            bounding = [renderer.vector.variable]  # Past the last column, that index could be anything.
+        live = renderer.mask(bounding, value in renderer.vector.varying, value.guard)
         return load(self.staging, self._staged(read.panel, self.row, column), width, live)
 
     def _build_section(self, section: Section, renderer: Renderer) -> None:

@@ -164,3 +164,45 @@ def test_the_forward_saves_a_residual_sum_and_not_the_product(monkeypatch):
     args = [whole_numbers(*s, device="cpu", dtype=BF16).div(4).requires_grad_() for s in ((16, 8), (24, 8), (16, 24))]
     report = check_calls(block, [args], dynamic=False, fallbacks=["aten.mm.default"], atol=0.5, rtol=0.02)
     assert "tma_store" not in fused_kernels(report)[0].source
+
+
+def test_sizes_whose_difference_vanishes_when_they_are_rounded_up():
+    def layer(x, w, skipped):
+        return F.gelu(F.linear(x[skipped.size(0) :], w))
+
+    graph = trace_with_symbols(layer, [((16384, 768), BF16), ((3072, 768), BF16), ((4000,), BF16)], [16384, 4000])
+    (group,) = (part.group for part in plan_graph(graph, Options(strict=True))[0].partitions if part.group)
+    variants = DenseVariants(group, HOPPER)
+    values = {symbol: 1000 if hint == 16384 else 600 for symbol, hint in variants.hints.items()}
+    assert variants.specialize(values, False).choice.kernel == variants.general.kernel
+
+
+def test_of_two_matmuls_that_gain_the_same_the_later_fuses():
+    plan = plan_of(lambda x, w, y, v: F.linear(x, w) + F.linear(y, v), *[(32768, 512), (2048, 512)] * 2, dtype=BF16)
+    ((matmul, reason),) = plan.why_library.items()
+    assert matmul.name == "mm" and "no more than mm_1, which takes those ops" in reason
+
+
+def test_a_matmul_does_not_wait_for_its_epilogue_if_that_raises_the_peak():
+    def layer(x, w, other):
+        return F.linear(x.sin(), w) + other.repeat(1, 8).sort()[0].sort()[0][:, :1024]
+
+    plan = plan_of(layer, (32768, 2048), (1024, 2048), (32768, 1024), dtype=BF16)
+    assert [*plan.why_library.values()] == ["with add as its epilogue, one kernel would keep more memory alive"]
+
+
+def test_an_epilogue_follows_the_kernel_that_stores_what_it_loads_and_not_a_copy_of_that_op(monkeypatch):
+    def layers(x, y, z, w, a):
+        first, second, third, shared = x @ w, y @ w, z @ w, a + 1
+        return third * shared, second * shared, first * shared
+
+    def slots(graph, *_):
+        """The last op has a kernel of its own."""
+        return {node: (1, 3, 5, 6, 6, 6, 8)[k] for k, node in enumerate(graph.predecessors)}
+
+    always_fuse(monkeypatch)
+    monkeypatch.setattr("fxfuser.partition.passes.earliest_slots", slots)
+    options = Options(strict=True, disable=frozenset(["refine_partitions", "delay_side_work"]))
+    plan, _ = plan_graph(trace(layers, *[(64, 64)] * 5, dtype=BF16), options)
+    stored = [[op.name for op, _ in part.group.stores] for part in plan.partitions]
+    assert stored == [["mul_1"], ["add", "mul"], ["mul_2"]]

@@ -170,6 +170,28 @@ def test_an_argument_is_updated_in_place(device):
     check_fused(accumulate, *quarters(device, (130, 136), (130, 64), (64, 136)), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("is_update", [False, True], ids=["a result takes its buffer", "it is updated"])
+def test_a_tensor_that_two_ranges_of_columns_read_is_not_overwritten_early(monkeypatch, device, is_update):
+    def halves(x, w, other):
+        other, (low, high) = other if is_update else other.sort()[0], (x @ w).chunk(2, -1)
+        return (high * other, other.add_(low)) if is_update else (low + other, high * other)
+
+    monkeypatch.setattr("fxfuser.partition.in_place_reuse._LEAST_BYTES", 1)
+    check_fused(halves, *quarters(device, (16, 8), (8, 256), (16, 128)), fallbacks=None, rtol=0, atol=0)
+
+
+def test_reads_of_other_columns_end_with_the_result(device):
+    check_fused(lambda x, w: (x @ w).flip(-1), *quarters(device, (16, 8), (8, 24)), rtol=0, atol=0)
+
+
+def test_a_result_that_only_goes_into_the_epilogue_is_stored_too(device):
+    def layer(x, w, other):
+        stream = other.abs()
+        return stream, stream + x @ w
+
+    check_fused(layer, *quarters(device, (16, 8), (8, 24), (16, 24)), rtol=0, atol=0)
+
+
 def test_dropout_draws_what_it_would_without_the_fusion(monkeypatch, device):
     def layer(x, w, residual):
         return F.dropout(F.linear(x, w), 0.25) + residual
