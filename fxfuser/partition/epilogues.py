@@ -22,12 +22,14 @@ from fxfuser.partition.timeline import Order, Step, nodes_of
 
 log = logging.getLogger(__name__)
 
-NOTHING_TO_FUSE = "no op that follows it could be its epilogue"
+NOTHING_TO_FUSE = "no op that follows it could be its epilogue and save a trip through memory"
 # Our main loop and the library's differ by about this share, either way, so an estimate must gain more.
 _LEAST_SHARE = 0.03
 # In microseconds. Less is not worth a kernel that takes seconds to compile.
 _LEAST_GAIN = 3
 _MOST_STORES_TRIED = 8
+# Each fusion changes what the others would gain, so a kernel that reads many matmuls compares a few at a time.
+_MOST_COMPARED = 12
 
 # Steps run in the order of these. One that is put right behind another has its key, and then a falling number.
 _Key = tuple[int, ...]
@@ -101,21 +103,32 @@ class _Fuser:
         if self.open:
             limit = MemoryLimit(memory, self.times, 2 * len(self.steps))
             for key in [*self.steps]:
-                while isinstance(kernel := self.steps.get(key), Group) and self._fuse_best(kernel, key, limit):
-                    pass
+                choices = self._choices(self.steps.get(key))
+                for start in range(0, len(choices), _MOST_COMPARED):
+                    while self._fuse_best(choices[start : start + _MOST_COMPARED], key, limit):
+                        pass
         steps = [self.steps[key] for key in sorted(self.steps)]
         return self.order._replace(steps=steps, cost=self.cost, why_library=self.reasons)
 
-    def _fuse_best(self, kernel: Group, key: _Key, limit: MemoryLimit) -> bool:
-        """Makes the fusion with ops of `kernel` that gains most, and says whether there was one."""
-        if kernel in self.order.set_apart or kernel.matmul:
-            return False
+    def _choices(self, kernel: Step | None) -> list[tuple[Node, ...]]:
+        """The matmuls that could take ops of `kernel`, the last first: each alone, and with those that it may meet."""
+        if not isinstance(kernel, Group) or kernel in self.order.set_apart or kernel.matmul:
+            return []
         read = in_program_order({need for op in kernel.ops for need in op.needs} & self.open)
-        pairs = (pair for pair in itertools.combinations(read, 2) if self.rules.can_share_a_kernel(pair))
-        found = [each for matmuls in (*zip(read), *pairs) for each in self._fusions(matmuls, kernel, key)]
+        meeting, choices = {*_sources_among(read, kernel).values()}, list[tuple[Node, ...]]()
+        for k, last in enumerate(read):
+            pairs = [(other, last) for other in read[:k] if self.rules.can_share_a_kernel((other, last))]
+            choices += [(last,), *(pair for pair in pairs if pair is pairs[-1] or frozenset(pair) in meeting)]
+        return choices[::-1]
+
+    def _fuse_best(self, choices: Sequence[Sequence[Node]], key: _Key, limit: MemoryLimit) -> bool:
+        """Makes the fusion with ops of the kernel at `key` that gains most, and says whether there was one."""
+        if not isinstance(kernel := self.steps.get(key), Group):
+            return False
+        found = [each for some in choices if self.open.issuperset(some) for each in self._fusions(some, kernel, key)]
         best, reasons = None, dict[Node, str]()
-        # Of equal gains the later matmul's is taken, since an earlier one would have to wait for it.
-        for each in sorted(found, key=lambda each: (-each.gain, -each.fused.dense_matmuls[-1].position)):
+        # Of equal gains the later matmul's comes first. An earlier one would have to wait for it.
+        for each in sorted(found, key=lambda each: -each.gain):
             apart = f"cuBLAS with a kernel of ours {each.apart:.0f} µs"
             why = f"the work would take about {each.together:.0f} µs, and {apart}"
             if each.gain > each.least_gain and best:

@@ -48,4 +48,5 @@ def test_no_kernel_serves_two_chunks_of_a_loss():
     plan = plan_graph(graph, Options(strict=True))[0]
     logits = {part.nodes[0] for part in plan.partitions if "chunk" in part.nodes[0].note}
     read = [len(logits & {need for op in part.nodes for need in op.needs}) for part in plan.partitions if part.group]
-    assert len(logits) == sum(read) == 4 and max(read) == 1
+    # Each chunk has the epilogue of its matmul, and a kernel that picks the labels' logits.
+    assert len(logits) == 4 and sum(read) == 2 * 4 and max(read) == 1

@@ -11,6 +11,7 @@ from fxfuser.compiler import plan_graph
 from fxfuser.core.options import Options
 from fxfuser.language.kernel import LIBRARY
 from fxfuser.lowering.dense_variants import DenseVariants
+from fxfuser.partition import epilogues
 from fxfuser.runtime.gpu.compile.numba_binding import compile_ptx
 from fxfuser.runtime.gpu.compile.pipeline import assemble
 
@@ -206,3 +207,10 @@ def test_an_epilogue_follows_the_kernel_that_stores_what_it_loads_and_not_a_copy
     plan, _ = plan_graph(trace(layers, *[(64, 64)] * 5, dtype=BF16), options)
     stored = [[op.name for op, _ in part.group.stores] for part in plan.partitions]
     assert stored == [["mul_1"], ["add", "mul"], ["mul_2"]]
+
+
+def test_the_trials_grow_no_faster_than_the_matmuls_that_a_kernel_reads(monkeypatch):
+    trials, split = [], epilogues.split_after
+    monkeypatch.setattr(epilogues, "split_after", lambda *args: trials.append(args) or split(*args))
+    plan_of(lambda x, *weights: sum([x @ w for w in weights]), *[(64, 64)] * 13, dtype=BF16)
+    assert 12 <= len(trials) <= 4 * 12

@@ -20,8 +20,8 @@ from support import aliasing, layout, logging_backend, plan_for, replica, whole_
 from target_support import TARGETS
 
 pytestmark = pytest.mark.usefixtures("eager_sums_in_float32")
-PROGRAMS = int(os.environ.get("FXFUSER_TEST_PROGRAMS", "80"))
-PER_PART = 8
+PROGRAMS = int(os.environ.get("FXFUSER_TEST_PROGRAMS", "84"))
+PER_PART = 6
 # No other size is that of the symbolic rows, so a program is right for any number of them.
 SYMBOLIC_ROWS, OTHER_ROWS = 35, [131, 2]
 # All values are whole numbers up to this, so that sums are exact in any order.
@@ -41,8 +41,8 @@ CATS += ["torch.cat({x}.chunk(2, -1)[::-1], -1)", "F.pad({x}, (8, 0))", "{x}.rol
 REDUCTIONS = ["{x}.float().sum(-1, True) % 64", "{x}.float().sum(-2, True) % 64", "{x}.amax(-1, True)"]
 REDUCTIONS += ["{x}.amin(-2)", "{x} - {x}.amax(-1, True)", "{x}.amax()", "{x}.float().cumsum(-1) % 8"]
 # The right-hand side is fresh: eager does not define an update from an overlapping tensor.
-UPDATES = ["{y}.add_({x} + 1)", "{like}.add_({x})", "{y}.copy_({x} - 1)", "{x}.relu_()", "{any}.neg_()"]
-UPDATES += ["{x}[..., :8].zero_()", "{like}[..., 8:].sub_({x}[..., 8:])", "{row}.add_({x}.amax(-2))"]
+UPDATES = ["{y}.add_({x} + 1)", "{like}.add_(-{x})", "{y}.copy_({x} - 1)", "{x}.relu_()", "{any}.neg_()"]
+UPDATES += ["{x}[..., :8].zero_()", "{like}[..., 8:].sub_(-{x}[..., 8:])", "{row}.add_({x}.amax(-2))"]
 
 
 class Program:
@@ -52,7 +52,7 @@ class Program:
         self.random = draw = random.Random(seed)
         self.is_trained, self.is_symbolic = draw.random() < 0.25, draw.random() < 0.25
         self.dtype = draw.choice([torch.bfloat16, torch.float16])
-        self.widths = draw.choice([[16], [32], [16, 32], [16, 32, 48], [16, 144], [80]])
+        self.widths = draw.choice([[16], [32], [16, 32], [16, 32, 48], [16, 144], [80], [16, 16, 14]])
         self.shapes, self.values, self.lines, self.results = {}, {}, [], []
         rows = SYMBOLIC_ROWS if self.is_symbolic else draw.choice([*self.widths, *self.widths, 7, 136])
         first = self.argument(*draw.choice([(), (), (), (2,)]), rows, draw.choice(self.widths))
@@ -169,6 +169,8 @@ def prepared(seed, patch, device):
     shape, route = program.random.choice([None, *CANDIDATES]), program.random.choice([*"kkkkk", "library", "verify"])
     always_fuse(patch, shape)
     patch.setattr("fxfuser.partition.in_place_reuse._LEAST_BYTES", 1)
+    for name in ("_MULTIPLIES_PER_COPY", "_LEAST_MULTIPLIES") if 14 in program.widths else ():
+        patch.setattr(f"fxfuser.rewrites.matmuls.{name}", 0)  # Pads them.
     if device == "cpu":
         plan_for(patch, TARGETS["sm_90"]._replace(multiprocessors=2))
     if route == "library":
