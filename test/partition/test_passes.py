@@ -114,8 +114,8 @@ def test_each_pass_leaves_a_readable_snapshot():
     snapshots = []
     planned(around_a_matmul, (8, 8), (8, 8), snapshots=snapshots)
     texts = {snapshot.name: snapshot.text for snapshot in snapshots}
-    names = "analyze_graph fuse_ops refine_partitions delay_side_work order_steps overlap_collectives fuse_epilogues place_views"
-    assert " ".join(texts) == names
+    names = "analyze_graph fuse_ops refine_partitions delay_side_work order_steps overlap_collectives"
+    assert " ".join(texts) == f"{names} fuse_epilogues place_views"
     assert "view    t: float32[8, 8] of mm\ncompute mul: float32[8, 8] from " in texts["analyze_graph"]
     assert texts["fuse_ops"].splitlines() == [
         "kernels 2, I/O 1792 B, ops 3",
