@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter, defaultdict
-from collections.abc import Collection, Hashable, Mapping
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -15,6 +15,9 @@ from fxfuser.core.subgraphs import REGIONS, higher_order_name
 from fxfuser.core.torch_internals import tree_leaves
 from fxfuser.core.warnings import FallbackWarning, warn_once
 from fxfuser.decompositions import decompositions
+from fxfuser.language.kernel import KernelBuildError
+from fxfuser.lowering.attention.launch import LoweredAttention, lower_attention
+from fxfuser.lowering.attention.op import AttentionOp
 from fxfuser.lowering.control_flow import Body, bodies_of, calls_of_subgraphs, carried_count, steps_of
 from fxfuser.lowering.program import LoweredPlan, lower_plan, new_specializer
 from fxfuser.lowering.rules import KernelRules
@@ -26,6 +29,7 @@ from fxfuser.rewrites.passes import rewritten
 from fxfuser.runtime.devices import target_of
 from fxfuser.runtime.dispatch import Dispatcher
 from fxfuser.runtime.executable import Executable
+from fxfuser.runtime.program import Step
 
 log = logging.getLogger(__name__)
 
@@ -41,6 +45,8 @@ class LoweredGraph:
     lowered: LoweredPlan
     subgraphs: Mapping[Node, tuple["LoweredGraph", ...]]
     """Those that each region, branch or loop runs. All calls of a region share one."""
+    attentions: Mapping[Node, LoweredAttention]
+    """The kernel that runs in place of each call of an `AttentionOp`."""
     snapshots: tuple[Snapshot, ...]
     """The result of each pass, under the `dump` option."""
 
@@ -119,13 +125,30 @@ class _Compilation:
         _log_plan(plan, rules)
         for node in (node for node in plan.graph.nodes if node.reason and node.name in rules.failed_ops):
             warn_once(FallbackWarning, f"fxfuser leaves {node.target} to PyTorch: {node.reason}")
-        subgraphs, steps, calls = {}, {}, calls_of_subgraphs(plan.graph)
+        subgraphs, steps, calls = {}, dict[Node, Sequence[Step]](), calls_of_subgraphs(plan.graph)
         given = _results_given(calls)
         for call, results in calls.items():
             subgraphs[call] = tuple(self._subgraph(body, call, given[call], rules) for body in bodies_of(call))
             steps[call] = steps_of(call, results, [subgraph.lowered.program for subgraph in subgraphs[call]])
+        attentions = self._attentions(plan, rules)
+        for call, each in attentions.items():
+            steps |= {call: each.steps, **{result: [] for result in each.written}}
         lowered = lower_plan(plan, rules.targets, is_guarded, passes, self._specializer, steps)
-        return LoweredGraph(role, plan, rules, lowered, subgraphs, tuple(passes.snapshots or ()))
+        return LoweredGraph(role, plan, rules, lowered, subgraphs, attentions, tuple(passes.snapshots or ()))
+
+    def _attentions(self, plan: Plan, rules: KernelRules) -> dict[Node, LoweredAttention]:
+        """Lowers the calls of attention's kernels. One that fails stays a call, which runs in PyTorch."""
+        found = {}
+        for call in (node for node in plan.graph.nodes if isinstance(node.target, AttentionOp)):
+            if target := rules.targets.get(call.args[0].tensor.device):
+                try:
+                    found[call] = lower_attention(call, plan.graph, target)
+                except Exception as error:
+                    if self._options.strict:
+                        raise KernelBuildError(f"fxfuser could not generate {call.name}: {error}") from error
+                    log.info("%s could not be lowered", call.name, exc_info=True)
+                    warn_once(FallbackWarning, f"fxfuser runs {call.target} in PyTorch, and stores its scores: {error}")
+        return found
 
     def _subgraph(self, body: Body, call: Node, used: Collection[int], caller: KernelRules) -> LoweredGraph:
         """Lowers a subgraph of `call`, once for each set of `used` results. It computes no others."""
@@ -161,6 +184,6 @@ def _log_plan(plan: Plan, rules: KernelRules) -> None:
         log.info("target for %s: %s", device, target)
     kinds = Counter(part.kind for part in plan.partitions)
     log.info("partitions: %d kernel, %d aten, %d meta", kinds["kernel"], kinds["aten"], kinds["meta"])
-    compiled = calls_of_subgraphs(plan.graph)
+    compiled = {*calls_of_subgraphs(plan.graph), *(n for n in plan.graph.nodes if isinstance(n.target, AttentionOp))}
     for call in (part.nodes[0] for part in plan.partitions if part.kind == "aten" and part.nodes[0] not in compiled):
         log.info("%s (%s) is left to PyTorch: %s", call.name, call.target, plan.why_called(call))

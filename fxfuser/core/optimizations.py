@@ -24,6 +24,7 @@ OPTIMIZATIONS = {
     "recompute_lookups": "Has the backward look rows up again, where saving them would take much more memory.",
     "inline_fill_values": "Makes the 5 of `x[0] = 5` a constant in the kernel.",
     "split_reductions": "Reduces a channels-last group norm over each channel first, and then over each group.",
+    "generate_attention": "Runs `flex_attention` in our kernels, with no tensor of the scores' size.",
     "narrow_updates": "Writes only the updated slices of an argument, or of a large inner tensor.",
     "scatter_in_place": "Runs scatters in our kernels, as updates in place.",
     "call_in_place": "Has custom ops and Triton kernels update their arguments, and not copies of them.",

@@ -8,6 +8,7 @@ from torch import fx
 from fxfuser.core.torch_internals import HigherOrderOperator
 
 REGIONS = ("call_region", "call_opaque_region")
+ATTENTION = ("flex_attention", "flex_attention_backward")
 CONTROL_FLOW = ("cond", "while_loop", "while_loop_stack_output", "map_impl", "scan", "associative_scan")
 
 

@@ -8,8 +8,8 @@ import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
-from fxfuser.compiler import CompiledGraph
-from fxfuser.core.subgraphs import REGIONS, higher_order_name, subgraphs_of
+from fxfuser.compiler import CompiledGraph, LoweredGraph
+from fxfuser.core.subgraphs import ATTENTION, REGIONS, higher_order_name, subgraphs_of
 from fxfuser.core.torch_internals import (
     HigherOrderOperator,
     OpOverload,
@@ -19,6 +19,7 @@ from fxfuser.core.torch_internals import (
     parameters_and_result_count,
     tree_leaves,
 )
+from fxfuser.lowering.attention.op import AttentionOp
 from fxfuser.rewrites.editing import storage_of
 from fxfuser.rewrites.updates.forms import is_triton_launch
 from fxfuser.runtime.cudagraphs.recording import ReplayPlan
@@ -51,7 +52,7 @@ class ReplayPlanner:
 
     def replayed(self, run: Runner, graph: CompiledGraph, module: fx.GraphModule) -> Runner:
         """`run`, replayed as a CUDA graph if that is safe and pays. Call this while AOTAutograd compiles `module`."""
-        if reason := "`verify` must wait for each kernel" if graph.options.verify else _obstacle(module, graph.role):
+        if reason := "`verify` must wait for each kernel" if graph.options.verify else _obstacle_to(graph, module):
             log.info("the %s graph runs without CUDA graphs: %s", graph.role, reason)
             say_why_not_replayed(reason)
             return run
@@ -136,6 +137,19 @@ def can_record_on(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
+def _obstacle_to(graph: CompiledGraph, module: fx.GraphModule) -> str | None:
+    if _has_unfused_attention(graph):
+        return "flex_attention runs Python at each call"
+    return _obstacle(module, graph.role)
+
+
+def _has_unfused_attention(graph: LoweredGraph) -> bool:
+    calls = (node for node in graph.plan.graph.nodes if node not in graph.attentions)
+    if any(isinstance(call.target, AttentionOp) or higher_order_name(call.target) in ATTENTION for call in calls):
+        return True
+    return any(_has_unfused_attention(each) for subgraphs in graph.subgraphs.values() for each in subgraphs)
+
+
 def _obstacle(module: fx.GraphModule, role: str) -> str | None:
     """The reason why a replay would not do what a call does, if there is one."""
     devices = _devices(module)
@@ -149,6 +163,8 @@ def _obstacle(module: fx.GraphModule, role: str) -> str | None:
             kind = f"{value.layout} tensor" if isinstance(value, torch.Tensor) else type(value).__name__
             return f"it takes a {kind}, and not only strided tensors and numbers"
         if op is _ITEM and _is_boxed_number(node.args[0]):
+            continue
+        if higher_order_name(op) in ATTENTION:
             continue
         if is_triton_launch(node):
             continue  # The first call of each kind runs plainly, and so compiles and tunes the kernel.

@@ -7,9 +7,10 @@ from torch import fx
 
 from fxfuser.compiler import CompiledGraph, LoweredGraph
 from fxfuser.core.collectives import op_of
-from fxfuser.core.sizes import Size
+from fxfuser.core.sizes import Size, evaluate
 from fxfuser.core.subgraphs import higher_order_name
 from fxfuser.language.kernel import LIBRARY, Choice, Variant
+from fxfuser.lowering.attention.launch import LoweredAttention
 from fxfuser.lowering.dense_variants import DenseVariants
 from fxfuser.lowering.kernel import LoweredKernel
 from fxfuser.lowering.matmul_variants import MatmulVariants
@@ -131,6 +132,8 @@ def _describe(
         if subgraphs := graph.subgraphs.get(partition.nodes[0]):
             called = [described.get(subgraph) or _describe(subgraph, launchers, described) for subgraph in subgraphs]
             reports.append(PartitionReport("call", partition.ops, subgraphs=called))
+        elif attention := graph.attentions.get(partition.nodes[0]):
+            reports.append(_attention(attention, partition, launchers[attention.launch]))
         else:
             reports.append(_partition(graph, partition, launchers))
     for partition, report in zip(graph.plan.partitions, reports, strict=True):
@@ -216,6 +219,22 @@ def _partition(graph: LoweredGraph, partition: Partition, launchers: Mapping[Lau
     assert isinstance(choice, Variant)
     lowered = replace(lowered, variant=choice)
     return PartitionReport("kernel", partition.ops, _kernel(lowered), lowered=lowered, candidates=candidates)
+
+
+def _attention(attention: LoweredAttention, partition: Partition, launcher: Launcher) -> PartitionReport:
+    if launcher.failure:
+        reason = f"its kernel could not be built: {launcher.failure}"
+        return PartitionReport("aten", partition.ops, None, [op_name(partition.nodes[0])], [reason])
+    values = launcher.latest_values or {symbol: symbol.hint for symbol in attention.launch.symbols}
+    read, written = (
+        sum(evaluate(tensor.footprint.numel, values) * tensor.tensor.dtype.itemsize for tensor in {*tensors})
+        for tensors in (attention.read, attention.written)
+    )
+    kernel, instructions = attention.kernel, "wgmma" if attention.kernel.has_warpgroups else "mma.sync"
+    route = f"attention in a generated kernel, on {instructions}: {attention.tiling}"
+    return PartitionReport(
+        "kernel", partition.ops, KernelReport(kernel.name, kernel.source, read, written), [], [route]
+    )
 
 
 def _kernel(lowered: LoweredKernel) -> KernelReport:

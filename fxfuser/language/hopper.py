@@ -104,13 +104,6 @@ def warpgroup_id() -> FragmentType:
 
 
 @primitive
-def uniform(value: FragmentType) -> Number:
-    """A value that all the threads of a warpgroup share, as a number that can bound a loop."""
-    _require_single_integers(value)
-    return Number(DType.i64)
-
-
-@primitive
 def shrink_registers(count: Number) -> None:
     """Gives back all but `count` registers of each thread of this warpgroup (`setmaxnreg.dec`)."""
     require(literal_value(count) % 8 == 0 and 24 <= literal_value(count) <= 256, f"cannot have {count} registers")

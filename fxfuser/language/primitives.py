@@ -136,6 +136,7 @@ ELEMENTWISE: dict[str, tuple[int, tuple[str, ...]]] = {
     **dict.fromkeys(("truediv", "atan2", "copysign", "logaddexp"), (2, _FLOATS)),
     **dict.fromkeys(("fmod", "power"), (2, _NUMBERS)),
     **dict.fromkeys((*MATH, "fast_exp", "fast_sigmoid"), (1, _FLOATS)),
+    "fast_exp2": (1, _FLOATS),  # One instruction in float32, which flushes a subnormal result to zero.
     "invert": (1, _BITS),
     "fma": (3, _FLOATS),
 }
@@ -337,6 +338,16 @@ def most_in_warp(count: FragmentType) -> Number:
     So the loop's body must mask off the iterations that a thread has no need of, and cannot hold a barrier.
     """
     require(count == FragmentType(count.dtype) and count.dtype.kind == "uint", f"expected one count, got {count}")
+    return Number(DType.i64)
+
+
+@primitive
+def uniform(value: FragmentType) -> Number:
+    """An integer that all the threads of a block share, as a number that can bound a loop which holds barriers.
+
+    In a kernel with warpgroups, only those of a warpgroup must share it.
+    """
+    require(value == FragmentType(value.dtype) and value.dtype.is_integer, f"expected one integer, got {value}")
     return Number(DType.i64)
 
 
@@ -612,6 +623,15 @@ def load_fragments(buffer: PointerType, index: FragmentType) -> FragmentType:
     """
     require(buffer.shared and buffer.dtype.bits == 16, "expected 16-bit elements in shared memory")
     return access_type(buffer, index, Number(DType.i64, FRAGMENT_WIDTH), None)
+
+
+@primitive
+def load_transposed_fragments(buffer: PointerType, index: FragmentType) -> FragmentType:
+    """Loads 32 rows of eight elements for each vector of `index`, transposed: each quad gets a column.
+
+    Thread `t` of a warp gives the index of row `t`.
+    """
+    return load_fragments(buffer, index)  # type: ignore[return-value]
 
 
 @primitive

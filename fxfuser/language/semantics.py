@@ -169,6 +169,7 @@ FUNCTIONS: dict[str, Callable[..., Array]] = {
     "neg": np.negative,
     "truediv": np.divide,
     "fast_exp": np.exp,
+    "fast_exp2": lambda array: np.where(array < (-126 if array.itemsize == 4 else -np.inf), 0, np.exp2(array)),
     "fast_sigmoid": lambda array: (1 / (1 + np.exp(-array.astype(np.float64)))).astype(array.dtype),
     "floordiv": lambda a, b: _all_ones_for_zero(b, a // b),
     "mod": _fmod,

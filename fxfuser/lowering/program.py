@@ -11,6 +11,7 @@ from fxfuser.core.passes import PassRunner
 from fxfuser.core.sizes import Symbol, free_symbols, static
 from fxfuser.core.torch_internals import is_builtin
 from fxfuser.language.target import Target
+from fxfuser.lowering.attention.op import AttentionOp
 from fxfuser.lowering.launches import Specializer
 from fxfuser.lowering.overwriting import find_in_place_reuse, is_own_buffer
 from fxfuser.lowering.passes import PROGRAM_PASSES
@@ -50,7 +51,8 @@ def lower_plan(
 ) -> LoweredPlan:
     """Lowers `plan`. `is_guarded` says whether Dynamo checks the arguments' strides before each call.
 
-    `subgraph_steps` has the steps for each call of compiled subgraphs. Those must come from the same `specializer`.
+    `subgraph_steps` has the steps for each call of compiled subgraphs or of attention, and none for a result that those
+    steps make. They must come from the same `specializer`.
     """
     passes = passes or PassRunner()
     lowering = _Lowering(plan, targets, passes.disabled, specializer or new_specializer(passes.disabled))
@@ -91,9 +93,10 @@ class _Lowering:
         """The views that other code sees, and that must so share their base's version counter."""
         self.known_layouts = {node for node in graph.nodes if node.kind is Kind.COMPUTE} | computed
         """The tensors that are certain to have their traced layout."""
-        users = (
+        users = [
             node for node in graph.nodes if node in self.known_layouts or node.kind is Kind.VIEW or node.target is list
-        )
+        ]
+        users += [call for call in calls if isinstance(call.target, AttentionOp)]
         self.laid_out = {_source_of_layout(need) for node in users for need in node.needs} - graph.in_flight
         """The tensors whose layout is relied on. A collective's result is checked only after its wait."""
         self.updated = graph.updated
@@ -127,6 +130,8 @@ class _Lowering:
             for node in partition.nodes:
                 if node.kind is Kind.VIEW:
                     self.steps += [self._view(node)] if node in self.built_views else []
+                elif node in subgraph_steps and not subgraph_steps[node]:  # An earlier step has made it.
+                    self.known_layouts.add(node)
                 elif self._can_fill_a_buffer(node):
                     self._fill_a_buffer(node)
                 else:

@@ -239,14 +239,15 @@ class _Reader:
             return Node(kind=Kind.META, **{**fields, "new_bytes": 0 if target is list else fields["new_bytes"]})
         if aliased is not None:
             fields.update(parent=aliased, new_bytes=0)
-        if _packet(fx_node) in STORAGE_READERS or not (is_builtin(target) or target is operator.getitem):
+        is_known = is_builtin(target) or target is operator.getitem or bool(fx_node.meta.get("is_pure"))
+        if _packet(fx_node) in STORAGE_READERS or not is_known:
             bases = (node.base for node in fields["inputs"])
             # A Triton kernel gets bare pointers. It cannot tell an argument from the copy that a CUDA graph makes.
             is_triton = WRITTEN_NAMES in fx_node.meta
             self.read_as_storage.update(base for base in bases if not (is_triton and base.kind is Kind.INPUT))
 
         is_random = is_builtin(target) and torch.Tag.nondeterministic_seeded in target.tags  # type: ignore[union-attr]
-        is_pure = (is_builtin(target) or target is operator.getitem) and not written and not is_random
+        is_pure = is_known and not written and not is_random
         if is_pure and self._holds_nothing(fx_node, fields["type"], aliased):
             layout = fields["type"].layout
             fields.update(target=torch.empty_strided, args=layout[:2], inputs=(), parent=None)

@@ -8,6 +8,7 @@ from torch import fx
 
 from fxfuser.core.graph_text import graph_text
 from fxfuser.core.passes import Pass, PassRunner
+from fxfuser.rewrites.attention import generate_attention
 from fxfuser.rewrites.chunking.accumulating import accumulate_in_place
 from fxfuser.rewrites.complex_views import cancel_complex_views
 from fxfuser.rewrites.convolutions import split_convolution_biases
@@ -45,6 +46,8 @@ ATEN_PASSES: tuple[Pass[fx.Graph], ...] = (
     Pass(split_convolution_biases),
     # After choose_layouts, since it decides by them.
     Pass(split_reductions),
+    # After choose_layouts, since it copies an operand whose rows its kernels could not load.
+    Pass(generate_attention),
     # After merge_duplicates, so that a number is checked once. Before update_in_place: it knows scatters only by
     # their out-of-place ops.
     Pass(check_varying_numbers),

@@ -49,6 +49,14 @@ def allocate(
     return poisoned(tensor) if device.type == "cpu" else tensor
 
 
+def aligned_copy(tensor: torch.Tensor) -> torch.Tensor:
+    """`tensor`, or a copy with the same strides if it does not start at a multiple of 16 bytes."""
+    if are_aligned([tensor]):
+        return tensor
+    memory = tensor.as_strided((extent(tensor.shape, tensor.stride()),), (1,)).clone()
+    return memory.as_strided(tensor.shape, tensor.stride())
+
+
 def reuse_if_unshared(operand: torch.Tensor, sizes: tuple[int, ...], strides: tuple[int, ...]) -> torch.Tensor:
     """A buffer on the memory of the dense `operand`, or a new one if anything but `operand` can see that memory.
 

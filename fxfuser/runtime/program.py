@@ -74,6 +74,8 @@ class Stored(NamedTuple):
     buffer: Ref
     region: tuple[tuple[Size, ...], tuple[Size, ...], Size] | None
     """Sizes, strides and offset, unless all of the buffer is defined afterwards."""
+    spread: float = 0
+    """If it sums rounded terms, as attention does: the share of a row's largest element by which any may be off."""
 
 
 class TensorOrigin(NamedTuple):

@@ -82,4 +82,7 @@ def _details(partition: Partition, report: PartitionReport) -> dict[str, Any]:
         rows.append(("total", "", "", report.kernel.bytes_read, report.kernel.bytes_written))
         traffic = [[*row[:3], *(byte_count(count) if count else "" for count in row[3:])] for row in rows]
         details.update(name=report.kernel.name, source=report.kernel.source, traffic=traffic)
+    elif kernel := report.kernel:
+        total = ["total", "", "", byte_count(kernel.bytes_read), byte_count(kernel.bytes_written)]
+        details.update(name=kernel.name, source=kernel.source, traffic=[total])
     return details

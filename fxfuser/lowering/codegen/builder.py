@@ -126,7 +126,7 @@ class StatementBuilder:
             yield counter
 
     def if_(self, condition: Expr) -> AbstractContextManager[None]:
-        """Opens a branch. What it assigns is not visible after it."""
+        """Opens a branch. What it assigns is not visible after it. Only a kernel with `uniform` can `update` in one."""
         body: list[Statement] = []
         self._open.append(Branch([(condition, body)]))
         return self._inside(body)

@@ -129,9 +129,12 @@ class Element:
         """A coordinate that comes from data. Out of range, it fails the launch, as in eager."""
         if size == 0:
             raise Unsupported("it indexes an empty dimension")
-        value = value.to(DType.i64)
-        if isinstance(value, ir.Position) and at_most(value.index.high + 1, size):
-            return value.index
+        value = plain = value.to(DType.i64)
+        while isinstance(plain, ir.Cast) and plain.dtype in (DType.i32, DType.i64):
+            (plain,) = plain.operands
+        is_exact = plain is value or typical(size) < 1 << 31  # A position may have gone through 32 bits.
+        if isinstance(plain, ir.Position) and is_exact and at_most(plain.index.high + 1, size):
+            return plain.index
         if wraps:
             value = ir.where(value < 0, value + size, value)
         self._checks.append(ir.CheckedIndex(value, size, self.guard))

@@ -49,6 +49,7 @@ def _results(launch: Launch, values: Mapping[Symbol, int]) -> list[Result]:
             launch.args.index(store.buffer),
             store.buffer.name == store.name,
             store.region and (*map(at_these_sizes, store.region[:2]), evaluate(store.region[2], values)),  # type: ignore[arg-type]
+            store.spread,
         )
         for store in launch.stores
     ]

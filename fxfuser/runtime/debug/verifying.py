@@ -29,6 +29,8 @@ class Result(NamedTuple):
     """Whether nothing was in it before."""
     region: tuple[Sequence[int], Sequence[int], int] | None = None
     """The sizes, strides and offset of the part that is computed, if not all is."""
+    spread: float = 0
+    """As in `Stored`."""
 
 
 class Disagreement(NamedTuple):
@@ -54,7 +56,7 @@ def disagreement(
 
     ours = [(result, part) for result in results for part in _parts(args, result)]
     noise, plain = RoundingNoise(), contextlib.nullcontext()
-    doubts = {k: _differences(ours[k][1], expected) for k, expected in enumerate(eagers(plain))}
+    doubts = {k: _differences(ours[k][1], right, ours[k][0].spread) for k, right in enumerate(eagers(plain))}
     for run in range(_NOISY_RUNS + 1):
         doubts = {k: doubt for k, doubt in doubts.items() if doubt.count}
         if not doubts:
@@ -105,13 +107,18 @@ def _parts(args: Sequence[Any], result: Result) -> list[torch.Tensor]:
     return [tensor.as_strided(sizes, strides, tensor.storage_offset() + offset) for tensor in tensors]
 
 
-def _differences(actual: torch.Tensor, expected: torch.Tensor) -> Differences:
+def _differences(actual: torch.Tensor, expected: torch.Tensor, spread: float) -> Differences:
     if not actual.is_floating_point() or is_float8(actual):
         return Differences(actual, expected, Tolerance())
     relative = 2 * relative_error(actual.dtype)
     # A result that cancels to nearly zero is as uncertain as its neighbours.
     absolute = relative * _small_magnitude(expected.flatten()) + 2 * least_error(actual.dtype)
-    return Differences(actual, expected, Tolerance(relative, absolute))
+    differences = Differences(actual, expected, Tolerance(relative, absolute))
+    if spread:
+        sizes = expected.float().abs().nan_to_num_(0, 0)
+        for sign in (1, -1):
+            differences.allow((expected + sign * spread * (sizes.amax(-1, True) + sizes.mean())).to(expected.dtype))
+    return differences
 
 
 def _small_magnitude(values: torch.Tensor) -> float:

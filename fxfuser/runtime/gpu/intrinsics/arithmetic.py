@@ -44,6 +44,8 @@ def float_op(assembler: Assembler, name: str, dtype: DType, *operands: ir.Value)
         # The approximate instruction flushes tiny results to zero. Their square roots are far from tiny.
         root = ptx("ex2.approx.ftz", ptx("mul.rn", first, first.type(math.log2(math.e) / 2)))
         return ptx("mul.rn", root, root)
+    if name == "fast_exp2":
+        return ptx("ex2.approx.ftz", first) if single else float_op(assembler, "exp2", dtype, first)
     if name == "fast_sigmoid":
         if not single:
             exp = float_op(assembler, "exp", dtype, float_op(assembler, "neg", dtype, first))

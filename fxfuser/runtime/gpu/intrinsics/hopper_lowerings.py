@@ -6,7 +6,7 @@ from llvmlite import ir
 
 from fxfuser.language.dtypes import DType
 from fxfuser.language.hopper import SLAB, TILE_ALIGNMENT, WARPGROUP, WGMMA_DEPTH, TensorMapType
-from fxfuser.language.primitives import FRAGMENT_WIDTH, LINE_BYTES, QUAD, FragmentType, Number, PointerType, broadcast
+from fxfuser.language.primitives import FRAGMENT_WIDTH, LINE_BYTES, QUAD, FragmentType, PointerType, broadcast
 from fxfuser.runtime.gpu.intrinsics.lowerings import DYNAMIC_SHARED, KERNEL_NAME, Address, Scalar
 from fxfuser.runtime.gpu.intrinsics.matrix_lowerings import MatrixLowerings, operand_list
 from fxfuser.runtime.gpu.intrinsics.registers import BIT, I32, I64, Registers
@@ -37,9 +37,6 @@ class HopperLowerings(MatrixLowerings):
     def warpgroup_id(self, result: FragmentType) -> Registers:
         number = self.builder.udiv(self.thread_id(result).values[0], I32(WARPGROUP))
         return Registers(result, [self._from_first_lane(number)])
-
-    def uniform(self, result: Number, value: Registers) -> Registers:
-        return self.convert(value, result.dtype)
 
     def shrink_registers(self, result: None, count: Scalar) -> None:
         self.ptx(f"setmaxnreg.dec.sync.aligned.u32 {count.literal};", [], touches_memory=True)

@@ -380,6 +380,9 @@ class Lowerings(Float8Assembler):
             )
         return value
 
+    def uniform(self, result: Number, value: Registers) -> Registers:
+        return self.convert(value, result.dtype)
+
     def most_in_warp(self, result: Number, count: Registers) -> Registers:
         return self.convert(self.warp_reduce(count.type, "max", count, Scalar(count.type, [], WARP)), result.dtype)
 

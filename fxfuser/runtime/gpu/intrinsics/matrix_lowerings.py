@@ -146,14 +146,17 @@ class MatrixLowerings(ScatterLowerings):
     def wait_for_copies(self, result: None, pending: Scalar) -> None:
         self.ptx(f"cp.async.wait_group {pending.literal};", [], touches_memory=True)
 
-    def load_fragments(self, result: FragmentType, buffer: Address, index: Registers) -> Registers:
+    def load_fragments(self, result: FragmentType, buffer: Address, index: Registers, modifier: str = "") -> Registers:
         builder, words = self.builder, []
         for access in self._accesses(buffer, result, index, Scalar(FragmentType(DType.i64), [], FRAGMENT_WIDTH), None):
             # A whole warp takes part, so an access that is refused goes to the buffer's start.
             address = builder.select(BIT(1) if access.enabled is None else access.enabled, access.address, buffer.value)
-            instruction = f"ldmatrix.sync.aligned.m8n8.x4.shared.b16 {operand_list(0, 4)}, [$4];"
+            instruction = f"ldmatrix.sync.aligned.m8n8.x4{modifier}.shared.b16 {operand_list(0, 4)}, [$4];"
             words += self.ptx(instruction, [I32] * 4, self.resize(address, I32), touches_memory=True)
         return self._from_pairs(result, words)
+
+    def load_transposed_fragments(self, result: FragmentType, buffer: Address, index: Registers) -> Registers:
+        return self.load_fragments(result, buffer, index, ".trans")
 
     def _products(
         self, sums: Registers, weights: Registers, x: Registers, positions: Registers | None = None

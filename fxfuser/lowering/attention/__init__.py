@@ -1,0 +1,1 @@
+"""Generates the kernels of `flex_attention`, forward and backward."""
