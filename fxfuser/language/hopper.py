@@ -4,8 +4,10 @@ They need a kernel that `has_warpgroups`. A *warpgroup* is four neighbouring war
 of a warpgroup must agree on an `if` or a loop, so each warpgroup can have a role of its own:
 
     if warpgroup_id() == 0:  # the producer
+        is_leader = elect_one() & (thread < 32)
         for step in range(steps):
-            wait_for_phase(empty, stage, phase ^ 1, is_leader)
+            wait_for_phase(empty, stage, phase ^ 1)
+            warpgroup_barrier()
             expect_bytes(full, stage, 16384, is_leader)
             tma_load(tiles, stage * 8192, x_map, full, stage, is_leader, row, column)
     else:  # a consumer
@@ -104,6 +106,12 @@ def warpgroup_id() -> FragmentType:
 
 
 @primitive
+def elect_one() -> FragmentType:
+    """True in one thread of each warp. Under a mask made from it, a TMA copy is one instruction and not a loop."""
+    return _ONE_CONDITION
+
+
+@primitive
 def shrink_registers(count: Number) -> None:
     """Gives back all but `count` registers of each thread of this warpgroup (`setmaxnreg.dec`)."""
     require(literal_value(count) % 8 == 0 and 24 <= literal_value(count) <= 256, f"cannot have {count} registers")
@@ -156,7 +164,10 @@ def expect_bytes(barriers: PointerType, index: Operand, count: Number, mask: Fra
 
 @primitive
 def wait_for_phase(barriers: PointerType, index: Operand, parity: Operand, mask: FragmentType | None = None) -> None:
-    """Waits while an mbarrier is in a phase of that parity. So a wait for parity 1 passes on a new mbarrier."""
+    """Waits while an mbarrier is in a phase of that parity. So a wait for parity 1 passes on a new mbarrier.
+
+    A mask splits the warp, which makes the TMA copies after it several times slower to start.
+    """
     _require_mbarrier(barriers, index, mask)
     _require_single_integers(parity)
 

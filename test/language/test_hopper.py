@@ -136,6 +136,12 @@ def test_a_pipeline_with_multicast_multiplies_up_to_the_edges(device, m, n, k, t
     assert torch.equal(run_pipeline(a, b, tile), product(a, b).to(BF16))
 
 
+def test_one_thread_of_each_warp_is_elected(device):
+    out = torch.zeros(128, dtype=torch.int32, device=device)
+    launch("\n    store(out, thread, i32(elect_one()))\n", out=out)
+    assert out.view(4, 32).sum(1).tolist() == [1] * 4
+
+
 def test_consumers_take_turns(device):
     a, b = small_integers(320, 128, device=device), small_integers(64, 128, device=device)
     assert torch.equal(run_ping_pong(a, b), product(a, b))

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from fxfuser.core.layout import Layout
 from fxfuser.language.hopper import SLAB, WARPGROUP
-from fxfuser.language.primitives import FRAGMENT_WIDTH, QUAD
+from fxfuser.language.primitives import FRAGMENT_WIDTH, QUAD, WARP
 from fxfuser.lowering.attention.pipeline import Pipeline, Step
 from fxfuser.lowering.attention.tiles import Tile, Tiling
 from fxfuser.lowering.attention.walk import Place, Walk, offset_in
@@ -57,7 +57,7 @@ class WgmmaPipeline(Pipeline):
 
     def _produce(self) -> None:
         b, tiling, shared, place = self.b, self.tiling, self.shared, self.place
-        is_leader = b.assign("is_leader", self.thread.eq(tiling.multiplying_threads))
+        is_leader = b.assign("is_leader", prim.elect_one() & (self.thread < tiling.multiplying_threads + WARP))
         b.do(prim.expect_bytes(shared["loaded"], 0, 2 * sum(t.size for t in tiling.resident.values()), is_leader))
         for tile in tiling.resident.values():
             self._load(tile, shared[f"{tile.name}_tile"], 0, (shared["loaded"], 0, is_leader), *place[:3])
@@ -70,7 +70,8 @@ class WgmmaPipeline(Pipeline):
                 if tiling.op.owns_keys:
                     self._pass_statistics(head, first, stage, waits)
                 else:
-                    b.do(prim.wait_for_phase(*waits, is_leader))
+                    b.do(prim.wait_for_phase(*waits))
+                    b.barrier(Scope.WARPGROUP, "A warp that lagged could miss its phase.")
                 signal = shared["full"], stage, is_leader
                 b.do(prim.expect_bytes(*signal[:2], 2 * sum(t.size for t in tiling.streams.values()), is_leader))
                 for tile in tiling.streams.values():

@@ -98,6 +98,10 @@ class WarpgroupMachine(MatrixMachine):
     def warpgroup_id(self, result: FragmentType) -> Array:
         return as_array(self._number, result.dtype)
 
+    def elect_one(self, result: FragmentType) -> Array:
+        # The GPU does not say which lane it takes, so a kernel that counts on the first fails here.
+        return self._threads % WARP == WARP - 1
+
     def uniform(self, result: Number, value: Fragment) -> int:
         return self._common(value, "a `uniform` value")
 

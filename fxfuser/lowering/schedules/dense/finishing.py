@@ -60,6 +60,7 @@ class Finisher:
         self.epilogue, self.problem = layout.epilogue, layout.epilogue.problem
         self.slabs, self.columns = layout.shape.slabs, layout.panel_width // SLAB
         self.lane = b.assign("lane", b.as_u32(thread) % WARP)
+        self.is_elected = b.assign("is_elected", prim.elect_one())
         warp = b.assign("warp", b.as_u32(thread) // WARP)
         self.warp_row = b.assign("warp_row", warp % WARPS * WARP_ROWS)
         self.own = b.assign("own_staging", warp * (layout.chunks_per_warp * CHUNK))
@@ -235,7 +236,7 @@ class Finisher:
             outer = [] if corner.batch is None else [corner.batch]
             box = *outer, corner.m + slab * SLAB + self.warp_row, corner.n + column * SLAB
             tensor = b.tensor_map(result.buffer, result.layout, WARP_ROWS)
-            b.do(prim.tma_store(self.staging, tile, tensor, self.lane.eq(0), *box))
+            b.do(prim.tma_store(self.staging, tile, tensor, self.is_elected, *box))
 
     def _within(self, section: Section, first: Expr) -> contextlib.AbstractContextManager[None]:
         """Opens a branch for the chunks that have some of a section's columns, unless all have."""

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from fxfuser.core.sizes import Size, quotient
 from fxfuser.language.hopper import SLAB, WARPGROUP
 from fxfuser.language.kernel import REGISTERS_OF_A_MULTIPROCESSOR
+from fxfuser.language.primitives import WARP
 from fxfuser.lowering import ir
 from fxfuser.lowering.codegen.builder import KernelBuilder
 from fxfuser.lowering.codegen.expressions import Expr, Operand, as_expr, cast, prim
@@ -146,13 +147,14 @@ class _DenseBuilder:
 
     def _produce(self) -> None:
         b, shape, layout, full = self.b, self.shape, self.layout, self.shared["full"]
-        is_leader = b.assign("is_leader", self.thread.eq(CONSUMERS * WARPGROUP))
+        is_leader = b.assign("is_leader", prim.elect_one() & (self.thread < CONSUMERS * WARPGROUP + WARP))
         loaded = b.accumulator("loaded", prim.u32(0))
         with b.loop("tile", prim.uniform(self.first_tile), self.tiles, self.clusters) as tile:
             corner = self._corner(tile)
             with b.loop("step", 0, self.steps) as step:
                 stage, first_k = self._stage(loaded), b.assign("first_k", prim.u32(step) * SLAB)
-                b.do(prim.wait_for_phase(self.shared["empty"], stage.number, stage.phase ^ 1, is_leader))
+                b.do(prim.wait_for_phase(self.shared["empty"], stage.number, stage.phase ^ 1))
+                b.barrier(Scope.WARPGROUP, "A warp that lagged could miss its phase.")
                 b.do(prim.expect_bytes(full, stage.number, layout.stage_bytes, is_leader))
                 load = functools.partial(self._load, corner.batch, first_k, (full, stage.number, is_leader))
                 load(self.problem.left, "a_tiles", stage.number * (shape.tile_m * SLAB), corner.m, shape.tile_m, 1)

@@ -38,6 +38,10 @@ class HopperLowerings(MatrixLowerings):
         number = self.builder.udiv(self.thread_id(result).values[0], I32(WARPGROUP))
         return Registers(result, [self._from_first_lane(number)])
 
+    def elect_one(self, result: FragmentType) -> Registers:
+        text = "{ .reg .pred is_elected; elect.sync _|is_elected, -1; selp.b32 $0, 1, 0, is_elected; }"
+        return Registers(result, [self.builder.icmp_unsigned("!=", *self.ptx(text, [I32], touches_memory=True), I32(0))])
+
     def shrink_registers(self, result: None, count: Scalar) -> None:
         self.ptx(f"setmaxnreg.dec.sync.aligned.u32 {count.literal};", [], touches_memory=True)
 
