@@ -21,7 +21,8 @@ from fxfuser.lowering.schedules.matmul.tma_operands import STEP, tma_operands
 
 # The registers that each of a block's threads starts with, and how the roles share them if that is too few.
 _EVEN_REGISTERS, _PRODUCER_REGISTERS, _CONSUMER_REGISTERS = 168, 40, 232
-_MOST_SUMS_IN_EVEN_REGISTERS = 96
+# With more of the even share held by `wgmma`, too few are left to dequantize, and the assembler serialises it.
+_MOST_HELD_REGISTERS = 112
 _MOST_RESULT_VECTORS = 6
 # An iteration has this many `wgmma` calls, each with its own stage of `x` and its own registers for weights.
 _SLABS = STEP // SLAB
@@ -102,7 +103,8 @@ class WarpgroupBuilder:
         self.x_tiles, self.w_tiles, self.own_sums = map(b.shared, (memory.x, memory.w, memory.sums[0]))
         self.x_full, self.x_empty, self.w_full, self.w_empty, self.multiplied = map(b.shared, memory.barriers)
         b.barrier(Scope.CLUSTER if shape.is_multicast else Scope.BLOCK)
-        is_uneven = shape.tile_m * shape.warp_n // WARP > _MOST_SUMS_IN_EVEN_REGISTERS
+        # A register holds one sum, or two weights.
+        is_uneven = (shape.tile_m + STEP // 2) * shape.warp_n // WARP > _MOST_HELD_REGISTERS
         with b.if_(prim.warpgroup_id().eq(shape.warps * WARP // WARPGROUP)):
             if is_uneven:
                 b.do(prim.shrink_registers(_PRODUCER_REGISTERS))
@@ -129,30 +131,34 @@ class WarpgroupBuilder:
         return self.b.assign(f"{name}_stage", count % stages), self.b.assign(f"{name}_parity", count // stages % 2)
 
     def _produce(self) -> None:
-        """Each operand has a warp of its own, so that the weight's copies can run further ahead than those of `x`."""
+        """Copies 64 columns of `x` in each iteration, and a stage of the weight whenever those begin one."""
         b, shape, operands, memory = self.b, self.shape, self.operands, self.memory
         x_rows = shape.tile_m // shape.sharing
         x_map, w_map = b.tensor_map(*operands.x, x_rows), b.tensor_map(*operands.stored, LINE_BYTES)
-        copies_w = b.assign("copies_w", self.thread.eq(shape.warps * WARP))
-        copies_x = b.assign("copies_x", self.thread.eq((shape.warps + 1) * WARP))
+        is_leader = b.assign("is_leader", prim.elect_one() & (self.thread < (shape.warps + 1) * WARP))
         own_row = b.assign("own_x_row", self.rank * x_rows) if shape.is_multicast else 0
         with b.loop("counter", 0, self._stop(_SLABS)) as counter:
             slab = b.assign("slab", cast(b.index_dtype, counter))
             start, slabs_in_stage = b.assign("start", self.first_k + slab * SLAB), shape.tile_k // SLAB
-            is_due = b.assign("is_due", copies_w & (slab % slabs_in_stage).eq(0))
-            stage, parity = self._stage("w", slab // slabs_in_stage, shape.stages)
-            b.do(prim.wait_for_phase(self.w_empty, stage, parity ^ 1, is_due))
-            b.do(prim.expect_bytes(self.w_full, stage, memory.w_size, is_due))
-            for box in range(shape.tile_n // LINE_BYTES):
-                place = [self.first_n + box * LINE_BYTES, start // operands.weights.values.per_byte]
-                index, place = stage * memory.w_size + box * BOX_BYTES, place[:: -1 if operands.is_transposed else 1]
-                b.do(prim.tma_load(self.w_tiles, index, w_map, self.w_full, stage, is_due, *place))
-            stage, parity = self._stage("x", slab, shape.x_stages)
-            b.do(prim.wait_for_phase(self.x_empty, stage, parity ^ 1, copies_x))
-            b.do(prim.expect_bytes(self.x_full, stage, memory.x_size * self.problem.x.dtype.itemsize, copies_x))
+            with b.if_((slab % slabs_in_stage).eq(0)):
+                stage = self._emptied_stage("w", self.w_empty, slab // slabs_in_stage, shape.stages)
+                b.do(prim.expect_bytes(self.w_full, stage, memory.w_size, is_leader))
+                for box in range(shape.tile_n // LINE_BYTES):
+                    place = [self.first_n + box * LINE_BYTES, start // operands.weights.values.per_byte]
+                    copy = self.w_tiles, stage * memory.w_size + box * BOX_BYTES, w_map, self.w_full, stage, is_leader
+                    b.do(prim.tma_load(*copy, *(reversed(place) if operands.is_transposed else place)))
+            stage = self._emptied_stage("x", self.x_empty, slab, shape.x_stages)
+            b.do(prim.expect_bytes(self.x_full, stage, memory.x_size * self.problem.x.dtype.itemsize, is_leader))
             index = stage * memory.x_size + own_row * SLAB
-            copy = self.x_tiles, index, x_map, self.x_full, stage, copies_x, self.first_m + own_row, start
-            b.do(prim.tma_multicast(PAIR, *copy) if shape.is_multicast else prim.tma_load(*copy))
+            rows = self.x_tiles, index, x_map, self.x_full, stage, is_leader, self.first_m + own_row, start
+            b.do(prim.tma_multicast(PAIR, *rows) if shape.is_multicast else prim.tma_load(*rows))
+
+    def _emptied_stage(self, name: str, empty: Expr, count: Expr, stages: int) -> Expr:
+        """Waits for the next stage to fill. All threads wait, since copies are slow in a warp that has split."""
+        stage, parity = self._stage(name, count, stages)
+        self.b.do(prim.wait_for_phase(empty, stage, parity ^ 1))
+        self.b.barrier(Scope.WARPGROUP, "A warp that lagged could miss its phase.")
+        return stage
 
     def _consume(self) -> None:
         """Dequantizes the weights of each `wgmma` while the one before is in flight."""

@@ -43,10 +43,12 @@ def check_wgmma(fn, *args):
     return report.kernels[0]
 
 
-def shape_for(kind, tile_m=32, tile_n=128, splits=1):
+def shape_for(kind, tile_m=32, tile_n=128, splits=1, is_multicast=False):
     """With so few stages, a short K goes round them several times."""
     tile_k = 256 if kind == "int4" else 128
-    return WarpgroupConfiguration(tile_m, tile_n, tile_k, 2, 8, 1, splits, splits % 2 == 0, x_stages=3)
+    return WarpgroupConfiguration(
+        tile_m, tile_n, tile_k, 2, 8, 1, splits, splits % 2 == 0, x_stages=3, is_multicast=is_multicast
+    )
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -57,13 +59,15 @@ def test_a_layer_with_its_epilogue_is_one_kernel(device, kind):
     assert (kernel.bytes_written, kernel.bytes_read) == (M * N * 2, sum(t.nbytes for t in (x, scale, bias, *stored)))
 
 
-# Rows of `x` and of the weight in a block tile, splits, and sizes. Each leaves its last tiles partly empty.
+# The arguments of `shape_for`, and sizes. Each leaves its last tiles partly empty.
 SHAPES = {
     "several tiles": (32, 128, 1, (40, 144, 800)),
     "a pair": (64, 128, 2, (33, 80, 1184)),
     "three splits, of which one is empty": (32, 128, 3, (20, 144, 416)),
     "two pairs": (96, 128, 4, (70, 48, 1024)),
-    "a wide tile": (64, 256, 2, (50, 272, 544)),
+    "multicast": (32, 128, 1, True, (40, 272, 544)),
+    "multicast, and three splits": (96, 128, 3, True, (70, 144, 800)),
+    "a wide tile": (32, 256, 2, (50, 272, 544)),
     "more registers for a wide tile": (128, 256, 4, (100, 208, 288)),
     "more registers for many rows": (256, 128, 1, (300, 48, 416)),
 }
@@ -148,12 +152,9 @@ def test_a_residual_is_read_only_by_the_thread_that_updates_it(device, monkeypat
 def test_one_graph_serves_any_number_of_rows(device, kind):
     x, *stored = exact_operands(kind, MOST_ROWS, N, K, device)
 
-    def rows(count):
-        torch._dynamo.mark_dynamic(part := x[:count].clone(), 0)
-        return [part]
-
-    calls = [rows(count) for count in (40, 2, 17, 64, 129, MOST_ROWS)]
-    report = check_calls(lambda x: layer(kind)(x, *stored).relu(), calls, dynamic=None, **EXACT)
+    calls = [[x[:count]] for count in (30, 40, 2, 17, 64, 129, MOST_ROWS)]
+    # Dynamo compiles for the first call's sizes, and then with symbolic rows.
+    report = check_calls(lambda x: layer(kind)(x, *stored).relu(), calls, dynamic=None, graphs=2, **EXACT)
     assert_schedule(report, "matmul", WGMMA)
 
 
