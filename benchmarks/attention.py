@@ -66,7 +66,7 @@ class Work:
         heads, length = WIDTH // row.size, row.length
         shape = TOKENS // length, length, heads, row.size
         *self.args, seed = (torch.randn(shape, dtype=torch.bfloat16, device="cuda").transpose(1, 2) for _ in range(4))
-        self.args, self.seeds = [arg.requires_grad_() for arg in self.args], [seed]
+        self.args, self.seeds = [arg.requires_grad_() for arg in self.args], [seed.contiguous()]
         slopes = 2 ** torch.linspace(-1, -8, heads, device="cuda")
         documents = (torch.rand(length, device="cuda") < 1 / 1024).cumsum(0).int()
         keeps = {

@@ -71,9 +71,10 @@ def _block_sizes(x: Operands) -> tuple[int, int]:
         raise Unsupported("it is not known how many heads of queries share one of keys")
     if any(typical_value(t.numel()) == 0 for t in (query, key)):
         raise Unsupported("one of its tensors is empty")
-    first, second = sizes = x.block_mask[-3:-1]
-    if not all(isinstance(size, int) and size % SLAB == 0 for size in sizes):
-        raise Unsupported(f"the sizes of its mask's blocks are not fixed multiples of {SLAB}")
+    # `dynamic=True` makes symbols of these. The tiles depend on them, so `int` adds a guard.
+    first, second = (int(size.meta["val"] if isinstance(size, fx.Node) else size) for size in x.block_mask[-3:-1])
+    if first % SLAB or second % SLAB:
+        raise Unsupported(f"the sizes of its mask's blocks are not multiples of {SLAB}")
     return first, second
 
 

@@ -138,7 +138,7 @@ def lower_attention(call: Node, graph: Graph, target: Target) -> LoweredAttentio
         symbols=symbols,
         args=args,
         borrowed=frozenset(own[: len(read)]),
-        stores=tuple(Stored(result.name, Ref(result.name), None, _spread(op, result, tiling)) for result in results),
+        stores=tuple(_stored(op, k, result, tiling) for k, result in enumerate(results)),
         provenance=Provenance(
             tuple(TensorOrigin(f"{t.name}, {t.tensor}", lines) for t in tensors),
             {call.name: "".join(lines)},
@@ -153,6 +153,12 @@ def lower_attention(call: Node, graph: Graph, target: Target) -> LoweredAttentio
     steps: list[Step] = [*aliases, *(allocation(result.name, result.tensor) for result in results)]
     steps += [Call(result.name, torch.Tensor.zero_, (Ref(result.name),)) for result in results[len(op.results) :]]
     return LoweredAttention(tiling, launch, variant.kernel, [*steps, launch], read, [*results])
+
+
+def _stored(op: AttentionOp, position: int, result: Node, tiling: Tiling) -> Stored:
+    """A captured tensor's gradient is added to zeros. Under its buffer's own name, `verify` would overwrite those."""
+    name = result.name if position < len(op.results) else f"the sum in {result.name}"
+    return Stored(name, Ref(result.name), None, _spread(op, result, tiling))
 
 
 def _spread(op: AttentionOp, result: Node, tiling: Tiling) -> float:

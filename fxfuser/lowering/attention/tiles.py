@@ -197,7 +197,9 @@ def _candidates(op: AttentionOp, x: Operands, target: Target) -> Iterator[Tiling
     first = Tiling(op, x, target, SLAB, SLAB, 2)
     is_short = typical(first.lengths[0]) <= SLAB
     if first.has_warpgroups:
-        shapes = [(rows, step, stages) for rows in (128, 64) for step in (128, 64) for stages in (4, 3, 2)]
+        # A score function's derivative keeps a third tile in registers.
+        steps = (128, 64) if op.is_forward or op.functions.slope is op.functions.gradient else (64,)
+        shapes = [(rows, step, stages) for rows in (128, 64) for step in steps for stages in (4, 3, 2)]
     else:  # Without roles, several blocks on a multiprocessor hide one another's waits.
         shapes = [(64, 64, 2), (64, 32, 2), (32, 32, 2)]
     for rows, step, stages in shapes:

@@ -1,7 +1,7 @@
 """Estimates a dense matmul: as our kernel with its epilogue in each configuration, and as a call of cuBLAS."""
 
 from fxfuser.core.sizes import typical
-from fxfuser.language.hopper import SLAB
+from fxfuser.language.hopper import SLAB, WARPGROUP
 from fxfuser.language.primitives import SECTOR_BYTES
 from fxfuser.language.target import Target
 from fxfuser.lowering.loops.vectors import Vector
@@ -9,7 +9,7 @@ from fxfuser.lowering.ops.element import dtype_of
 from fxfuser.lowering.schedules.base import divided_up
 from fxfuser.lowering.schedules.dense.candidates import layouts
 from fxfuser.lowering.schedules.dense.epilogue import Epilogue, Section
-from fxfuser.lowering.schedules.dense.finishing import WIDTH
+from fxfuser.lowering.schedules.dense.finishing import WIDTH, streams_of
 from fxfuser.lowering.schedules.dense.layout import TileLayout
 from fxfuser.lowering.schedules.dense.problem import factors
 from fxfuser.lowering.timing.instructions import instructions
@@ -22,19 +22,21 @@ _MULTIPLIES = 2048
 # The share of the peak clock rate that the GPU keeps while they are busy.
 _OF_CLOCK = 0.77
 # The microseconds in which a kernel starts, fills its stages and ends; and those that combining totals adds.
-_START, _TOTALS = 3.0, 4.0
+_START, _TOTALS = 1.2, 5.5
 # The time of a main loop over that of its multiplies alone, by the elements that it loads for each 64 x 64 of results.
-_PER_LOADED_ELEMENT = 0.0015
+_PER_LOADED_ELEMENT = 0.0033
 # The instructions that a consumer's 128 threads run in a cycle, while the other multiplies and while it does not.
-_RATE_BESIDE, _RATE_TOGETHER = 70, 105
+_RATE_BESIDE, _RATE_TOGETHER = 110, 128
 # In instructions: an element's way through shared memory, and a reduction's share.
-_STAGING, _REDUCING = 3.0, 3.0
-# What the blocks can load and store in a cycle each, when all do so at once.
-_BURST_BYTES = 16
+_STAGING, _REDUCING = 1.0, 3.0
+# The bytes that an epilogue moves in a cycle, in the same two cases.
+_BYTES_BESIDE, _BURST_BYTES = 16, 20
 # The share of a hidden epilogue that the main loop loses all the same.
-_INTERFERENCE = 0.1
-# cuBLAS writes this many times faster than memory takes it, since most of that hides behind its main loop.
-_LIBRARY_STORES = 2.5
+_INTERFERENCE = 0.2
+# Beside more sums than this in a thread, an epilogue that loads large tensors spills, and is this many times slower.
+_MOST_SUMS, _SPILLED = 128, 1.5
+# cuBLAS writes this many times faster than memory takes it, since some of that hides behind its main loop.
+_LIBRARY_STORES = 1.33
 _OVERLAP = 4
 
 
@@ -83,7 +85,8 @@ def estimate_dense(layout: TileLayout, known: Known = typical) -> Estimate:
     loaded = SLAB * SLAB * (1 / shape.tile_n + 1 / (shape.tile_m * shape.cluster))
     main = known(layout.steps) * SLAB * shape.tile_m * shape.tile_n / _MULTIPLIES * (1 + _PER_LOADED_ELEMENT * loaded)
     if shape.is_ping_pong:
-        finishing = elements * work / _RATE_BESIDE
+        spills = shape.tile_m * shape.tile_n > _MOST_SUMS * WARPGROUP and any(map(streams_of, epilogue.sections))
+        finishing = elements * (work / _RATE_BESIDE + moved / _BYTES_BESIDE) * (_SPILLED if spills else 1)
         cycles = rounds * max(main + _INTERFERENCE * finishing, (main + finishing) / 2) + finishing
     else:
         cycles = rounds * (main + elements * max(work / _RATE_TOGETHER, moved / _BURST_BYTES))

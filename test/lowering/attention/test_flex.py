@@ -69,10 +69,12 @@ def test_documents_that_differ_along_the_batch(device, block):
 @pytest.mark.slow
 def test_captured_tensors_get_their_gradients(device):
     def score(s, b, h, i, j, slopes, table, bias, of_keys, factor):
-        return s * factor + slopes[h] * (j - i) + table[h, (i - j).clamp(-8, 8) + 8] + bias[i, j] + of_keys[j]
+        return s * factor[b] + slopes[h] * (j - i) + table[h, (i - j).clamp(-8, 8) + 8] + bias[i, j] + of_keys[j]
 
-    shapes = (2,), (2, 17), (70, 90), (90,), ()
-    captured = [torch.rand(shape, device=device).div(4).requires_grad_() for shape in shapes]
+    shapes = (2,), (2, 17), (70, 90), (90,), (1,)
+    # Beside eager's, the error of one or two float32 numbers would be a matter of luck.
+    dtypes = [torch.bfloat16 if shape[-1] <= 2 else torch.float32 for shape in shapes]
+    captured = [torch.rand(s, device=device).div(4).to(t).requires_grad_() for s, t in zip(shapes, dtypes, strict=True)]
     check_attention(attend(score, block_mask(causal, 70, 90, device)), *operands(device, 70, 90, heads=2), *captured)
 
 
@@ -91,7 +93,7 @@ def test_a_wholly_masked_row_gives_zero_and_the_log_sum_has_a_gradient(device):
 @pytest.mark.slow
 def test_the_least_float_as_a_score_gives_the_plain_mean(device):
     args = [t.detach() for t in operands(device, 64)]
-    check_attention(attend(lambda s, b, h, i, j: torch.where(i < 5, torch.finfo(torch.float32).min, s)), *args)
+    check_attention(attend(lambda s, b, h, i, j: torch.where(i < 5, torch.finfo(torch.bfloat16).min, s)), *args)
 
 
 @pytest.mark.slow
@@ -125,7 +127,7 @@ def test_one_graph_serves_all_lengths(device):
 
     ran = []
     compiled = torch.compile(fn, backend=logging_backend(ran), fullgraph=True, dynamic=True)
-    for batch, length in ((2, 200), (3, 131)):
+    for batch, length in ((3, 200), (4, 131)):
         args, mask = operands(device, length, batch=batch), block_mask(causal, length, length, device)
         ours = with_gradients(lambda *args, mask=mask: compiled(*args, mask), args)
         assert_as_close_as_eager(ours, lambda *args, mask=mask: fn(*args, mask), args)

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from fxfuser.core.sizes import quotient, static
-from fxfuser.language.hopper import SLAB, SWIZZLE_ROWS, WARPGROUP
-from fxfuser.language.primitives import FRAGMENT_WIDTH, LINE_BYTES, QUAD, WARP
+from fxfuser.language.hopper import SLAB, SWIZZLE_ROWS
+from fxfuser.language.primitives import FRAGMENT_WIDTH, QUAD, WARP
 from fxfuser.lowering import ir
 from fxfuser.lowering.codegen.builder import KernelBuilder
 from fxfuser.lowering.codegen.expressions import Accumulator, Expr, Operand, all_of, as_expr, load, prim
@@ -100,20 +100,6 @@ class Finisher:
         )
         start = b.assign("bias", next(parts) if is_first is None else prim.where(is_first, *parts))
         return prim.spread(prim.joined(prim.spread(start, count, 2), pairs), 2 * self.slabs, 2 * pairs)
-
-    def prefetch(self, corner: Corner) -> None:
-        """Asks the L2 cache for all that the epilogue will read of large tensors, a line for each thread at a time."""
-        for itemsize in sorted({value.dtype.itemsize for value in self.streams}):
-            assert self.whole is not None
-            columns, width = min(SLAB, LINE_BYTES // itemsize), self.layout.panel_width
-            across = width // columns
-            count = -(-self.slabs * SLAB * across // WARPGROUP)
-            own = self.warp_row // WARP_ROWS * WARP + self.lane
-            line = self.b.assign("line", (prim.unroll(count) * WARPGROUP + own) % (self.slabs * SLAB * across))
-            place = corner.m + line // across, corner.n + line % across * columns
-            renderer = self._renderer(self.whole.nest, WIDTH, corner, *place, "line_")
-            for value in (value for value in self.streams if value.dtype.itemsize == itemsize):
-                renderer.prefetch(value)
 
     def _chunk_place(self, chunk: Expr) -> tuple[Operand, Operand]:
         """The slab of a chunk, and its number along that slab. Those that a reduction joins follow one another."""

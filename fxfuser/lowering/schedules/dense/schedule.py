@@ -201,7 +201,6 @@ class _DenseBuilder:
         with b.loop("tile", prim.uniform(first), self.tiles, stride) as tile:
             corner = self._corner(tile, own_rows)
             sums = b.accumulator("sums", finisher.initial_sums(corner))
-            finisher.prefetch(corner)
             if turns is not None:
                 b.do(prim.wait_for_phase(shared["turn"], consumer, turns % 2))
             with b.loop("step", 0, self.steps) as step:

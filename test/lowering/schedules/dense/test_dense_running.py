@@ -120,9 +120,9 @@ def test_autotuning_times_every_candidate_and_the_library(device, tuning_runs):
 
 @pytest.mark.gpu
 def test_a_cuda_graph_replays_it_with_new_operands():
-    compiled = torch.compile(layer, backend="fxfuser", mode="reduce-overhead")
-    for _ in range(4):
-        assert_right(compiled(*(args := operands("cuda", 1100, 520, 520))), args)
+    compiled = torch.compile(lambda *args: (layer(*args), args[0].neg()), backend="fxfuser", mode="reduce-overhead")
+    for _ in range(4):  # A graph of one launch would not be recorded.
+        assert_right(compiled(*(args := operands("cuda", 1100, 520, 520)))[0], args)
     with torch.profiler.profile() as profiler:
         compiled(*args)
         torch.cuda.synchronize()
