@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from llvmlite import ir
 
 from fxfuser.language.dtypes import DType
-from fxfuser.language.hopper import SLAB, TILE_ALIGNMENT, WARPGROUP, WGMMA_DEPTH, TensorMapType
+from fxfuser.language.hopper import MBARRIER_BYTES, SLAB, TILE_ALIGNMENT, WARPGROUP, WGMMA_DEPTH, TensorMapType
 from fxfuser.language.primitives import FRAGMENT_WIDTH, LINE_BYTES, QUAD, FragmentType, PointerType, broadcast
 from fxfuser.runtime.gpu.intrinsics.lowerings import DYNAMIC_SHARED, KERNEL_NAME, Address, Scalar
 from fxfuser.runtime.gpu.intrinsics.matrix_lowerings import MatrixLowerings, operand_list
@@ -70,8 +70,11 @@ class HopperLowerings(MatrixLowerings):
 
     def mbarriers(self, result: PointerType, count: Scalar, arrivals: Scalar, first_byte: Scalar) -> Address:
         barriers, thread = self.shared(result, result.dtype.name, count, first_byte), self.thread_id(_WORD)
-        address, enabled = self._element(barriers, thread, self._elementwise("lt", thread, count))
-        self._predicated(f"mbarrier.init.shared::cta.b64 [$0], {arrivals.literal};", 0, enabled, address)
+        # With a thread for each, the assembler makes a loop that has a fence for each.
+        places = range(0, count.literal * MBARRIER_BYTES, MBARRIER_BYTES)
+        text = " ".join(f"mbarrier.init.shared::cta.b64 [$0+{place}], {arrivals.literal};" for place in places)
+        with self.builder.if_then(self.builder.icmp_unsigned("==", thread.values[0], I32(0))):
+            self.ptx(text, [], self.resize(barriers.value, I32), touches_memory=True)
         self.ptx("fence.mbarrier_init.release.cluster;", [], touches_memory=True)
         return barriers
 
