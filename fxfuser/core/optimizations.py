@@ -6,6 +6,8 @@ To make a pass optional, add its name here, its row to docs/usage.md, and a case
 
 # By stage.
 OPTIMIZATIONS = {
+    "fuse_attention": "Runs attention that is written as matmuls and a softmax in one fused kernel.",
+    "simplify_sdpa_calls": "Drops the masks and the copies of keys that a call of SDPA does not need.",
     "densify_attention_masks": "Copies a mask whose layout would send attention to torch's unfused math path.",
     "resample_by_axis": "Interpolates along one axis at a time, so that the backward is a gather and not a scatter.",
     "complex_as_real": "Runs complex arithmetic in our kernels, as ops on real and imaginary parts.",

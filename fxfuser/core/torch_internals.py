@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
+import torch.nn.attention
 from functorch.compile import config as aot_config
 from torch import fx
 from torch._C._dynamo import guards
@@ -657,6 +658,39 @@ def enters_autocast(node: fx.Node) -> bool:
     return node.target is torch.amp.autocast_mode._enter_autocast
 
 
+def leaves_autocast(node: fx.Node) -> bool:
+    """Of a node of Dynamo's graph: whether it ends an autocast region."""
+    return node.target is torch.amp.autocast_mode._exit_autocast
+
+
+def sdpa_backends_set_by(node: fx.Node) -> tuple[Any, ...] | None:
+    """Of a node of Dynamo's graph that enters or leaves `sdpa_kernel`: the backends that it leaves enabled."""
+    if node.target is not torch.nn.attention._sdpa_kernel:
+        return None
+    return tuple(torch.nn.attention._backend_from_string(*backend.args) for backend in node.args[0])  # type: ignore[union-attr]
+
+
+def is_plain_fake(tensor: torch.Tensor) -> bool:
+    """Whether `tensor` is a fake tensor, and no subclass around one."""
+    return type(tensor) is FakeTensor and not tensor.is_nested
+
+
+def constant_of(tensor: torch.Tensor) -> Any:
+    """Returns the number in a fake tensor that was made from one Python number, or else None."""
+    real = getattr(tensor, "constant", None)
+    with on_real_tensors():
+        return real.item() if real is not None and real.numel() == 1 else None
+
+
+def symbolic_size(expression: Any, like: torch.Tensor) -> int | torch.SymInt:
+    """Returns the size that a SymPy expression in the symbols of the fake tensor `like` stands for."""
+    if expression.is_Integer:
+        return int(expression)
+    shapes = like.fake_mode.shape_env  # type: ignore[attr-defined]
+    hint = expression.xreplace(shapes.backed_var_to_val)
+    return shapes.create_symintnode(expression, hint=int(hint) if hint.is_Integer else None)
+
+
 def keep_in_backward(node: fx.Node) -> None:
     """Left alone, the min cut may move a backward op that reads no gradient into the forward graph."""
     node.meta.update(partitioner_tag="must_be_in_backward")
@@ -878,7 +912,8 @@ def _require_names() -> None:
     _require(torch._dynamo.graph_bytecode_inputs, "reset_user_object_tracking")
     _require(torch._dynamo.guards, "install_guard")
     _require(torch._dynamo.variables.DualLevelContextManager, "_guards_singleton")
-    _require(torch.amp.autocast_mode, "_enter_autocast")
+    _require(torch.amp.autocast_mode, "_enter_autocast", "_exit_autocast")
+    _require(torch.nn.attention, "_backend_from_string", "_sdpa_kernel")
     _require(torch.autograd.forward_ad, "_current_level")
     _require(torch.autograd.grad_mode, "_enter_inference_mode")
     _require(torch.overrides, "_pop_mode_temporarily")
@@ -906,7 +941,7 @@ def _require_names() -> None:
     _require(ShapeEnv, "create_unbacked_symbool", "create_unbacked_symfloat", "create_unbacked_symint")
     _require(ShapeEnv, "suppress_guards")
     _require_fields(ShapeEnv, "backed_var_to_val", "divisible", "var_to_range")
-    _require_fields(FakeTensor, "fake_mode")
+    _require_fields(FakeTensor, "constant", "fake_mode")
     _require_fields(PythonFunctionalizeAPI, "mode")
     _require_fields(TracingContext, "ddp_optimizer_ctx", "fw_metadata", "traced_code")
     _require_fields(partitioners.OpTypes, "fusible_ops", "recomputable_ops")

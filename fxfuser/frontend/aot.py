@@ -112,6 +112,7 @@ def _compile_with_aot(
         workers.start()
     must_be_dense = updated_and_returned_as_views(module)
     passes = pass_runner(options)
+    module.meta["options"] = options  # A pass takes only its graph.
     passes.record("dynamo", "input", module, module_text)
     passes.run("dynamo", DYNAMO_PASSES, module, module_text)
     inputs, why_wrapped = example_inputs, _why_wrapper_is_needed(options)

@@ -6,7 +6,10 @@ Each ATen graph that AOTAutograd then hands over goes through `rewrites/passes.p
 from torch import fx
 
 from fxfuser.core.passes import Pass
-from fxfuser.frontend.attention import densify_attention_masks
+from fxfuser.frontend.attention.handwritten import fuse_attention
+from fxfuser.frontend.attention.layouts import densify_attention_masks
+from fxfuser.frontend.attention.notes import note_attention
+from fxfuser.frontend.attention.sdpa_calls import simplify_sdpa_calls
 from fxfuser.frontend.collective_tracing import functionalize_collectives, pin_collectives
 from fxfuser.frontend.draws import pin_draws
 from fxfuser.frontend.losses import chunk_losses
@@ -38,11 +41,15 @@ from fxfuser.rewrites.weights import recompute_dense_weights
 from fxfuser.rewrites.write_backs import mark_arguments_of_tiles
 
 # These run before AOTAutograd traces, because its tracing is what would lose or refuse what they keep. Wrap a new one
-# in `in_each_graph`, so that it reaches the bodies of `checkpoint` and other subgraphs. `keep_copies` and
-# `skip_dropouts` walk those themselves, since what they do in a body depends on the graph around it.
+# in `in_each_graph`, so that it reaches the bodies of `checkpoint` and other subgraphs. Those that are not
+# wrapped walk the subgraphs themselves, since what they do in a body depends on the graph around it.
 DYNAMO_PASSES: tuple[Pass[fx.GraphModule], ...] = (
     # First: it mistakes a call with no example value for an update, and later passes add such calls.
     Pass(keep_copies),
+    # These trace the user's calls on their example values, so they come before the passes that add calls with none.
+    Pass(fuse_attention),
+    # Before densify_attention_masks, which would copy the masks that it drops.
+    Pass(simplify_sdpa_calls),
     # Before keep_strides: the `index_fill_` that it writes keeps its strides already, and needs no second copy.
     Pass(in_each_graph(mask_index_fills)),
     # Before skip_resampling, which replaces calls that it looks for.
@@ -66,6 +73,8 @@ DYNAMO_PASSES: tuple[Pass[fx.GraphModule], ...] = (
 
 # These run on the forward and backward as one graph, because they bear on what the min cut saves.
 JOINT_PASSES: tuple[Pass[fx.Graph], ...] = (
+    # Before pad_matmuls, which carries a note over to the matmul that it writes.
+    Pass(note_attention),
     # Its place is free. It numbers the masks while both halves are one graph, so a recomputed mask is the same.
     Pass(share_seeds),
     # Before mask_relus_by_their_operands, which looks through an alias but not through a detach.
@@ -100,4 +109,4 @@ JOINT_PASSES: tuple[Pass[fx.Graph], ...] = (
 )
 
 # These run on a graph that has no backward, in place of JOINT_PASSES.
-INFERENCE_PASSES: tuple[Pass[fx.Graph], ...] = (Pass(chunk_losses),)
+INFERENCE_PASSES: tuple[Pass[fx.Graph], ...] = (Pass(note_attention), Pass(chunk_losses))

@@ -98,7 +98,7 @@ def _launch(before: fx.Node, op: AttentionOp, x: Operands, like: Sequence[torch.
     with fake_mode_of(like[0]):
         values = tuple(torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device=t.device) for t in like)
     call = insert(before, op, tuple(x), values)
-    call.meta["is_pure"] = True
+    call.meta.update(is_pure=True, note=before.meta.get("note", ""))
     return [insert(before, operator.getitem, (call, k), value) for k, value in enumerate(values)]
 
 

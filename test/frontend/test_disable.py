@@ -73,6 +73,16 @@ def update_a_row(x):
 
 # For each pass: a function, its arguments on a device, and whether a report shows that the pass ran.
 CASES = {
+    "fuse_attention": (
+        lambda q, k, v: (q @ k.mT).softmax(-1) @ v + 1,
+        lambda device: [matrix(device, BF16, (1, 1, 32, 8)) * factor for factor in (0, 1, 1)],
+        has("bmm", 0),
+    ),
+    "simplify_sdpa_calls": (
+        lambda x: F.scaled_dot_product_attention(x, x, x, x.new_ones(4, 4, dtype=torch.bool).tril()) + 1,
+        lambda device: [matrix(device, shape=(1, 1, 4, 8)) / 8],
+        has("tril", 0),
+    ),
     "densify_attention_masks": (
         lambda x, bias: F.scaled_dot_product_attention(x, x, x, bias.t()) + 1,
         lambda device: [matrix(device, shape=(4, 8)) / 8, matrix(device, shape=(4, 4))],

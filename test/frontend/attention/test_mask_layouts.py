@@ -10,6 +10,7 @@ from support import check_calls
 MASKS = {
     "repeated along the keys": lambda bias: (bias[0, :, :1] > -9).expand(2, 1, 8, 8),
     "a transposed bias": lambda bias: bias.permute(2, 0, 1)[:3],
+    "three dimensions": lambda bias: bias[:3],
     "a transposed bias repeated for the batch": lambda bias: bias.permute(2, 0, 1)[:3].expand(2, 3, 8, 8),
 }
 
@@ -23,14 +24,14 @@ def is_fused(report):
     return any("scaled_dot_product" in op for op in report.fallbacks) and "aten.bmm.default" not in report.fallbacks
 
 
-@pytest.mark.gpu
+@pytest.mark.slow
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize("mask", MASKS)
-def test_attention_is_fused_and_keeps_eagers_strides(mask, dynamic):
+def test_attention_is_fused_and_keeps_eagers_strides(mask, dynamic, device):
     def fn(q, k, v, bias):
         return F.scaled_dot_product_attention(q, k, v, attn_mask=MASKS[mask](bias)) + 1
 
-    assert is_fused(check_calls(fn, [arguments("cuda")], dynamic=dynamic, fallbacks=None))
+    assert is_fused(check_calls(fn, [arguments(device)], dynamic=dynamic, fallbacks=None))
 
 
 @pytest.mark.parametrize("mask", [name for name in MASKS if "bias" in name])
