@@ -76,6 +76,7 @@ class MatmulVariants(Variants):
         return call.is_below(rows, candidates.MOST_ROWS_BY_RULE + 1) or (
             call.is_below(rows, candidates.MOST_ROWS + 1)
             and warpgroup_candidates.is_available(self._problem, self.target, self._aligned_class(call))
+            and candidates.repays_warpgroups(self._matmul_sizes(call))
         )
 
     def _matmul_sizes(self, call: GuardBuilder) -> tuple[int, int, int]:

@@ -99,6 +99,11 @@ def on_a_gpu_or_slow(*values):
     return [pytest.param("cpu", *values, marks=pytest.mark.slow), pytest.param("cuda", *values, marks=pytest.mark.gpu)]
 
 
+def prefer_wgmma(monkeypatch):
+    """From now on the rule takes the kernel with `wgmma` past 16 rows, however small the weight is."""
+    monkeypatch.setattr(candidates, "repays_warpgroups", lambda sizes: True)
+
+
 def force(monkeypatch, configuration):
     for module in (candidates, schedules):
         monkeypatch.setattr(module, "by_rule", lambda *_: configuration)

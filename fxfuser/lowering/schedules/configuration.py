@@ -59,13 +59,11 @@ class Configuration:
 class WarpgroupConfiguration(Configuration):
     """The configuration of a kernel that copies by TMA and multiplies by `wgmma`.
 
-    `tile_k` and `stages` are the weight's, and `warps` the consumers'. In a cluster of split-K, the blocks add up in
-    pairs, and the pairs through global memory.
+    `tile_k` and `stages` are the weight's, and `warps` the consumers'. With `warps_k` of two, they take 64 columns in
+    turn. In a cluster of split-K, the blocks add up in pairs, and the pairs through global memory.
     """
 
     x_stages: int
-    is_multicast: bool = False
-    """Whether two blocks with neighbouring rows of the weight form a cluster, and share their copies of `x`."""
 
     @property
     def threads(self) -> int:
@@ -73,17 +71,13 @@ class WarpgroupConfiguration(Configuration):
 
     @property
     def cluster(self) -> int:
-        return PAIR if self.is_cluster or self.is_multicast else 1
+        return PAIR if self.is_cluster else 1
 
     @property
-    def sharing(self) -> int:
-        """How many blocks one copy of `x` reaches."""
-        return PAIR if self.is_multicast else 1
-
-    def block_tiles(self, m: Size, n: Size) -> Size:
-        return ceil_div(m, self.tile_m) * ceil_div(n, self.tile_n * self.sharing) * self.sharing
+    def consumers(self) -> int:
+        return self.warps * WARP // WARPGROUP
 
     def __str__(self) -> str:
         split = f"split-K {self.splits}{' in pairs' if self.is_cluster else ''}"
         tile, stages = f"{self.tile_m}x{self.tile_n}x{self.tile_k}", f"{self.stages}+{self.x_stages}"
-        return f"tile {tile}, {stages} stages, wgmma, {split}{', multicast' if self.is_multicast else ''}"
+        return f"tile {tile}, {stages} stages, wgmma in {self.consumers} consumers, {split}"

@@ -16,9 +16,11 @@ from fxfuser.lowering.schedules.matmul.warpgroup_candidates import Sizes
 
 MOST_ROWS = 512
 MOST_ROWS_BY_RULE = 128
+"""Past this, only the kernel with `wgmma` is faster than the library route."""
 # Up to here a kernel waits for memory. Past it, the sums leave registers for fewer rows of the weight.
 _FEW_ROWS = 16
 _FEWEST_ROWS = 8
+_MOST_ROWS_FOR_MMA, _MOST_MULTIPLIES_FOR_MMA = 32, 1 << 29
 _MOST_SPLITS = 8
 _LEAST_ITERATIONS, _ITERATIONS_WORTH_A_SPLIT = 2, 6
 # Rows of the weight, and the bytes of each that one iteration takes.
@@ -42,9 +44,15 @@ def candidates(
 
 
 def by_rule(problem: Problem, sizes: Sizes, target: Target, size_class: SizeClass = GENERAL) -> Configuration:
-    """The best configuration with `wgmma` if there is one, and otherwise the best with `mma`."""
-    ranked = _with_warpgroups(problem, sizes, target, size_class)
+    """The best configuration with `wgmma` if that kernel is the faster, and otherwise the best with `mma`."""
+    ranked = _with_warpgroups(problem, sizes, target, size_class) if repays_warpgroups(sizes) else []
     return ranked[0] if ranked else without_warpgroups(problem, sizes, target, size_class)
+
+
+def repays_warpgroups(sizes: Sizes) -> bool:
+    """Whether `wgmma` saves more than its kernel's slower start, and its narrow loads of weights, cost."""
+    m, n, k = sizes
+    return m > _MOST_ROWS_FOR_MMA and m * n * k > _MOST_MULTIPLIES_FOR_MMA
 
 
 def _with_warpgroups(problem: Problem, sizes: Sizes, target: Target, size_class: SizeClass) -> list[Configuration]:

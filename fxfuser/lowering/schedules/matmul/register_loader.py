@@ -17,8 +17,8 @@ from fxfuser.lowering.schedules.matmul.loaders import decoded, in_column_order
 from fxfuser.lowering.schedules.matmul.problem import Problem
 from fxfuser.lowering.schedules.matmul.tma_operands import STEP, TmaOperands
 
-BOX_BYTES = LINE_BYTES * LINE_BYTES
-"""The weight comes in square boxes, so that either of its layouts takes the same room."""
+TILE_N = LINE_BYTES
+"""A block's rows of the weight. A stage is then a square of bytes, which is one box in either layout."""
 # A thread's elements in each row of one `wgmma`'s operand, and their pairs.
 _WIDTH = SLAB // QUAD
 _PAIRS = _WIDTH // 2
@@ -48,6 +48,7 @@ class RegisterLoader:
     ) -> None:
         self._b, self._problem, self._operands, weights = b, problem, operands, operands.weights
         self._rows, self._runs = shape.warp_n // _QUADS, max(1, SLAB // operands.run)
+        self._columns = STEP // shape.warps_k
         self._quad = b.assign("quad", thread % WARP // QUAD)
         self.thread_in_quad = b.assign("thread_in_quad", thread % QUAD)
         # Stored along `n`, a thread's rows are neighbours, so that one load takes them all.
@@ -59,7 +60,7 @@ class RegisterLoader:
         # Zero bytes may give a weight that is not finite.
         is_cut = quotient(sizes.factored(problem.k.extent), STEP) is None
         self._needs_mask = is_cut and weights.weight is not weights.values.value
-        is_padded = quotient(sizes.factored(problem.n.extent), shape.tile_n * shape.sharing) is None
+        is_padded = quotient(sizes.factored(problem.n.extent), shape.tile_n) is None
         nest = problem.nest(sizes, weights.weight)
         self._renderer, self._scale_renderer = Renderer(b, nest), Renderer(b, nest)
         if any(problem.n in v.variables and problem.k not in v.variables for v in weights.other_values):
@@ -80,8 +81,7 @@ class RegisterLoader:
             # The swizzle repeats after eight lines, in which a thread has two.
             nth = b.assign("nth", b.unroll(_WIDTH // per_byte))
             line = b.assign("line", own_byte + nth % 2 * (QUAD if per_byte == 2 else 1))
-            within = line * LINE_BYTES + (first_row % LINE_BYTES ^ line * VECTOR_BYTES)
-            self._own = b.assign("own_w", first_row // LINE_BYTES * BOX_BYTES + within)
+            self._own = b.assign("own_w", line * LINE_BYTES + (first_row ^ line * VECTOR_BYTES))
             further = nth // 2 * (SWIZZLE_ROWS * LINE_BYTES)
         else:
             nth = b.assign("nth", b.unroll(self._rows * _PAIRS))
@@ -105,7 +105,7 @@ class RegisterLoader:
     def _scales_at(self, start: Expr, hint: str) -> _Scales:
         """The loads of the scales for the iteration that begins at column `start`."""
         renderer, found = self._scale_renderer, _Scales()
-        for column in range(0, STEP, max(SLAB, self._operands.run)) if self._moving else ():
+        for column in range(0, self._columns, max(SLAB, self._operands.run)) if self._moving else ():
             k = self._b.let(hint, start + column + self._run_column)
             renderer.bindings[self._problem.k] = Binding(k, is_padded=True)
             found |= {(scale, column): renderer.expression(scale) for scale in self._moving}
@@ -121,11 +121,11 @@ class RegisterLoader:
         for key, current in self._current.items():
             self._b.update(current, self._next[key])
 
-    def weights(self, tiles: Expr, stage_start: Expr, first_piece: Operand, column: int) -> Expr:
-        """The iteration's 64 columns from `column` on. It begins at the 16-byte piece `first_piece` of its stage."""
-        b, renderer, (weight, values) = self._b, self._renderer, self._operands.weights
+    def weights(self, tiles: Expr, stage_start: Expr, first_slab: Operand, nth: int) -> Expr:
+        """The thread's `nth` 64 columns in this iteration. It has `first_slab` such slabs before them in its stage."""
+        b, renderer, (weight, values), column = self._b, self._renderer, self._operands.weights, nth * SLAB
         with renderer.scope():
-            piece = first_piece + column // (values.per_byte * VECTOR_BYTES)
+            piece = (first_slab + nth) * (SLAB // values.per_byte // VECTOR_BYTES)
             renderer.known[values.value] = self._quantized(tiles, stage_start + self._own, piece)
             for scale in self._moving:
                 current: Expr = self._current[scale, column if self._operands.run < STEP else 0]

@@ -5,27 +5,27 @@ from dataclasses import replace
 
 from fxfuser.core.sizes import static
 from fxfuser.language.hopper import CAPABILITY, SLAB
-from fxfuser.language.primitives import LINE_BYTES, WARP
+from fxfuser.language.primitives import LINE_BYTES
 from fxfuser.language.target import Target
 from fxfuser.lowering.ir.size_class import SizeClass
 from fxfuser.lowering.schedules.base import divided_up
 from fxfuser.lowering.schedules.configuration import PAIR, WarpgroupConfiguration
 from fxfuser.lowering.schedules.matmul.problem import Problem, Quantized
-from fxfuser.lowering.schedules.matmul.tma_operands import STEP, tma_operands
+from fxfuser.lowering.schedules.matmul.register_loader import TILE_N
+from fxfuser.lowering.schedules.matmul.tma_operands import tma_operands
 
 Sizes = tuple[int, int, int]
 
-_CONSUMER_WARPS = 8
-_ROWS_OF_X = (32, 64, 96, 128, 192, 256)
-_ROWS_OF_WEIGHT = (128, 256)
-_MOST_SUMS = 128 * 256
+# For each number of rows of `x`, how many consumers may take turns along K. The first timed faster.
+_TURNS = {32: (1, 2), 64: (1, 2), 96: (1, 2), 128: (2, 1), 192: (1,), 256: (1,)}
+_WARPS_IN_A_TURN = 8
 _SPLITS = (1, 2, 3, 4, 6, 8)
-_MOST_CANDIDATES = 12
+_MOST_CANDIDATES = 8
 _LEAST_STAGES, _MOST_X_STAGES = 3, 12
 _OTHER_BYTES = 1024
-# What a multiprocessor does in a cycle, and the cycles in which a block starts and fills its stages.
-_MULTIPLIES, _MOVED_SUMS = 2048, 8
-_START = 3000
+# In cycles, and cycles for each row of `x`, fitted to times on an H100 and an H200: 64 columns of the main loop, a
+# block's start and end, adding up in a pair, and adding up through global memory.
+_SLAB, _BLOCK, _IN_A_PAIR, _IN_MEMORY = (370, 3.2), (4700, 10), (1500, 15), (3500, 30)
 
 
 def is_available(problem: Problem, target: Target, size_class: SizeClass) -> bool:
@@ -41,40 +41,35 @@ def ranked(problem: Problem, sizes: Sizes, target: Target) -> list[WarpgroupConf
 
 
 def _generate(per_byte: int, sizes: Sizes, target: Target) -> Iterator[WarpgroupConfiguration]:
-    (m, n, k), has_pairs = sizes, target.largest_cluster >= PAIR
-    # Half as many rows of `x` can fill the GPU without split-K, but each weight is then dequantized twice.
-    fewest, tile_k = divided_up(m, _ROWS_OF_X[-1]), LINE_BYTES * per_byte
-    for tile_m in dict.fromkeys(next(r for r in _ROWS_OF_X if r * tiles >= m) for tiles in (fewest, 2 * fewest)):
-        for tile_n in (rows for rows in _ROWS_OF_WEIGHT if rows * tile_m <= _MOST_SUMS):
-            stages, x_stages = _stages(tile_m, tile_n, tile_k, target)
-            shape = WarpgroupConfiguration(tile_m, tile_n, tile_k, stages, _CONSUMER_WARPS, 1, x_stages=x_stages)
+    (m, _, k), tile_k, has_pairs = sizes, LINE_BYTES * per_byte, target.largest_cluster >= PAIR
+    # Half as many rows of `x` can fill the GPU with fewer splits, but each weight is then dequantized twice.
+    fewest = divided_up(m, max(_TURNS))
+    for tile_m in dict.fromkeys(next(rows for rows in _TURNS if rows * tiles >= m) for tiles in (fewest, 2 * fewest)):
+        for turns in _TURNS[tile_m]:
+            stages, x_stages = _stages(tile_m, tile_k, turns, target)
+            warps = turns * _WARPS_IN_A_TURN
+            shape = WarpgroupConfiguration(tile_m, TILE_N, tile_k, stages, warps, turns, x_stages=x_stages)
             for splits in (count for count in _SPLITS if count == 1 or count * tile_k <= k):
                 yield replace(shape, splits=splits, is_cluster=has_pairs and splits % PAIR == 0)
-                # The estimate is the same, so only autotuning takes this one.
-                if has_pairs and splits % PAIR and n > tile_n:
-                    yield replace(shape, splits=splits, is_multicast=True)
 
 
-def _stages(tile_m: int, tile_n: int, tile_k: int, target: Target) -> tuple[int, int]:
-    """The most stages that fit, of the weight and of `x`. Both are filled in turn, so they cover as many columns."""
+def _stages(tile_m: int, tile_k: int, turns: int, target: Target) -> tuple[int, int]:
+    """The most stages that fit, of the weight and of `x`. Both are filled in turn, so they cover as many columns.
+
+    Consumers that take turns each need stages of `x` of their own, or they would miss a phase.
+    """
     room = (target.block_shared_bytes - _OTHER_BYTES) // LINE_BYTES
-    for x_stages in range(_MOST_X_STAGES, 1, -1):
+    for x_stages in range(_MOST_X_STAGES, 1, -turns):
         stages = max(_LEAST_STAGES, divided_up(x_stages * SLAB, tile_k))
-        if x_stages * tile_m + stages * tile_n <= room:
+        if x_stages * tile_m + stages * TILE_N <= room:
             break
-    return min(stages + 1, (room - x_stages * tile_m) // tile_n), x_stages
+    return min(stages + 1, (room - x_stages * tile_m) // TILE_N), x_stages
 
 
 def _cycles(shape: WarpgroupConfiguration, sizes: Sizes, target: Target) -> float:
-    """A rough time, which serves only to rank configurations. A multiprocessor runs one block at a time."""
+    """A rough time, which serves to rank configurations. A multiprocessor runs one block at a time."""
     m, n, k = sizes
     waves = divided_up(static(shape.block_tiles(m, n)) * shape.splits, target.multiprocessors)
-    # Shared memory moves a line in a cycle. TMA writes both operands, each `wgmma` reads `x`, and a warp's load of
-    # weights gives each thread two.
-    x_lines, w_lines = shape.tile_m * STEP // SLAB, shape.tile_n * STEP // shape.tile_k
-    lines = x_lines * (1 + shape.tile_n // SLAB) + w_lines + shape.tile_n * STEP // (2 * WARP)
-    step = max(shape.tile_m * shape.tile_n * STEP / _MULTIPLIES, lines)
-    # Sums pass through shared memory, then to the other of a pair, and then to global memory and back.
-    passes = 1 + shape.is_cluster + 2 * (shape.splits > 1 + shape.is_cluster)
-    finish = shape.tile_m * shape.tile_n * passes / _MOVED_SUMS
-    return waves * (_START + divided_up(k, STEP * shape.splits) * step + finish)
+    slabs = divided_up(k, shape.tile_k * shape.splits) * shape.tile_k // SLAB
+    counts = {_SLAB: slabs, _BLOCK: 1, _IN_A_PAIR: shape.is_cluster, _IN_MEMORY: shape.splits > shape.cluster}
+    return waves * sum(count * (fixed + each * shape.tile_m) for (fixed, each), count in counts.items())

@@ -1,12 +1,13 @@
-"""The matmul kernel for sm_90: a producer copies by TMA, and two consumers dequantize and multiply by `wgmma`."""
+"""The matmul kernel for sm_90: a producer copies by TMA, and consumers dequantize and multiply by `wgmma`."""
 
 import contextlib
 from collections.abc import Iterator
 
 from fxfuser.core.sizes import ceil_div, quotient
 from fxfuser.language.dtypes import DType
-from fxfuser.language.hopper import SLAB, WARPGROUP
-from fxfuser.language.primitives import LINE_BYTES, QUAD, VECTOR_BYTES, WARP
+from fxfuser.language.hopper import SLAB
+from fxfuser.language.kernel import REGISTERS_OF_A_MULTIPROCESSOR
+from fxfuser.language.primitives import LINE_BYTES, QUAD, WARP
 from fxfuser.lowering.codegen.builder import KernelBuilder
 from fxfuser.lowering.codegen.expressions import Expr, Operand, all_of, cast, load, prim
 from fxfuser.lowering.codegen.render import Binding
@@ -15,14 +16,13 @@ from fxfuser.lowering.loops.nests import LoopNest
 from fxfuser.lowering.schedules.base import divided_up, is_last_block
 from fxfuser.lowering.schedules.configuration import PAIR, WarpgroupConfiguration
 from fxfuser.lowering.schedules.matmul.problem import Problem, Quantized
-from fxfuser.lowering.schedules.matmul.register_loader import BOX_BYTES, RegisterLoader
+from fxfuser.lowering.schedules.matmul.register_loader import TILE_N, RegisterLoader
 from fxfuser.lowering.schedules.matmul.results import RESULT_WIDTH, ResultRenderer, sum_of
 from fxfuser.lowering.schedules.matmul.tma_operands import STEP, tma_operands
 
-# The registers that each of a block's threads starts with, and how the roles share them if that is too few.
-_EVEN_REGISTERS, _PRODUCER_REGISTERS, _CONSUMER_REGISTERS = 168, 40, 232
-# With more of the even share held by `wgmma`, too few are left to dequantize, and the assembler serialises it.
-_MOST_HELD_REGISTERS = 112
+_PRODUCER_REGISTERS = 32
+# With fewer than these beside those that `wgmma` holds, the assembler may serialise it.
+_SPARE_REGISTERS = 56
 _MOST_RESULT_VECTORS = 6
 # An iteration has this many `wgmma` calls, each with its own stage of `x` and its own registers for weights.
 _SLABS = STEP // SLAB
@@ -39,13 +39,13 @@ class WarpgroupMemory:
         self.x, self.w = in_dynamic_memory([x, w])
         self.pitch = shape.tile_n + RESULT_WIDTH
         """The row length of `sums`, padded so that a warp's stores go to different banks."""
-        own = SharedBuffer("own_sums", DType.f32, shape.tile_m * self.pitch)
+        own = SharedBuffer("own_sums", DType.f32, shape.warps_k * shape.tile_m * self.pitch)
         received = SharedBuffer("peers_sums", DType.f32, shape.tile_m // PAIR * shape.tile_n)
         self.sums = in_dynamic_memory([own, received] if shape.is_cluster else [own])
         """They overlay the operands, which the main loop has done with by then."""
         barriers = [
             SharedBuffer("x_full", DType.u64, shape.x_stages, arrivals=1),
-            SharedBuffer("x_empty", DType.u64, shape.x_stages, arrivals=shape.warps * shape.sharing),
+            SharedBuffer("x_empty", DType.u64, shape.x_stages, arrivals=shape.warps // shape.warps_k),
             SharedBuffer("w_full", DType.u64, shape.stages, arrivals=1),
             SharedBuffer("w_empty", DType.u64, shape.stages, arrivals=shape.warps),
             SharedBuffer("multiplied", DType.u64, 1, arrivals=shape.warps),
@@ -79,13 +79,11 @@ class WarpgroupBuilder:
         """Finds the block's tile, and its part of K. Neighbours take the same weights, which the L2 cache then has."""
         b, shape = self.b, self.shape
         self.rank: Operand = b.assign("rank", block % PAIR) if shape.cluster > 1 else 0
-        sharing, tiles_m = shape.sharing, b.size(ceil_div(self.problem.m.extent, shape.tile_m), "tiles")
-        self.split: Operand = b.assign("split", block // sharing % shape.splits) if shape.splits > 1 else 0
-        tile = b.let("block_tile", block // (sharing * shape.splits)) if self.block_tiles != sharing else 0
-        self.first_m = b.let("first_m", tile % tiles_m * shape.tile_m) if tiles_m != 1 else 0
-        along_n = tile // tiles_m * sharing + (self.rank if shape.is_multicast else 0)
-        self.first_n = b.let("first_n", along_n * shape.tile_n)
-        self.block_tile = tile
+        tiles_m = b.size(ceil_div(self.problem.m.extent, shape.tile_m), "tiles")
+        self.split: Operand = b.assign("split", block % shape.splits) if shape.splits > 1 else 0
+        self.block_tile = b.let("block_tile", block // shape.splits) if self.block_tiles != 1 else 0
+        self.first_m = b.let("first_m", self.block_tile % tiles_m * shape.tile_m) if tiles_m != 1 else 0
+        self.first_n = b.let("first_n", self.block_tile // tiles_m * shape.tile_n)
         total = ceil_div(self.problem.k.extent, STEP)
         most = ceil_div(self.problem.k.extent, shape.tile_k * shape.splits) * self.steps_in_stage
         self.steps: Operand = b.size(total if shape.splits == 1 else most, "steps")
@@ -102,23 +100,26 @@ class WarpgroupBuilder:
         b, shape, memory = self.b, self.shape, self.memory
         self.x_tiles, self.w_tiles, self.own_sums = map(b.shared, (memory.x, memory.w, memory.sums[0]))
         self.x_full, self.x_empty, self.w_full, self.w_empty, self.multiplied = map(b.shared, memory.barriers)
-        b.barrier(Scope.CLUSTER if shape.is_multicast else Scope.BLOCK)
+        b.barrier()
+        consumers = shape.consumers
+        even = REGISTERS_OF_A_MULTIPROCESSOR // shape.threads // 8 * 8
         # A register holds one sum, or two weights.
-        is_uneven = (shape.tile_m + STEP // 2) * shape.warp_n // WARP > _MOST_HELD_REGISTERS
-        with b.if_(prim.warpgroup_id().eq(shape.warps * WARP // WARPGROUP)):
+        is_uneven = (shape.tile_m + STEP // shape.warps_k // 2) * shape.warp_n // WARP + _SPARE_REGISTERS > even
+        warpgroup = b.assign("warpgroup", b.as_index(prim.warpgroup_id()))
+        with b.if_(warpgroup.eq(consumers)):
             if is_uneven:
                 b.do(prim.shrink_registers(_PRODUCER_REGISTERS))
             self._produce()
             if is_uneven:
                 # Any earlier, it could take back the registers that the consumers are still waiting for.
                 b.do(prim.wait_for_phase(self.multiplied, 0, 0))
-                b.do(prim.grow_registers(_EVEN_REGISTERS))
+                b.do(prim.grow_registers(even))
         with b.else_():
             if is_uneven:
-                b.do(prim.grow_registers(_CONSUMER_REGISTERS))
-            self._consume()
+                b.do(prim.grow_registers((even + (even - _PRODUCER_REGISTERS) // consumers) // 8 * 8))
+            self._consume(b.assign("turn", warpgroup // (consumers // shape.warps_k)) if shape.warps_k > 1 else 0)
             if is_uneven:
-                b.do(prim.shrink_registers(_EVEN_REGISTERS))
+                b.do(prim.shrink_registers(even))
         self._finish()
 
     def _stop(self, for_each_step: int = 1) -> Operand:
@@ -133,25 +134,21 @@ class WarpgroupBuilder:
     def _produce(self) -> None:
         """Copies 64 columns of `x` in each iteration, and a stage of the weight whenever those begin one."""
         b, shape, operands, memory = self.b, self.shape, self.operands, self.memory
-        x_rows = shape.tile_m // shape.sharing
-        x_map, w_map = b.tensor_map(*operands.x, x_rows), b.tensor_map(*operands.stored, LINE_BYTES)
+        x_map, w_map = b.tensor_map(*operands.x, shape.tile_m), b.tensor_map(*operands.stored, TILE_N)
         is_leader = b.assign("is_leader", prim.elect_one() & (self.thread < (shape.warps + 1) * WARP))
-        own_row = b.assign("own_x_row", self.rank * x_rows) if shape.is_multicast else 0
         with b.loop("counter", 0, self._stop(_SLABS)) as counter:
             slab = b.assign("slab", cast(b.index_dtype, counter))
             start, slabs_in_stage = b.assign("start", self.first_k + slab * SLAB), shape.tile_k // SLAB
             with b.if_((slab % slabs_in_stage).eq(0)):
                 stage = self._emptied_stage("w", self.w_empty, slab // slabs_in_stage, shape.stages)
                 b.do(prim.expect_bytes(self.w_full, stage, memory.w_size, is_leader))
-                for box in range(shape.tile_n // LINE_BYTES):
-                    place = [self.first_n + box * LINE_BYTES, start // operands.weights.values.per_byte]
-                    copy = self.w_tiles, stage * memory.w_size + box * BOX_BYTES, w_map, self.w_full, stage, is_leader
-                    b.do(prim.tma_load(*copy, *(reversed(place) if operands.is_transposed else place)))
+                place = [self.first_n, start // operands.weights.values.per_byte]
+                copy = self.w_tiles, stage * memory.w_size, w_map, self.w_full, stage, is_leader
+                b.do(prim.tma_load(*copy, *(reversed(place) if operands.is_transposed else place)))
             stage = self._emptied_stage("x", self.x_empty, slab, shape.x_stages)
             b.do(prim.expect_bytes(self.x_full, stage, memory.x_size * self.problem.x.dtype.itemsize, is_leader))
-            index = stage * memory.x_size + own_row * SLAB
-            rows = self.x_tiles, index, x_map, self.x_full, stage, is_leader, self.first_m + own_row, start
-            b.do(prim.tma_multicast(PAIR, *rows) if shape.is_multicast else prim.tma_load(*rows))
+            copy = self.x_tiles, stage * memory.x_size, x_map, self.x_full, stage, is_leader
+            b.do(prim.tma_load(*copy, self.first_m, start))
 
     def _emptied_stage(self, name: str, empty: Expr, count: Expr, stages: int) -> Expr:
         """Waits for the next stage to fill. All threads wait, since copies are slow in a warp that has split."""
@@ -160,46 +157,46 @@ class WarpgroupBuilder:
         self.b.barrier(Scope.WARPGROUP, "A warp that lagged could miss its phase.")
         return stage
 
-    def _consume(self) -> None:
-        """Dequantizes the weights of each `wgmma` while the one before is in flight."""
-        b, shape, memory, thread = self.b, self.shape, self.memory, self.thread
-        loader = RegisterLoader(b, self.problem, self.operands, self.sizes, shape, thread, self.first_n, self.first_k)
-        self.lane = b.assign("lane", b.as_u32(thread % WARP))
+    def _consume(self, turn: Operand) -> None:
+        """Dequantizes and multiplies all columns; or, where consumers take turns, 64 of each iteration's."""
+        b, shape, memory, slabs = self.b, self.shape, self.memory, _SLABS // self.shape.warps_k
+        thread = b.assign("along_n", self.thread % (shape.warps // shape.warps_k * WARP)) if slabs == 1 else self.thread
+        first_k = b.let("own_k", self.first_k + turn * SLAB)
+        loader = RegisterLoader(b, self.problem, self.operands, self.sizes, shape, thread, self.first_n, first_k)
+        is_first = b.assign("is_first_in_warp", (thread % WARP).eq(0))
         sums = b.accumulator("sums", prim.spread(prim.f32(0), shape.warp_n // 8, shape.tile_m // QUAD))
         with b.loop("counter", 0, self._stop()) as counter:
             step = b.assign("step", cast(b.index_dtype, counter))
-            loader.begin_iteration(self.first_k + step * STEP)
+            loader.begin_iteration(first_k + step * STEP)
             w_stage, w_parity = self._stage("w", step // self.steps_in_stage, shape.stages)
             part = b.assign("part", step % self.steps_in_stage) if self.steps_in_stage > 1 else 0
-            first_piece = part * (LINE_BYTES // VECTOR_BYTES // self.steps_in_stage)
             b.do(prim.wait_for_phase(self.w_full, w_stage, w_parity))
-            for nth in range(_SLABS):
-                weights = loader.weights(self.w_tiles, w_stage * memory.w_size, first_piece, nth * SLAB)
-                slab = b.assign("slab", step * _SLABS + nth)
+            for nth in range(slabs):
+                weights = loader.weights(self.w_tiles, w_stage * memory.w_size, part * _SLABS + turn, nth)
+                slab = b.assign("slab", step * _SLABS + turn + nth)
                 x_stage, x_parity = self._stage("x", slab, shape.x_stages)
                 b.do(prim.wait_for_phase(self.x_full, x_stage, x_parity))
                 b.update(sums, prim.wgmma_from_registers(sums, weights, self.x_tiles, x_stage * memory.x_size, "k"))
-                if nth == _SLABS - 1:
+                if nth == slabs - 1:
                     is_last = part.eq(self.steps_in_stage - 1) if isinstance(part, Expr) else None
                     b.barrier(Scope.WARP)
-                    b.do(prim.arrive(self.w_empty, w_stage, all_of([self.lane.eq(0), is_last])))
-                b.do(prim.wait_for_wgmma(1))
-                self._release_x(slab, None if nth else slab > 0)
+                    b.do(prim.arrive(self.w_empty, w_stage, all_of([is_first, is_last])))
+                b.do(prim.wait_for_wgmma(slabs - 1))
+                if slabs == 1:
+                    b.do(prim.arrive(self.x_empty, x_stage, is_first))
+                else:
+                    previous = (slab + (shape.x_stages - 1)) % shape.x_stages
+                    b.do(prim.arrive(self.x_empty, previous, is_first if nth else is_first & (slab > 0)))
             loader.end_iteration()
         total = b.assign("total", prim.wait_for_wgmma(0, sums))
         b.barrier(Scope.WARP)
-        b.do(prim.arrive(self.multiplied, 0, self.lane.eq(0)))
+        b.do(prim.arrive(self.multiplied, 0, is_first))
         b.do(prim.wait_for_phase(self.multiplied, 0, 0), "The sums overwrite the operands.")
         element = b.assign("element", prim.vector(shape.tile_m // QUAD))
-        first = b.assign("first_sum", prim.i64(loader.thread_in_quad * (2 * memory.pitch) + loader.row))
+        first = b.assign(
+            "first_sum", prim.i64((turn * shape.tile_m + loader.thread_in_quad * 2) * memory.pitch + loader.row)
+        )
         b.store(self.own_sums, first + prim.i64((element // 2 * 8 + element % 2) * memory.pitch), total)
-
-    def _release_x(self, slab: Expr, only: Expr | None) -> None:
-        """Hands back the stage of `x` from before `slab`, to each block that fills it."""
-        b, stages = self.b, self.shape.x_stages
-        peers = [self.lane] if self.shape.is_multicast else []
-        mask = all_of([self.lane < PAIR if peers else self.lane.eq(0), only])
-        b.do(prim.arrive(self.x_empty, (slab + (stages - 1)) % stages, mask, *peers))
 
     def _finish(self) -> None:
         """Has all threads add up the splits and run the epilogue. Each block of a pair takes half the rows of `x`."""
@@ -208,10 +205,10 @@ class WarpgroupBuilder:
         self.rows, self.at_once = shape.tile_m // pair, self.shape.threads // across
         self.first_row = b.assign("own_rows", self.rank * self.rows) if shape.is_cluster else 0
         self.column = b.assign("result_column", self.thread % across * RESULT_WIDTH)
-        is_padded = quotient(self.sizes.factored(problem.n.extent), shape.tile_n * shape.sharing) is None
+        is_padded = quotient(self.sizes.factored(problem.n.extent), shape.tile_n) is None
         results.bindings[problem.n] = Binding(b.let("result_n", self.first_n + self.column), is_padded)
         results.load_early()
-        # A block that shares copies must also outlast its peer's last arrivals.
+        # In a pair, the peer's sums overwrite operands too.
         b.barrier(Scope.of_cluster(self.shape.cluster))
         if shape.is_cluster:
             self._exchange_halves()
@@ -237,18 +234,24 @@ class WarpgroupBuilder:
         b = self.b
         self.peers_sums, peer = b.shared(self.memory.sums[1]), b.assign("peer", self.rank ^ 1)
         with self._result_rows() as (row, only):
-            index = (peer * self.rows + row) * self.memory.pitch + self.column
-            sums = b.assign("for_peer", load(self.own_sums, index, RESULT_WIDTH, only))
+            sums = self._own_total(peer * self.rows + row, only)
             mask = prim.boolean(True) if only is None else only
             b.do(prim.send(self.peers_sums, b.as_u32(peer), row * self.shape.tile_n + self.column, sums, mask))
         b.barrier(Scope.CLUSTER)
 
+    def _own_total(self, row: Expr, only: Expr | None) -> Expr:
+        """The sums of this block's consumers, in these rows of its tile."""
+        pitch, shape = self.memory.pitch, self.shape
+        index = self.b.assign("sum_index", row * pitch + self.column)
+        return sum_of(self.b, self.own_sums, index, shape.warps_k, shape.tile_m * pitch, only)
+
     def _block_total(self, row: Expr, only: Expr | None) -> Expr:
         """The sums of the block, or of its pair."""
-        total: Expr = load(self.own_sums, (self.first_row + row) * self.memory.pitch + self.column, RESULT_WIDTH, only)
-        if self.shape.is_cluster:
-            total += load(self.peers_sums, row * self.shape.tile_n + self.column, RESULT_WIDTH, only)
-        return self.b.assign("total", total)
+        total = self._own_total(self.first_row + row, only)
+        if not self.shape.is_cluster:
+            return total
+        peers = load(self.peers_sums, row * self.shape.tile_n + self.column, RESULT_WIDTH, only)
+        return self.b.assign("pairs_total", total + peers)
 
     def _finish_in_last_block(self, parts: int) -> None:
         """Has each block store its partial result in global memory, and the last of `parts` add them up."""

@@ -36,7 +36,7 @@ COUNTS = {
 }
 
 # For 128 rows on sm_90: those with `wgmma`, and all.
-WGMMA_COUNTS = {"int8": (12, 26), "int4": (12, 18), "2:4": (0, 13)}
+WGMMA_COUNTS = {"int8": (8, 22), "int4": (8, 14), "2:4": (0, 13)}
 
 
 @functools.cache
@@ -82,6 +82,22 @@ def test_only_sm_90_has_candidates_with_wgmma_and_the_rule_takes_one(kind):
     found, ours = with_wgmma(kind, 128)
     assert (len(found), len(ours)) == WGMMA_COUNTS[kind] and ours[: len(found)] == found
     assert not with_wgmma(kind, 128, "sm_80")[0]
+
+
+@pytest.mark.parametrize(
+    ("sizes", "route"),
+    [
+        ((32, 8192, 8192), "warps"),
+        ((33, 8192, 8192), "wgmma"),
+        ((512, 8192, 8192), "wgmma"),
+        ((128, 1024, 4096), "warps"),
+        ((256, 1024, 1024), LIBRARY.label),
+    ],
+    ids=str,
+)
+def test_the_rule_takes_wgmma_for_enough_rows_and_work(sizes, route):
+    group = group_of("int8", *sizes)
+    assert route in MatmulVariants(group, group.matmul, ARCHITECTURES["sm_90"]).choose(GuardBuilder({})).label
 
 
 def test_the_assembler_keeps_wgmma_in_flight_and_moves_registers():

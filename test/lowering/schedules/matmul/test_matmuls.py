@@ -21,6 +21,7 @@ from matmul_support import (
     nibbles,
     on_a_gpu_or_slow,
     powers_of_two,
+    prefer_wgmma,
     without_cublas,
 )
 from support import assert_schedule, check, check_calls, plan_for, plant, pruned, run_compiled, whole_numbers
@@ -96,7 +97,8 @@ FOR_BOTH_KERNELS = [("cpu", M), pytest.param("cuda", M, marks=pytest.mark.gpu), 
 NEVER_WGMMA = ("a vector", "scaled by columns", "some columns of both", "in halves of the row")
 
 
-def check_spelling(name, fn, x, *stored):
+def check_spelling(monkeypatch, name, fn, x, *stored):
+    prefer_wgmma(monkeypatch)
     kernel = check_one_kernel(fn, x, *stored)
     assert ("wgmma" in kernel.source) == (len(x) > M and name not in NEVER_WGMMA and has_wgmma(x.device.type))
     return kernel
@@ -104,11 +106,11 @@ def check_spelling(name, fn, x, *stored):
 
 @pytest.mark.parametrize(("device", "rows"), FOR_BOTH_KERNELS)
 @pytest.mark.parametrize("name", SPELLINGS)
-def test_spellings_of_a_weight_of_bytes(device, rows, name):
+def test_spellings_of_a_weight_of_bytes(device, monkeypatch, rows, name):
     dtype, byte = HALVES[len(name) % 2], (torch.int8, torch.uint8)[len(name) // 2 % 2]
     x, w = whole_numbers(rows, K, device=device, dtype=dtype), codes(N, K, device=device, dtype=byte)
     scales = (powers_of_two(N, count, device=device, dtype=dtype) for count in (1, K // 32))
-    check_spelling(name, SPELLINGS[name], x, w, *scales)
+    check_spelling(monkeypatch, name, SPELLINGS[name], x, w, *scales)
 
 
 @pytest.mark.parametrize("dtype", HALVES, ids=str)
@@ -141,10 +143,10 @@ UNPACKINGS = {
 
 @pytest.mark.parametrize(("device", "rows"), FOR_BOTH_KERNELS)
 @pytest.mark.parametrize("name", UNPACKINGS)
-def test_spellings_of_packed_int4(device, rows, name):
+def test_spellings_of_packed_int4(device, monkeypatch, rows, name):
     x, packed, scale = exact_operands("int4", rows, N, K, device, HALVES[len(name) % 2])
     fn = lambda x, p, s: F.linear(x, by_groups(UNPACKINGS[name](p).to(x.dtype), s))  # noqa: E731
-    kernel = check_spelling(name, fn, x, packed, scale)
+    kernel = check_spelling(monkeypatch, name, fn, x, packed, scale)
     assert ("widen_nibbles(" in kernel.source) == (name != "in halves of the row")
     assert kernel.bytes_read == x.nbytes + packed.nbytes + scale.nbytes
 
@@ -188,7 +190,7 @@ def test_split_k_gives_the_same_bits_every_time(device, monkeypatch, kind, is_cl
 
 @pytest.mark.parametrize("kind", ["int8", "int4", "2:4"])
 def test_one_graph_serves_any_number_of_rows(device, kind):
-    x, *stored = exact_operands(kind, MOST_ROWS + 1, N, K, device)
+    x, *stored = exact_operands(kind, MOST_ROWS_BY_RULE + 1, N, K, device)
 
     def fn(x):
         return layer(kind)(x, *stored).relu()
@@ -197,8 +199,8 @@ def test_one_graph_serves_any_number_of_rows(device, kind):
         torch._dynamo.mark_dynamic(part := x[:count].clone(), 0)
         return [part]
 
-    report = check_calls(fn, [rows(2), rows(9), rows(16), rows(17)], **EXACT)
-    assert_schedule(report, "matmul", "tile 32x")
+    report = check_calls(fn, [rows(2), rows(9), rows(16), rows(33)], **EXACT)
+    assert_schedule(report, "matmul", "tile 64x")
     report = check_calls(fn, [rows(2), [x]], fallbacks=[MM], **EXACT)
     assert len(report.kernels) == 2 and "cuBLAS multiplies" in str(report)
 
@@ -210,10 +212,9 @@ def test_every_size_may_be_symbolic(device, kind):
 
 
 @pytest.mark.parametrize("kind", ["int8", "2:4"])
-@pytest.mark.parametrize(("rows", "k"), [(MOST_ROWS_BY_RULE + 1, 120), (MOST_ROWS + 1, 128)])
-def test_many_rows_go_to_cublas(device, kind, rows, k):
-    """TMA cannot copy rows of 120 bytes."""
-    report = check(layer(kind), *exact_operands(kind, rows, 8, k, device), kernels=1, fallbacks=[MM], **EXACT)
+@pytest.mark.parametrize("rows", [MOST_ROWS_BY_RULE + 1, MOST_ROWS + 1])
+def test_many_rows_go_to_cublas(device, kind, rows):
+    report = check(layer(kind), *exact_operands(kind, rows, 8, 128, device), kernels=1, fallbacks=[MM], **EXACT)
     assert "cuBLAS" in str(report)
 
 

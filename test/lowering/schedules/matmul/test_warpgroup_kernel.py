@@ -19,6 +19,7 @@ from matmul_support import (
     nibbles,
     on_a_gpu_or_slow,
     powers_of_two,
+    prefer_wgmma,
     without_cublas,
 )
 from support import assert_schedule, check, check_calls, plan_for, plant, run_compiled, whole_numbers
@@ -28,11 +29,12 @@ EXACT = {"rtol": 0, "atol": 0}
 KINDS = ["int8", "turned int8", "int4"]
 M, N, K = 20, 48, 256
 WGMMA = "wgmma_from_registers("
-pytestmark = pytest.mark.usefixtures("eager_sums_in_float32", "only_on_sm_90")
+pytestmark = pytest.mark.usefixtures("eager_sums_in_float32", "with_wgmma")
 
 
 @pytest.fixture
-def only_on_sm_90(request):
+def with_wgmma(request, monkeypatch):
+    prefer_wgmma(monkeypatch)
     if request.node.get_closest_marker("gpu") and not has_wgmma("cuda"):
         pytest.skip("needs sm_90")
 
@@ -43,12 +45,10 @@ def check_wgmma(fn, *args):
     return report.kernels[0]
 
 
-def shape_for(kind, tile_m=32, tile_n=128, splits=1, is_multicast=False):
+def shape_for(kind, tile_m=32, turns=1, splits=1):
     """With so few stages, a short K goes round them several times."""
     tile_k = 256 if kind == "int4" else 128
-    return WarpgroupConfiguration(
-        tile_m, tile_n, tile_k, 2, 8, 1, splits, splits % 2 == 0, x_stages=3, is_multicast=is_multicast
-    )
+    return WarpgroupConfiguration(tile_m, 128, tile_k, 2, 8 * turns, turns, splits, splits % 2 == 0, x_stages=2 + turns)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -61,17 +61,20 @@ def test_a_layer_with_its_epilogue_is_one_kernel(device, kind):
 
 # The arguments of `shape_for`, and sizes. Each leaves its last tiles partly empty.
 SHAPES = {
-    "several tiles": (32, 128, 1, (40, 144, 800)),
-    "a pair": (64, 128, 2, (33, 80, 1184)),
-    "three splits, of which one is empty": (32, 128, 3, (20, 144, 416)),
-    "two pairs": (96, 128, 4, (70, 48, 1024)),
-    "multicast": (32, 128, 1, True, (40, 272, 544)),
-    "multicast, and three splits": (96, 128, 3, True, (70, 144, 800)),
-    "a wide tile": (32, 256, 2, (50, 272, 544)),
-    "more registers for a wide tile": (128, 256, 4, (100, 208, 288)),
-    "more registers for many rows": (256, 128, 1, (300, 48, 416)),
+    "several tiles": (32, 1, 1, (40, 144, 800)),
+    "a pair": (64, 1, 2, (33, 80, 1184)),
+    "three splits, of which one is empty": (32, 1, 3, (20, 144, 416)),
+    "two pairs": (96, 1, 4, (70, 48, 1024)),
+    "taking turns": (32, 2, 1, (30, 144, 800)),
+    "more registers, taking turns": (128, 2, 4, (100, 144, 1184)),
+    "more registers for many rows": (256, 1, 1, (300, 48, 416)),
 }
-QUICK = {("a pair", "int4"), ("three splits, of which one is empty", "int8"), ("several tiles", "turned int8")}
+QUICK = {
+    ("taking turns", "int4"),
+    ("a pair", "int4"),
+    ("three splits, of which one is empty", "int8"),
+    ("several tiles", "turned int8"),
+}
 
 
 def cases():
