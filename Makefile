@@ -4,7 +4,7 @@ TORCH ?= torch==2.13.0
 BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test test-all lint bench bench-matmuls bench-mlps bench-models bench-thunder opinfo sanitize
+.PHONY: demo test test-all lint bench bench-attention bench-matmuls bench-mlps bench-models bench-thunder opinfo sanitize
 
 demo: .venv/.demo
 	$(BIN)/python examples/gpt2.py
@@ -29,6 +29,9 @@ sanitize: .venv/.test
 
 bench: .venv/.bench
 	$(BIN)/python -m benchmarks.kernels $(ARGS)
+
+bench-attention: .venv/.bench
+	$(BIN)/python -m benchmarks.attention $(ARGS)
 
 bench-matmuls: .venv/.bench
 	$(BIN)/python -m benchmarks.matmuls $(ARGS)

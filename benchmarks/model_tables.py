@@ -17,6 +17,9 @@ KINDS = ("matmul", "attention", "convolution", "ATen", "generated")
 
 
 def kind_of(kernel, our_kernels):
+    """A generated matmul or attention counts with the libraries', its epilogue included."""
+    if kernel in our_kernels and kernel.startswith(("wgmma_", "attention_")):
+        return "matmul" if kernel.startswith("wgmma_") else "attention"
     if kernel in our_kernels or kernel.startswith(("triton_poi", "triton_red", "triton_per", "triton_spl")):
         return "generated"
     return next(kind for kind, pattern in _LIBRARY_KINDS.items() if re.search(pattern, kernel))

@@ -14,12 +14,13 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-KERNELS = "^(pointwise|transpose|row|column|full|foreach|matmul|wgmma|scatter|segments)_"
+KERNELS = "^(pointwise|transpose|row|column|full|foreach|matmul|wgmma|attention|scatter|segments)_"
 # None of these may call cuBLAS, in whose matmuls the sanitizer aborts.
 TESTS = [
     "test/lowering/schedules/matmul/test_matmuls.py::test_any_sizes",
     "test/lowering/schedules/matmul/test_matmuls.py::test_split_k_gives_the_same_bits_every_time",
     "test/lowering/schedules/dense/test_dense_running.py::test_each_configuration_is_right",
+    "test/lowering/attention/test_flex.py::test_results_and_gradients_repeat_to_the_bit",
     *(f"test/lowering/schedules/test_{name}.py" for name in ("schedules", "long_rows", "tiles", "launch_shapes")),
     "test/lowering/schedules/test_scatter.py",
     "test/lowering/ops/test_scatters.py",

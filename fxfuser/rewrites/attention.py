@@ -46,7 +46,7 @@ def generate_attention(graph: fx.Graph) -> None:
 
 def _replace_results(node: fx.Node, results: Sequence[Any]) -> None:
     for user in [*node.users]:
-        if isinstance(result := results[user.args[1]], fx.Node):
+        if isinstance(result := results[user.args[1]], fx.Node):  # type: ignore[index]
             user.replace_all_uses_with(result)
             node.graph.erase_node(user)
         else:
@@ -116,7 +116,7 @@ def _as_traced(before: fx.Node, result: fx.Node, traced: torch.Tensor) -> fx.Nod
         result = insert_call(before, aten._to_copy.default, result, dtype=traced.dtype)
     if repr(result.meta["val"].stride()) == repr(traced.stride()):
         return result
-    order = sorted(range(traced.dim()), key=lambda dim: -typical_value(traced.stride(dim)))
+    order = sorted(range(traced.dim()), key=lambda dim: -typical_value(traced.stride()[dim]))
     ordered = insert_call(before, aten.permute.default, result, order)
     dense = insert_call(before, aten.clone.default, ordered, memory_format=torch.contiguous_format)
     return insert_call(before, aten.permute.default, dense, [*map(order.index, range(traced.dim()))])
@@ -134,7 +134,7 @@ def _forward(node: fx.Node) -> list[Any]:
     sizes, scale, functions, traced = _block_sizes(x), _scale(scale), functions_of(x), node.meta["val"]
     wanted = sorted({0, *_used(node)})
     op = AttentionOp(tuple([*Result][k] for k in wanted), functions, scale, sizes)
-    x = Operands(*(_with_whole_rows(node, tensor) for tensor in x[:3]), *x[3:])
+    x = x._replace(**{name: _with_whole_rows(node, getattr(x, name)) for name in ("query", "key", "value")})
     results = _launch(node, op, x, [_writable(traced[0]), *(traced[k] for k in wanted[1:])])
     found = {k: _as_traced(node, result, traced[k]) for k, result in zip(wanted, results, strict=True)}
     return [*map(found.get, range(len(traced)))]
@@ -142,7 +142,7 @@ def _forward(node: fx.Node) -> list[Any]:
 
 def _backward(node: fx.Node) -> list[Any]:
     query, key, value, out, log_sums, gradient, pull, score, joint, block_mask, scale, _, *captured = node.args
-    x = Operands(query, key, value, block_mask, score, *captured, joint)
+    x = Operands(query, key, value, block_mask, score, captured[0], captured[1], joint)
     sizes, scale, used, traced = _block_sizes(x), _scale(scale), _used(node), node.meta["val"]
     wanted = tuple(sorted(_used(used[3]))) if 3 in used else ()
     if wanted and torch.are_deterministic_algorithms_enabled():

@@ -31,8 +31,8 @@ def functions_of(x: Operands, captured: Sequence[int] = ()) -> Functions:
         positions, gradient = [position.clone() for position in positions], score.clone()
     of_score, of_mask = (fx.node.map_arg([*nodes], lambda node: node.meta["val"]) for nodes in x[5:7])
     graphs = [
-        _read(_subgraph(x.score_function), [score, *positions, *of_score]),  # type: ignore[misc]
-        _read(_subgraph(x.block_mask[-1]), [*positions, *of_mask]),  # type: ignore[misc]
+        _read(_subgraph(x.score_function), [score, *positions, *of_score]),
+        _read(_subgraph(x.block_mask[-1]), [*positions, *of_mask]),
     ]
     scattered: list[tuple[int, int]] = []
     if x.joint_function is not None:
@@ -41,7 +41,7 @@ def functions_of(x: Operands, captured: Sequence[int] = ()) -> Functions:
         terms = [(k, term) for k in captured for term in _scatters(others[len(positions) + k])]
         scattered = [(k, len(term) - 1) for k, term in terms]
         results = [first, *(node for _, term in terms for node in term)]
-        graphs.append(_read(joint, [score, *positions, gradient, *of_score], results))  # type: ignore[misc]
+        graphs.append(_read(joint, [score, *positions, gradient, *of_score], results))
     sizes = map(Symbols([query, key]).size, (*query.shape[:3], key.shape[2]))
     return read_functions(Loops(*map(Var, Loops._fields, sizes)), *graphs, scattered=scattered)
 

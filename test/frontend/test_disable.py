@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.nn.attention.flex_attention import flex_attention
 
 import fxfuser
 from fxfuser.core.optimizations import OPTIMIZATIONS
@@ -88,6 +89,11 @@ CASES = {
         lambda device: [matrix(device, shape=(4, 8)) / 8, matrix(device, shape=(4, 4))],
         has("clone"),
     ),
+    "generate_attention": (
+        lambda q, k, v: flex_attention(q, k, v) + 1,
+        lambda device: [matrix(device, BF16, (1, 1, 32, 16)) * factor for factor in (0, 1, 1)],
+        lambda report: any(kernel.name == "attention_forward" for kernel in report.kernels),
+    ),
     "resample_by_axis": (
         lambda x: F.interpolate(x[None], scale_factor=2, mode="linear"),
         trained,
@@ -159,6 +165,7 @@ CASES = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
 @pytest.mark.parametrize("name", CASES)
 def test_a_disabled_pass_does_not_run_and_results_stay_right(name, device, monkeypatch):
     monkeypatch.setattr(matmuls, "_MULTIPLIES_PER_COPY", 0)

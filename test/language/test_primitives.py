@@ -40,6 +40,7 @@ ULPS = {
     **dict.fromkeys({*MATH, "atan2", "power", "logaddexp"} - {"sqrt", "floor", "ceil", "trunc", "rint"}, 9),
     "fast_sigmoid": 64,
     "fast_exp": 64,
+    "fast_exp2": 4,
 }
 ULPS["fma"] = 1  # The emulator rounds twice.
 
@@ -337,13 +338,16 @@ def tensor_cores(dtype):
         sums = spread(f32(thread), 4, 4)
         place = (unroll(4) * 64 + thread) * 4
         store(out_fragments, place * 2, kept, 8)
+        store(out_turned, place * 2, load_transposed_fragments(table, start + unroll(4) * 512), 8)
+        for _ in range(uniform(thread // 64 + 2)):
+            barrier()
         store(out_dense, place, mma(sums, load(data, place % 128 * 16, 16), x), 4)
         store(out_sparse, place, sparse_mma(sums, kept, load(positions, place // 4), x), 4)
     """
     nibbles = torch.tensor([4, 8, 12, 9, 13, 14])[torch.randint(6, (256, 4))]
     inputs = {name: torch.randint(-9, 9, (2049,)).to(dtype.torch)[k:] for k, name in enumerate(["data", "loose"])}
     inputs["positions"] = (nibbles << torch.arange(0, 16, 4)).sum(1).to(torch.int16)
-    outputs = {"out_early": blank(dtype, 1024), "out_fragments": blank(dtype, 2048)}
+    outputs = {"out_early": blank(dtype, 1024), "out_fragments": blank(dtype, 2048), "out_turned": blank(dtype, 2048)}
     outputs |= {name: blank(DType.f32, 1024) for name in ("out_dense", "out_sparse")}
     return handwritten(body, threads=64, **inputs, **outputs)
 

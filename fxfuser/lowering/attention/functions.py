@@ -37,10 +37,10 @@ class Given(Value):
 
 
 class CapturedGradient(NamedTuple):
-    """What each score adds to the gradient of one of the score function's tensors, at `index` in a dense copy of it."""
+    """What each score adds to the gradient of one of the score function's tensors, at `place` in a dense copy of it."""
 
     position: int
-    index: Index
+    place: Index
     value: Value
 
 
@@ -98,7 +98,7 @@ class Functions:
 
 
 def read_functions(
-    loops: Loops, score: Graph, mask: Graph, joint: Graph | None = None, scattered: Iterable[tuple[int, int]] = ()
+    loops: Loops, score: Graph, mask: Graph, joint: Graph | None = None, *, scattered: Iterable[tuple[int, int]] = ()
 ) -> Functions:
     """Reads the three graphs. Raises `Unsupported` with the reason if a kernel cannot compute them.
 

@@ -185,19 +185,19 @@ class AttentionBuilder:
     def _add_to_captured(self, gradient: CapturedGradient, counts: Expr) -> None:
         """Adds a tile's share to a captured tensor's gradient. What has one address is first added up in a warp."""
         b, renderer, lane = self.b, self.renderer, self.pipeline.lane
-        for lookup in (atom for atom in gradient.index.atoms() if isinstance(atom, Lookup)):
+        for lookup in (atom for atom in gradient.place.atoms() if isinstance(atom, Lookup)):
             renderer.variable(lookup.value)
         terms = masked(all_of([counts, self.live]), renderer.value(gradient.value), 0.0)
-        senders = [renderer.mask(gradient.index.variables, per_element=False)]
-        if self.other not in gradient.index.variables:
+        senders = [renderer.mask(gradient.place.variables, per_element=False)]
+        if self.other not in gradient.place.variables:
             terms = _along_rows("sum", terms)
             senders.append((lane % QUAD).eq(0))
-        if self.own not in gradient.index.variables:
+        if self.own not in gradient.place.variables:
             terms = prim.warp_reduce("sum", prim.reduce_unrolled("sum", terms), WARP // QUAD, QUAD)
             senders.append(lane < QUAD)
         terms = b.assign("terms", terms)
         pointer, mask = b.pointer(self.captured[gradient.position]), all_of([*senders, terms.ne(0.0)])
-        b.do(prim.scatter("sum", pointer, renderer.typed_index(gradient.index), terms, 1, *optional(mask)))
+        b.do(prim.scatter("sum", pointer, renderer.typed_index(gradient.place), terms, 1, *optional(mask)))
 
 
 def _along_rows(kind: str, fragment: Expr) -> Expr:

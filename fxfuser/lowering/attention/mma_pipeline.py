@@ -35,7 +35,7 @@ class MmaPipeline(Pipeline):
         source = b.pointer(tile.tensor, FRAGMENT_WIDTH)
         b.do(
             prim.copy_async(
-                buffer, start + tile.index(row, column), source, index, FRAGMENT_WIDTH, *optional(live, only)
+                buffer, start + tile.index_of(row, column), source, index, FRAGMENT_WIDTH, *optional(live, only)
             )
         )
 
@@ -74,8 +74,8 @@ class MmaPipeline(Pipeline):
         other = b.assign("other_row", prim.unroll(streamed.rows // 8) * 8 + row)
         for first in range(0, resident.columns, _DEPTH):
             column = b.assign("depth", first + self.lane // 8 * FRAGMENT_WIDTH)
-            left = prim.load_fragments(self.shared[f"{resident.name}_tile"], resident.index(own, column))
-            place = stage * streamed.size + streamed.index(other, column)
+            left = prim.load_fragments(self.shared[f"{resident.name}_tile"], resident.index_of(own, column))
+            place = stage * streamed.size + streamed.index_of(other, column)
             b.update(sums, prim.mma(sums, left, prim.load_fragments(self.shared[f"{streamed.name}_tiles"], place)))
         return sums
 
@@ -84,12 +84,12 @@ class MmaPipeline(Pipeline):
         column = b.assign("across", prim.unroll(streamed.columns // 8) * 8)
         for first in range(0, streamed.rows, _DEPTH):
             part = prim.pick(weights, *range(first // QUAD, first // QUAD + FRAGMENT_WIDTH))
-            place = stage * streamed.size + streamed.index(first + self.lane, column)
+            place = stage * streamed.size + streamed.index_of(first + self.lane, column)
             b.update(sums, prim.mma(sums, part, prim.load_transposed_fragments(tiles, place)))
 
     def _stage_result(self, staging: Expr, tile: Tile, result: Expr) -> None:
         b = self.b
         b.barrier()
         row, column = b.assign("own_row", self.rows()), b.assign("own_column", self.columns(tile.columns))
-        b.store(staging, tile.index(row, column), result)
+        b.store(staging, tile.index_of(row, column), result)
         b.barrier()

@@ -94,8 +94,9 @@ class Pipeline(abc.ABC):
         at_once, across = WARP // THREADS_PER_ROW, columns // SLAB
         piece = b.assign("piece", prim.unroll(WARP_ROWS // at_once * across))
         row = b.assign("out_row", self.warp_row + piece // across * at_once + self.lane // THREADS_PER_ROW)
-        column = b.assign("out_column", piece % across * SLAB + self.lane % THREADS_PER_ROW * FRAGMENT_WIDTH)
-        values = load(staging, tile.index(row, column), FRAGMENT_WIDTH)
+        start = piece % across * SLAB if across > 1 else 0
+        column = b.assign("out_column", start + self.lane % THREADS_PER_ROW * FRAGMENT_WIDTH)
+        values = load(staging, tile.index_of(row, column), FRAGMENT_WIDTH)
         index = offset_in(b, tensor, place.batch, place.head, place.first + row) + prim.u64(column)
         live = self.within(tensor, place.first + row, column, columns)
         b.store(b.pointer(tensor, FRAGMENT_WIDTH), index, values, FRAGMENT_WIDTH, live)

@@ -47,7 +47,7 @@ class Tile(NamedTuple):
         """The index of the swizzled tile that holds an element. A row in the first group is given as 0."""
         return row // self.group * (self.group * self.columns) + column // SLAB * (self.group * SLAB)
 
-    def index(self, row: Expr, column: Expr) -> Expr:
+    def index_of(self, row: Expr, column: Expr) -> Expr:
         """The index of an element, if the tile has one group."""
         start = column // SLAB * (self.group * SLAB) if self.columns > SLAB else 0
         within = column % SLAB if self.columns > SLAB else column
@@ -136,7 +136,7 @@ class Tiling:
         functions = self.op.functions
         roots = [functions.score, functions.mask, *filter(None, [functions.slope] * self.needs_weight_gradients)]
         gradients = (each for each in functions.captured_gradients if each.position in self.op.captured)
-        return [*roots, *(Scattered("sum", each.index, each.value) for each in gradients)]
+        return [*roots, *(Scattered("sum", each.place, each.value) for each in gradients)]
 
     @functools.cached_property
     def resident(self) -> dict[str, Tile]:

@@ -31,8 +31,11 @@ def place_of_block(b: KernelBuilder, tiling: Tiling) -> Place:
     )
     tiles, heads = b.size(tiling.tiles, "tiles"), b.size(tiling.heads, "heads")
     own = number % tiles if tiling.op.owns_keys else b.size(tiling.tiles - 1, "last_tile") - number % tiles
-    batch, head = b.assign("batch", number // tiles // heads), b.assign("head", number // tiles % heads)
-    return Place(batch, head, b.assign("first", own * tiling.owned), number, split)
+    batch = b.assign("batch", number // tiles // heads)
+    head = b.assign("head", prim.u32(0) if tiling.heads == 1 else number // tiles % heads)
+    return Place(
+        batch, head, b.assign("first", prim.u32(0) if tiling.tiles == 1 else own * tiling.owned), number, split
+    )
 
 
 def offset_in(b: KernelBuilder, tensor: Node, *coordinates: Operand) -> Operand:

@@ -145,5 +145,5 @@ class WgmmaPipeline(Pipeline):
         row = b.assign("piece_row", self.warp_row + piece // across * 8 + self.lane % 8)
         column = b.assign("piece_column", piece % across * _STORED_COLUMNS + self.lane // 8 * FRAGMENT_WIDTH)
         b.barrier(Scope.WARPGROUP)
-        b.do(prim.store_fragments(staging, tile.index(row, column), result))
+        b.do(prim.store_fragments(staging, tile.index_of(row, column), result))
         b.barrier(Scope.WARP)

@@ -22,6 +22,7 @@ from flex_support import (
 from support import logging_backend
 
 pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without")
+ON_A_GPU = pytest.mark.parametrize("device", [pytest.param("cuda", marks=pytest.mark.gpu)])
 
 
 @pytest.fixture(autouse=True, params=["wgmma", "mma"])
@@ -156,7 +157,7 @@ def test_a_misaligned_operand_is_copied(device):
 def test_verify_and_the_bounds_check_pass(monkeypatch, device):
     monkeypatch.setenv("FXFUSER_VERIFY", "1")
     monkeypatch.setenv("FXFUSER_CHECK_BOUNDS", "1")
-    slopes = torch.rand(2, device=device).div(8).requires_grad_()
+    slopes = torch.rand(2, device=device).div(8).bfloat16().requires_grad_()
     fn = attend(lambda s, b, h, i, j, slopes: s + slopes[h] * (j - i), block_mask(causal, 150, 150, device))
     assert len(check_attention(fn, *operands(device, 150, heads=2), slopes)) == 3
 
@@ -167,6 +168,29 @@ def test_verify_finds_a_wrong_scale(monkeypatch, device):
     monkeypatch.setattr("fxfuser.lowering.attention.kernels._LOG2_E", 1.6)
     with pytest.raises(fxfuser.VerificationError, match="attention_forward disagrees"):
         check_attention(attend(), *operands(device, 64))
+
+
+@ON_A_GPU
+@pytest.mark.parametrize(("queries", "keys", "size"), [(700, 700, 64), (333, 520, 128), (3, 2100, 80)])
+def test_results_and_gradients_repeat_to_the_bit(device, queries, keys, size):
+    args, ran = operands(device, queries, keys, size, batch=2, heads=4, key_heads=2), []
+    fn = attend(mask=block_mask(lambda b, h, i, j: j <= i + keys - queries, queries, keys, device))
+    compiled = torch.compile(fn, backend=logging_backend(ran), fullgraph=True)
+    first = with_gradients(compiled, args)
+    assert all(all(map(torch.equal, with_gradients(compiled, args), first)) for _ in range(3))
+    assert len(attention_kernels(Report(ran[:2]))) == 3
+
+
+@ON_A_GPU
+def test_a_cuda_graph_replays_it_with_new_operands(device):
+    fn = attend(mask=block_mask(window(100), 300, 300, device))
+    compiled = torch.compile(fn, backend="fxfuser", mode="reduce-overhead")
+    for _ in range(4):
+        args = operands(device, 300, heads=2)
+        with torch.profiler.profile() as profiler:
+            ours = with_gradients(compiled, args)
+        assert_as_close_as_eager(ours, fn, args)
+    assert "cudaGraphLaunch" in [event.name for event in profiler.events()]
 
 
 def test_float32_warns_of_its_cost(device):

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 
 import fxfuser
 from fxfuser.inspection.report import Report
+from fxfuser.language import hopper
 from fxfuser.language.dtypes import DType
 from fxfuser.language.kernel import Kernel, Parameter
 from fxfuser.language.primitives import RULES, PointerType, TableType
@@ -100,6 +101,12 @@ CASES = {
         "load_fragments of rows[256]",
         256,
     ),
+    "transposed fragments": (
+        'rows = shared("f16", 256)\nstore(rows, thread * 8, f16(1), 8)\nbarrier()\nplace = (thread + block * OFF) * 8\n'
+        "store(out_vectors, i % 32 * 8, f32(load_transposed_fragments(rows, place)), 8, block == 1)",
+        "load_transposed_fragments of rows[256]",
+        256,
+    ),
     "send": (
         STATIC + "cluster_barrier()\nsend(first, 1 - block, thread + block * OFF, f32(7), i < 64)\n"
         "cluster_barrier()\nstore(out, i, load(second, thread))",
@@ -157,7 +164,8 @@ def test_the_cases_cover_every_primitive_that_takes_a_pointer():
     takes_pointer = {
         name for name, rule in RULES.items() if PointerType in getattr(rule, "__annotations__", {}).values()
     }
-    assert takes_pointer - {"shared"} == {access.split()[0] for _, access, _ in CASES.values()}
+    # Hopper's need a kernel with warpgroups. They have test_warpgroups.py and test_dense_running.py.
+    assert takes_pointer - {"shared", *vars(hopper)} == {access.split()[0] for _, access, _ in CASES.values()}
 
 
 @pytest.mark.parametrize(

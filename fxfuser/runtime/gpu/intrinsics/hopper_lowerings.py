@@ -40,7 +40,8 @@ class HopperLowerings(MatrixLowerings):
 
     def elect_one(self, result: FragmentType) -> Registers:
         text = "{ .reg .pred is_elected; elect.sync _|is_elected, -1; selp.b32 $0, 1, 0, is_elected; }"
-        return Registers(result, [self.builder.icmp_unsigned("!=", *self.ptx(text, [I32], touches_memory=True), I32(0))])
+        (word,) = self.ptx(text, [I32], touches_memory=True)
+        return Registers(result, [self.builder.icmp_unsigned("!=", word, I32(0))])
 
     def shrink_registers(self, result: None, count: Scalar) -> None:
         self.ptx(f"setmaxnreg.dec.sync.aligned.u32 {count.literal};", [], touches_memory=True)
