@@ -164,7 +164,9 @@ class WarpgroupBuilder:
         first_k = b.let("own_k", self.first_k + turn * SLAB)
         loader = RegisterLoader(b, self.problem, self.operands, self.sizes, shape, thread, self.first_n, first_k)
         is_first = b.assign("is_first_in_warp", (thread % WARP).eq(0))
-        sums = b.accumulator("sums", prim.spread(prim.f32(0), shape.warp_n // 8, shape.tile_m // QUAD))
+        zeros = prim.spread(prim.f32(0), shape.warp_n // 8, shape.tile_m // QUAD)
+        # If the loop may be empty, the zeros could move to that path, and the assembler would serialise `wgmma`.
+        sums = b.accumulator("sums", zeros if isinstance(self.steps, int) else prim.wait_for_wgmma(0, zeros))
         with b.loop("counter", 0, self._stop()) as counter:
             step = b.assign("step", cast(b.index_dtype, counter))
             loader.begin_iteration(first_k + step * STEP)
