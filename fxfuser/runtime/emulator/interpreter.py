@@ -95,9 +95,10 @@ class EmulatedKernel:
 
     def _run_batches(self, body: _Statement, clock: Clock, blocks: int, arguments: _Variables) -> None:
         kernel = self._kernel
-        # Blocks that take pointers from tables cannot share a batch.
+        # Blocks that take pointers from tables, or that have loops of their own lengths, cannot share a batch.
         has_tables = any(isinstance(argument, Table) for argument in arguments.values())
-        batch = 1 if has_tables else max(1, _BATCH_THREADS // kernel.threads // kernel.cluster) * kernel.cluster
+        most = max(1, _BATCH_THREADS // kernel.threads // kernel.cluster) * kernel.cluster
+        batch = 1 if has_tables or "uniform(" in kernel.source else most
         for first in range(0, blocks, batch):
             machine = MatrixMachine(clock, np.arange(first, min(first + batch, blocks)), kernel.dynamic_shared_bytes)
             primitives = {name: functools.partial(machine.run, name) for name in RULES}
@@ -143,7 +144,7 @@ class EmulatedKernel:
         return run
 
     def _branch(self, node: ast.If) -> _Statement:
-        """Compiles an `if`, which splits the batch by block. What a branch assigns stays inside it."""
+        """Compiles an `if`, which splits the batch by block. What a branch assigns then stays inside it."""
         test = compile(ast.Expression(node.test), self._kernel.name, "eval")
         branches = self._sequence(node.body), self._sequence(node.orelse)
 
@@ -153,7 +154,9 @@ class EmulatedKernel:
                 raise KernelFault(f"threads of one block disagree on `if {ast.unparse(node.test)}`: use a mask")
             taken = np.broadcast_to(condition.array[:, 0, 0, 0], blocks.shape)
             for body, chosen in zip(branches, (taken, ~taken), strict=True):
-                if chosen.any():
+                if len(blocks) == 1 and chosen.all() and "uniform(" in self._kernel.source:
+                    body(machine, variables)
+                elif chosen.any():
                     machine.blocks = blocks[chosen]
                     body(machine, {name: _narrow(value, chosen) for name, value in variables.items()})
             machine.blocks = blocks

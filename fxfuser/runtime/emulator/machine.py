@@ -202,6 +202,12 @@ class Machine:
     def most_in_warp(self, result: Number, count: Fragment) -> int:
         return int(count.array.max())
 
+    def uniform(self, result: Number, value: Fragment) -> int:
+        low, high = int(value.array.min()), int(value.array.max())
+        if low != high:
+            raise KernelFault(f"threads of one block disagree on a `uniform` value: it is both {low} and {high}")
+        return low
+
     def entry(self, result: FragmentType | PointerType, table: Table, position: Fragment) -> Array | Memory:
         first = int(position.array.flat[0])
         if (position.array != first).any():

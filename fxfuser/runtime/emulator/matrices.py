@@ -90,6 +90,13 @@ class MatrixMachine(Machine):
             parts.append(self.load(result, buffer, Fragment(DType.i64, row.array + lane % QUAD * 2), 2))
         return np.concatenate(parts, axis=3)
 
+    def load_transposed_fragments(self, result: FragmentType, buffer: Memory, index: Fragment) -> Array:
+        starts = Fragment(DType.i64, self._of_each_thread(as_array(index, DType.i64)))
+        rows = self.load(result, buffer, starts, FRAGMENT_WIDTH)
+        # The axes become warp, matrix, thread of the quad, element of its pair, vector and quad.
+        split = rows.reshape(-1, WARP // _QUADS, QUAD, 2, result.unroll, _QUADS)
+        return split.transpose(0, 5, 2, 4, 1, 3).reshape(rows.shape)
+
     def _of_each_thread(self, array: Array) -> Array:
         return np.broadcast_to(array, (len(self.blocks), self._threads.size, *array.shape[2:]))
 
