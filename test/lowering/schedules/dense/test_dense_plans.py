@@ -214,3 +214,14 @@ def test_the_trials_grow_no_faster_than_the_matmuls_that_a_kernel_reads(monkeypa
     monkeypatch.setattr(epilogues, "split_after", lambda *args: trials.append(args) or split(*args))
     plan_of(lambda x, *weights: sum([x @ w for w in weights]), *[(64, 64)] * 13, dtype=BF16)
     assert 12 <= len(trials) <= 4 * 12
+
+
+@pytest.mark.slow
+def test_nor_does_the_assembler_serialise_a_loop_of_unknown_length(monkeypatch):
+    always_fuse(monkeypatch)
+    graph = trace_with_symbols(lambda x, y: (x.t() @ y).relu(), [((3000, 2048), BF16)] * 2, [3000])
+    (group,) = (part.group for part in plan_graph(graph, Options(strict=True))[0].partitions if part.group)
+    variants = DenseVariants(group, HOPPER)
+    for candidate in variants.specialize(variants.hints, with_candidates=True).candidates[:-1:4]:
+        assert "range(steps)" in candidate.kernel.source
+        assert_assembles_well(candidate.kernel)
