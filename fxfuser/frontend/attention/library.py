@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fxfuser.core.torch_internals import TorchDispatchMode, fake_mode_of, no_function_modes, typical_value
 from fxfuser.frontend.attention.settings import Settings
+from fxfuser.frontend.attention.writing import laid_out, memory_order
 
 _ALIGNMENT = 8
 
@@ -74,8 +75,26 @@ def with_whole_rows(x: Tensor) -> Tensor:
 def sdpa(operands: Sequence[Tensor], bias: Tensor | None, problem: Problem, scale: float) -> Tensor:
     query, key, value = map(with_whole_rows, operands)
     mask = None if bias is None else bias.to(query.dtype).expand(*bias.shape[:-1], key.shape[2]).contiguous()
-    return F.scaled_dot_product_attention(
+    result = F.scaled_dot_product_attention(
         *(query, key, value, mask, problem.dropout, problem.is_causal),
         scale=scale,
         enable_gqa=problem.heads != problem.key_heads,
     )
+    return _WithGradientLikeIt.apply(result) if result.requires_grad else result
+
+
+class _WithGradientLikeIt(torch.autograd.Function):
+    """Gives the gradient of a tensor that tensor's memory order.
+
+    Torch 2.11 keeps cuDNN's backward plans by the strides of the queries, keys and values. A later call whose gradient
+    has other strides gets the first one's plan, and wrong results.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        ctx.order = memory_order(x)
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:  # type: ignore[override]
+        return laid_out(gradient, ctx.order, must_copy=False)

@@ -27,14 +27,14 @@ def _rearranged(x: Tensor, axes: list[int], order: list[int], whole: list[int], 
     return x.reshape(axes).permute(order).expand(whole).reshape(shape)
 
 
-def _laid_out(x: Tensor, order: list[int], must_copy: bool) -> Tensor:
+def laid_out(x: Tensor, order: list[int], must_copy: bool) -> Tensor:
     """`x`, dense in this order of its dimensions."""
     ordered = x.permute(order)
     dense = ordered.clone(memory_format=torch.contiguous_format) if must_copy else ordered.contiguous()
     return dense.permute([order.index(dim) for dim in range(len(order))])
 
 
-def _memory_order(x: Tensor) -> list[int]:
+def memory_order(x: Tensor) -> list[int]:
     return sorted(range(x.dim()), key=lambda dim: -typical_value(x.stride()[dim]))
 
 
@@ -147,7 +147,7 @@ class Writer:
         shaped = self._regrouped(result, tuple(map(tuple, groups)), label)
         # A fused kernel's backward reads its result, which an update would spoil.
         must_copy = example.requires_grad and self._calls.is_exposed(old)
-        self._replacements[old] = self.call(_laid_out, shaped, _memory_order(example), must_copy)
+        self._replacements[old] = self.call(laid_out, shaped, memory_order(example), must_copy)
         self._replacements[old].meta["example_value"] = example
 
     def _stand_in(self, node: fx.Node) -> fx.Node:
@@ -155,7 +155,7 @@ class Writer:
         example = node.meta["example_value"]
         shape = [size if isinstance(size, int) else self.number(size) for size in example.shape]
         empty = self.call(
-            torch.empty_permuted, shape, _memory_order(example), dtype=example.dtype, device=example.device
+            torch.empty_permuted, shape, memory_order(example), dtype=example.dtype, device=example.device
         )
         empty.meta["example_value"] = example
         return empty

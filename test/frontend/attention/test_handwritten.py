@@ -30,7 +30,9 @@ from attention_support import (
     repeated,
     routes_of,
     weighted,
+    with_gradients,
 )
+from support import logging_backend
 
 slow = pytest.mark.slow
 PLAIN, CAUSAL, MASKED, BIASED = (f"{SDPA}it is {kind}" for kind in ("plain", "causal", "masked", "biased"))
@@ -144,6 +146,16 @@ WAYS = {
 def test_a_way_to_write_it_is_fused(way, device):
     fn, route = WAYS[way]
     assert_route(check_attention(fn, operands(device)), route)
+
+
+@pytest.mark.parametrize("way", ["operators", pytest.param("einsum", marks=slow)])
+def test_the_gradient_reaches_sdpa_with_the_strides_of_its_result(way, device):
+    """Torch 2.11 gives cuDNN's backward the plan of an earlier call, whatever the gradient's strides were there."""
+    ran = []
+    with_gradients(torch.compile(WAYS[way][0], backend=logging_backend(ran)), operands(device))
+    (call,) = (node for node in ran[-1].plan.graph.nodes if "_scaled_dot_product" in str(node.target))
+    gradient, result = call.args[0], next(x for x in call.args[4:] if getattr(x, "type", None))
+    assert gradient.layout[:2] == result.layout[:2]
 
 
 @slow

@@ -1,11 +1,14 @@
 """The user's own calls of SDPA lose the masks and the copies of keys that they do not need."""
 
+import functools
+
 import pytest
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fxfuser
 
+import attention_support
 from attention_support import (
     BF16,
     INF,
@@ -17,12 +20,14 @@ from attention_support import (
     check_attention,
     lag,
     lower,
-    operands,
     quick,
     repeated,
     routes_of,
     sdpa,
 )
+
+# At the other tests' size, torch 2.11 would reuse their cuDNN plans, whose gradients have other strides.
+operands = functools.partial(attention_support.operands, size=32)
 from support import check_calls
 
 slow = pytest.mark.slow

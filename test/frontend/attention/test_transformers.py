@@ -38,7 +38,7 @@ def model(name, device, implementation):
     kind = getattr(transformers, name)
     config = kind.config_class(**SIZES, **MODELS[name][0], attn_implementation=implementation)
     config.update({key: 0.0 for key, value in config.to_dict().items() if isinstance(value, float) and "drop" in key})
-    net = kind(config).to(device, BF16)
+    net = kind(config).to(device, BF16).eval()  # In training, OPT branches on a random number.
     for weight in (parameter for parameter in net.parameters() if parameter.dim() == 2):
         torch.nn.init.normal_(weight, std=0.125)  # So that the scores matter.
     return net
