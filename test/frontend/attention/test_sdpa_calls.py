@@ -25,10 +25,10 @@ from attention_support import (
     routes_of,
     sdpa,
 )
+from support import check_calls
 
 # At the other tests' size, torch 2.11 would reuse their cuDNN plans, whose gradients have other strides.
 operands = functools.partial(attention_support.operands, size=32)
-from support import check_calls
 
 slow = pytest.mark.slow
 DROPPED, CAUSAL, KEPT = (f"{SDPA}{why}" for why in ("its mask masks nothing", "its mask is causal", "it is called by"))
