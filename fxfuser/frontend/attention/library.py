@@ -96,5 +96,5 @@ class _WithGradientLikeIt(torch.autograd.Function):
         return x.view_as(x)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Tensor:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
         return laid_out(gradient, ctx.order, must_copy=False)
