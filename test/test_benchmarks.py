@@ -157,3 +157,14 @@ def test_the_mlp_benchmark_measures_and_its_results_can_be_shown_later(tmp_path)
     shown = run("mlps", "--load", saved)
     assert f"| {mlp} | 20.0 | 25.0 (1.25) | 1 |\n| geometric mean | 20.0 | 25.0 (1.25) |" in shown.stdout
     assert f"WRONG: {mlp}: planted" in shown.stdout and shown.returncode == 1
+
+
+@pytest.mark.slow
+def test_the_attention_benchmark_shows_speeds_rates_and_what_was_wrong(tmp_path):
+    times = {"fxfuser": (100, 400), "inductor": (150, 500), "cudnn": (80, 200)}
+    row = {label: dict(zip(("forward", "backward"), pair, strict=True)) for label, pair in times.items()}
+    rows = [{"row": ["causal", 64, 1024], "microseconds": row, "wrong": ["planted"]}]
+    (saved := tmp_path / "attention.json").write_text(json.dumps({"machine": "a GPU", "rows": rows}))
+    shown = run("attention", "--load", saved)
+    assert "| causal_64x1024 | 100 / 400 | 150 / 500 | 1.50 / 1.25 | 344 / 215 | 429 / 429 |" in shown.stdout
+    assert "WRONG: causal_64x1024: planted" in shown.stdout and shown.returncode == 1

@@ -11,6 +11,7 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false
 from fxfuser.core.options import Options
 from fxfuser.core.subgraphs import graphs_of
 from fxfuser.core.torch_internals import is_deterministic, is_in_dual_level, no_autocast, symbolic_size, typical_value
+from fxfuser.core.warnings import FallbackWarning, warn_once
 from fxfuser.frontend.attention import generated, library, notes
 from fxfuser.frontend.attention.axes import extent
 from fxfuser.frontend.attention.calls import Calls, NotFused
@@ -34,6 +35,7 @@ _LEAST_TILE, _LEAST_KEYS = 64, 32
 # Its forward takes a block for each tile of queries, which walks all the keys. Its backward is the other way round.
 _QUERIES_TO_FILL_A_GPU, _KEYS_TO_FILL_A_GPU, _LONG_WALK = 8192, 2048, 2048
 _MOST_HEADS = 65535  # Of a batch too: each is a dimension of the launch's grid.
+_BYTES_TO_WARN_OF = 32 << 20  # Smaller scores stay in the L2 cache.
 _KINDS = {Mask.NOTHING: "plain", Mask.CAUSAL: "causal", Mask.BOOLEAN: "masked", Mask.BIAS: "biased"}
 
 
@@ -68,12 +70,15 @@ class _Fuser:
     def fuse(self, softmaxes: Sequence[fx.Node]) -> None:
         for softmax in softmaxes:
             if self._calls.tensor(softmax) is not None and (candidate := candidate_at(softmax, self._calls)):
+                attention = None
                 try:
                     attention = match(candidate, self._calls)
                     work = work_of(attention, self._positions)
                     self._write(attention, work, self._route(attention, work))
                 except NotFused as reason:
                     notes.set_note(candidate.last, f"{notes.UNFUSED}: {reason}")
+                    if attention:  # A near miss needs its scores, so nothing is lost there.
+                        _warn_if_costly(self._calls.tensor(softmax), reason)
         self._writer.finish()
         self._module.recompile()
 
@@ -191,6 +196,12 @@ class _Fuser:
             for node, label in attention.results.items():
                 writer.replace(node, label, result, (*of_queries, attention.value_depth))
         notes.set_note(result, route.note)
+
+
+def _warn_if_costly(scores: Any, reason: NotFused) -> None:
+    if (size := typical_value(scores.numel()) * scores.itemsize) >= _BYTES_TO_WARN_OF:
+        cost = f"It writes and reads its scores, of {size / 2**20:,.0f} MiB, several times"
+        warn_once(FallbackWarning, f"fxfuser does not fuse an attention, since {reason}. {cost}.")
 
 
 def _takes_derivatives(node: fx.Node) -> bool:

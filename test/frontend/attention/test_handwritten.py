@@ -525,3 +525,10 @@ def test_attention_under_torch_func_is_left_alone(device):
 def test_a_graph_with_no_softmax_is_not_traced(monkeypatch):
     monkeypatch.setattr("fxfuser.frontend.attention.calls.Calls.__init__", None)
     assert not routes_of(fxfuser.explain(lambda x: (x @ x).log_softmax(-1) @ x, torch.ones(4, 4)))
+
+
+def test_large_scores_that_are_not_fused_get_a_warning(monkeypatch, device):
+    monkeypatch.setattr("fxfuser.frontend.attention.handwritten._BYTES_TO_WARN_OF", B * H * L * L * 4)
+    fn, args = WAYS["operators"][0], [x.detach() for x in operands(device, dtype=torch.float32)]
+    with pytest.warns(fxfuser.FallbackWarning, match="an attention, since .* not all float16 .* scores, of 0 MiB"):
+        fxfuser.explain(fn, *args)
