@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fxfuser.core.torch_internals import tree_leaves, typical_value
+from fxfuser.core.memory_order import memory_order
+from fxfuser.core.torch_internals import tree_leaves
 from fxfuser.decompositions.registry import aten, laid_out
 
 Operand = Tensor | complex | torch.SymInt | torch.SymFloat
@@ -36,7 +37,7 @@ def _split(z: Tensor) -> _Parts:
 
 def _join(real: Tensor, imag: Tensor) -> Tensor:
     """The complex tensor of these parts. Its dimensions lie in memory in the order of `real`'s."""
-    order = sorted(range(real.dim()), key=lambda dim: -typical_value(real.stride()[dim]))
+    order = memory_order(real)
     if order == sorted(order):
         z = torch.view_as_complex(torch.stack((real, imag), -1).contiguous())
     else:

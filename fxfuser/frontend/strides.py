@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from fxfuser.core.torch_internals import TorchDispatchMode, memory_format_of, tree_leaves, typical_value
+from fxfuser.core.memory_order import memory_order
+from fxfuser.core.torch_internals import TorchDispatchMode, memory_format_of, tree_leaves
 from fxfuser.decompositions.registry import laid_out
 from fxfuser.frontend.workarounds import example_tensor, is_permuted, name_of
 
@@ -130,7 +131,7 @@ _CALLERS |= {"bernoulli_", "dropout", "dropout_", "alpha_dropout", "alpha_dropou
 
 def _fill_in_memory_order(op: Any, x: Tensor, p: float = 0.5, **kwargs: Any) -> Tensor:
     """Calls `bernoulli_` so that it fills `x` in memory order, as in eager. Its traced form goes by rows."""
-    order = sorted(range(x.dim()), key=lambda dim: -typical_value(x.stride()[dim]))
+    order = memory_order(x)
     op(x.permute(order), p, **kwargs)
     return x
 

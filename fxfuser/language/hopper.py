@@ -45,6 +45,10 @@ TENSOR_MAP_BYTES, TENSOR_MAP_ALIGNMENT = 128, 64
 MBARRIER_BYTES = 8
 SLAB = 64
 """The rows of one `wgmma` instruction's result, and the 16-bit elements in a row of a swizzled tile."""
+WARP_ROWS = 16
+"""The rows of that result which one warp holds."""
+STORED_COLUMNS = QUAD * FRAGMENT_WIDTH
+"""One `stmatrix` stores eight rows of this many columns."""
 WGMMA_DEPTH = 16
 """How many products one `wgmma` instruction adds to each sum."""
 MOST_WGMMA_COLUMNS = 256
@@ -166,7 +170,7 @@ def expect_bytes(barriers: PointerType, index: Operand, count: Number, mask: Fra
 def wait_for_phase(barriers: PointerType, index: Operand, parity: Operand, mask: FragmentType | None = None) -> None:
     """Waits while an mbarrier is in a phase of that parity. So a wait for parity 1 passes on a new mbarrier.
 
-    A mask splits the warp, which makes the TMA copies after it several times slower to start.
+    A mask splits the warp, which makes the TMA copies after it slow to start.
     """
     _require_mbarrier(barriers, index, mask)
     _require_single_integers(parity)

@@ -13,6 +13,11 @@ MOST_PARAMETER_BYTES = 32_764
 REGISTERS_OF_A_MULTIPROCESSOR = 1 << 16
 
 
+def first_registers(threads: int) -> int:
+    """The registers with which each thread of a kernel with warpgroups starts."""
+    return REGISTERS_OF_A_MULTIPROCESSOR // threads // 8 * 8
+
+
 @dataclass(frozen=True)
 class Parameter:
     name: str

@@ -10,6 +10,7 @@ import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from fxfuser.core.memory_order import memory_order
 from fxfuser.core.subgraphs import ATTENTION, higher_order_name
 from fxfuser.core.torch_internals import fake_mode_of, typical_value
 from fxfuser.core.warnings import FallbackWarning, warn_once
@@ -116,7 +117,7 @@ def _as_traced(before: fx.Node, result: fx.Node, traced: torch.Tensor) -> fx.Nod
         result = insert_call(before, aten._to_copy.default, result, dtype=traced.dtype)
     if repr(result.meta["val"].stride()) == repr(traced.stride()):
         return result
-    order = sorted(range(traced.dim()), key=lambda dim: -typical_value(traced.stride()[dim]))
+    order = memory_order(traced)
     ordered = insert_call(before, aten.permute.default, result, order)
     dense = insert_call(before, aten.clone.default, ordered, memory_format=torch.contiguous_format)
     return insert_call(before, aten.permute.default, dense, [*map(order.index, range(traced.dim()))])

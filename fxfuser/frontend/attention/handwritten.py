@@ -66,6 +66,7 @@ class _Fuser:
         self._whole, self._module, self._options = whole, module, whole.meta.get("options", Options())
         self._calls = Calls(module, settings)
         self._positions, self._writer = Positions(self._calls), Writer(self._calls)
+        self._takes_derivatives = is_in_dual_level() or any(map(_takes_derivatives, whole.graph.nodes))
 
     def fuse(self, softmaxes: Sequence[fx.Node]) -> None:
         for softmax in softmaxes:
@@ -120,7 +121,7 @@ class _Fuser:
             raise NotFused("under eager_random its dropout must draw what eager draws")
         if not 0 <= attention.dropout < 1:
             raise NotFused("its dropout drops everything")
-        if is_in_dual_level() or any(map(_takes_derivatives, self._whole.graph.nodes)):
+        if self._takes_derivatives:
             raise NotFused("the graph takes derivatives of its own, and a fused kernel has only a first backward")
         if problem.trains and self._calls.settings[attention.calls[-1]].is_in_control_flow:
             raise NotFused("its gradients would get other strides, which torch refuses in a `cond` or a loop")

@@ -8,9 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fxfuser.core.memory_order import memory_order
 from fxfuser.core.torch_internals import TorchDispatchMode, fake_mode_of, no_function_modes, typical_value
 from fxfuser.frontend.attention.settings import Settings
-from fxfuser.frontend.attention.writing import laid_out, memory_order
+from fxfuser.frontend.attention.writing import laid_out
 
 _ALIGNMENT = 8
 

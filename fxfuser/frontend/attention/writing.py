@@ -10,6 +10,7 @@ import sympy
 import torch
 from torch import Tensor, fx
 
+from fxfuser.core.memory_order import memory_order
 from fxfuser.core.torch_internals import expression_of, tree_leaves, typical_value
 from fxfuser.frontend.attention.axes import Axis, Label, extent, flat, leaves
 from fxfuser.frontend.attention.calls import Calls, NotFused, Value
@@ -32,10 +33,6 @@ def laid_out(x: Tensor, order: list[int], must_copy: bool) -> Tensor:
     ordered = x.permute(order)
     dense = ordered.clone(memory_format=torch.contiguous_format) if must_copy else ordered.contiguous()
     return dense.permute([order.index(dim) for dim in range(len(order))])
-
-
-def memory_order(x: Tensor) -> list[int]:
-    return sorted(range(x.dim()), key=lambda dim: -typical_value(x.stride()[dim]))
 
 
 def _first_along(x: Tensor, dims: Sequence[int]) -> Tensor:

@@ -7,9 +7,9 @@ from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 from fxfuser.core.sizes import static
-from fxfuser.language.hopper import SLAB
+from fxfuser.language.hopper import SLAB, WARP_ROWS
 from fxfuser.language.primitives import FRAGMENT_WIDTH, QUAD, WARP
-from fxfuser.lowering.attention.tiles import WARP_ROWS, Tile, Tiling
+from fxfuser.lowering.attention.tiles import Tile, Tiling
 from fxfuser.lowering.attention.walk import Place, Visit, Walk, offset_in
 from fxfuser.lowering.codegen.builder import KernelBuilder
 from fxfuser.lowering.codegen.expressions import Accumulator, Expr, Operand, all_of, load, prim

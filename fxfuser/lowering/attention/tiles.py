@@ -13,7 +13,7 @@ from typing import NamedTuple
 from fxfuser.core.sizes import Size, ceil_div, static, typical
 from fxfuser.language import hopper
 from fxfuser.language.dtypes import DType
-from fxfuser.language.hopper import SLAB, SWIZZLE_ROWS, WARPGROUP
+from fxfuser.language.hopper import SLAB, SWIZZLE_ROWS, WARP_ROWS, WARPGROUP
 from fxfuser.language.primitives import FRAGMENT_WIDTH, WARP
 from fxfuser.language.target import Target
 from fxfuser.lowering.attention.op import AttentionOp, Operands, Result
@@ -23,7 +23,6 @@ from fxfuser.lowering.ir import Scattered, Unsupported, Value
 from fxfuser.lowering.ops.element import dtype_of
 from fxfuser.partition.graph import Node
 
-WARP_ROWS = 16
 # The registers that a thread can spend on sums and scores. The rest go to addresses and the score function.
 _MOST_SUMS = 192
 _MOST_SPLITS, _LEAST_STEPS_OF_A_SPLIT = 32, 4

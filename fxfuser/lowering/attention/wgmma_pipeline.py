@@ -4,18 +4,15 @@ import contextlib
 from collections.abc import Iterator
 
 from fxfuser.core.layout import Layout
-from fxfuser.language.hopper import SLAB, WARPGROUP
-from fxfuser.language.primitives import FRAGMENT_WIDTH, QUAD, WARP
+from fxfuser.language.hopper import SLAB, STORED_COLUMNS, WARPGROUP
+from fxfuser.language.primitives import FRAGMENT_WIDTH, QUAD
 from fxfuser.lowering.attention.pipeline import Pipeline, Step
 from fxfuser.lowering.attention.tiles import Tile, Tiling
 from fxfuser.lowering.attention.walk import Place, Walk, offset_in
 from fxfuser.lowering.codegen.builder import KernelBuilder
 from fxfuser.lowering.codegen.expressions import Accumulator, Expr, Operand, load, prim
+from fxfuser.lowering.codegen.producer import CONSUMER_REGISTERS, PRODUCER_REGISTERS, elect_leader, wait_until_empty
 from fxfuser.lowering.codegen.statements import Scope
-
-_PRODUCER_REGISTERS, _CONSUMER_REGISTERS = 40, 232
-# One `stmatrix` stores eight rows of this many columns.
-_STORED_COLUMNS = QUAD * FRAGMENT_WIDTH
 
 
 class WgmmaPipeline(Pipeline):
@@ -33,11 +30,11 @@ class WgmmaPipeline(Pipeline):
         with b.if_(self._warpgroup.eq(self._consumers)):
             b.comment("The producer loads the block's own tiles, and then keeps all the stages loading.")
             if shares_registers:
-                b.do(prim.shrink_registers(_PRODUCER_REGISTERS))
+                b.do(prim.shrink_registers(PRODUCER_REGISTERS))
             self._produce()
         with b.else_():
             if shares_registers:
-                b.do(prim.grow_registers(_CONSUMER_REGISTERS))
+                b.do(prim.grow_registers(CONSUMER_REGISTERS))
             self._used = b.accumulator("used", prim.u32(0))
             b.do(prim.wait_for_phase(self.shared["loaded"], 0, 0))
             yield
@@ -57,7 +54,7 @@ class WgmmaPipeline(Pipeline):
 
     def _produce(self) -> None:
         b, tiling, shared, place = self.b, self.tiling, self.shared, self.place
-        is_leader = b.assign("is_leader", prim.elect_one() & (self.thread < tiling.multiplying_threads + WARP))
+        is_leader = elect_leader(b, self.thread, tiling.multiplying_threads)
         b.do(prim.expect_bytes(shared["loaded"], 0, 2 * sum(t.size for t in tiling.resident.values()), is_leader))
         for tile in tiling.resident.values():
             self._load(tile, shared[f"{tile.name}_tile"], 0, (shared["loaded"], 0, is_leader), *place[:3])
@@ -70,8 +67,7 @@ class WgmmaPipeline(Pipeline):
                 if tiling.op.owns_keys:
                     self._pass_statistics(head, first, stage, waits)
                 else:
-                    b.do(prim.wait_for_phase(*waits))
-                    b.barrier(Scope.WARPGROUP, "A warp that lagged could miss its phase.")
+                    wait_until_empty(b, *waits)
                 signal = shared["full"], stage, is_leader
                 b.do(prim.expect_bytes(*signal[:2], 2 * sum(t.size for t in tiling.streams.values()), is_leader))
                 for tile in tiling.streams.values():
@@ -140,10 +136,10 @@ class WgmmaPipeline(Pipeline):
             self.b.update(sums, prim.wgmma_from_registers(sums, part, tiles, place, "n"))
 
     def _stage_result(self, staging: Expr, tile: Tile, result: Expr) -> None:
-        b, across = self.b, tile.columns // _STORED_COLUMNS
+        b, across = self.b, tile.columns // STORED_COLUMNS
         piece = b.assign("piece", prim.unroll(2 * across))
         row = b.assign("piece_row", self.warp_row + piece // across * 8 + self.lane % 8)
-        column = b.assign("piece_column", piece % across * _STORED_COLUMNS + self.lane // 8 * FRAGMENT_WIDTH)
+        column = b.assign("piece_column", piece % across * STORED_COLUMNS + self.lane // 8 * FRAGMENT_WIDTH)
         b.barrier(Scope.WARPGROUP)
         b.do(prim.store_fragments(staging, tile.index_of(row, column), result))
         b.barrier(Scope.WARP)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from fxfuser.language.hopper import MBARRIER_BYTES, WARPGROUP
-from fxfuser.language.kernel import REGISTERS_OF_A_MULTIPROCESSOR, Kernel
+from fxfuser.language.kernel import Kernel, first_registers
 from fxfuser.language.primitives import PointerType
 from fxfuser.language.semantics import Array, numpy_type
 from fxfuser.runtime.emulator.concurrent_memory import ConcurrentMemory
@@ -39,7 +39,7 @@ class Cluster:
         clock.start_cluster(first_block)
         self.kernel, self.clock = kernel, clock
         self.blocks = np.arange(first_block, first_block + kernel.cluster)
-        self.first_registers = REGISTERS_OF_A_MULTIPROCESSOR // kernel.threads // 8 * 8
+        self.first_registers = first_registers(kernel.threads)
         self.spare_registers = [0] * kernel.cluster
         """What each block's warpgroups have given back, for each thread of one."""
         self._buffers: dict[Hashable, list[ConcurrentMemory]] = {}

@@ -25,6 +25,7 @@ from fxfuser.lowering.loops.reindex import Reindexer
 from fxfuser.lowering.loops.traffic import evaluate
 from fxfuser.lowering.schedules.dense.problem import ALIGNMENT, Problem, columns_of, read_problem
 from fxfuser.lowering.schedules.limits import check_arguments
+from fxfuser.lowering.schedules.matmul.problem import PLAIN_VALUES
 from fxfuser.lowering.schedules.passes import row_stores
 from fxfuser.lowering.schedules.reducers import Reducer, depths, reducers_of
 from fxfuser.partition.graph import Group, Node
@@ -34,9 +35,8 @@ _SPANS = (SLAB, 2 * SLAB)
 _MOST_SECTIONS = 3
 _MOST_PIECES = 4
 _MOST_REDUCERS = 3
-_PLAIN_VALUES = (ir.Constant, ir.Argument, ir.Apply, ir.Cast, ir.Bitcast, ir.Position, ir.InRange, ir.Load)
 # The check of an index from data calls a function, and `ptxas` would serialise `wgmma` for that.
-_ELEMENTWISE = (*_PLAIN_VALUES, ir.RandomBits)
+_ELEMENTWISE = (*PLAIN_VALUES, ir.RandomBits)
 _NOT_ELEMENTWISE = "an epilogue takes only ops that follow the matmul's result element by element, and reductions"
 
 
@@ -195,7 +195,7 @@ class _Reader:
         if any(depth[root] for root in roots):
             raise Unsupported("an epilogue cannot read a reduction back, since a block has only a part of each row")
         after = ir.postorder((store.value for store in finished), set(nest.reductions))
-        is_plain = all(isinstance(v, _PLAIN_VALUES) and getattr(v, "buffer", None) not in self.group.ops for v in after)
+        is_plain = all(isinstance(v, PLAIN_VALUES) and getattr(v, "buffer", None) not in self.group.ops for v in after)
         is_plain &= not any(store.op.updates_in_place for store in nest.stores)
         if not is_plain or len(nest.columns) > 1 or not all(isinstance(v, ir.Reduce) for v in nest.reductions):
             raise Unsupported(_NOT_ELEMENTWISE)

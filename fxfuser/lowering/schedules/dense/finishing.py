@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from fxfuser.core.sizes import quotient, static
-from fxfuser.language.hopper import SLAB, SWIZZLE_ROWS
+from fxfuser.language.hopper import SLAB, STORED_COLUMNS, SWIZZLE_ROWS, WARP_ROWS
 from fxfuser.language.primitives import FRAGMENT_WIDTH, QUAD, WARP
 from fxfuser.lowering import ir
 from fxfuser.lowering.codegen.builder import KernelBuilder
@@ -20,7 +20,7 @@ from fxfuser.lowering.ir.index import Index
 from fxfuser.lowering.loops.nests import LoopNest
 from fxfuser.lowering.loops.vectors import Vector
 from fxfuser.lowering.schedules.dense.epilogue import Read, Section
-from fxfuser.lowering.schedules.dense.layout import CHUNK, WARP_ROWS, WARPS, TileLayout
+from fxfuser.lowering.schedules.dense.layout import CHUNK, WARPS, TileLayout
 from fxfuser.lowering.schedules.dense.totals import Combiner
 
 WIDTH = FRAGMENT_WIDTH
@@ -28,8 +28,6 @@ WIDTH = FRAGMENT_WIDTH
 _THREADS_PER_ROW = SLAB // WIDTH
 _ROWS_AT_ONCE = WARP // _THREADS_PER_ROW
 UNROLL = WARP_ROWS // _ROWS_AT_ONCE
-# One `stmatrix` stores eight rows of this many columns.
-_STORED_COLUMNS = QUAD * FRAGMENT_WIDTH
 # Each thread holds this many bytes of each element twice: for one chunk, and for the next.
 _MOST_BYTES_AHEAD = 6
 
@@ -189,9 +187,9 @@ class Finisher:
     def _stage(self, product: Expr, slab: Operand, column: Operand) -> None:
         """Stores this chunk of the product. Registers cannot be indexed, so the stores of all others are masked off."""
         b, lane, span, width = self.b, self.lane, self.epilogue.span, self.layout.panel_width
-        across = self.layout.shape.tile_n // _STORED_COLUMNS
+        across = self.layout.shape.tile_n // STORED_COLUMNS
         piece = b.assign("piece", prim.unroll(2 * self.slabs * across))
-        first = b.assign("piece_n", piece % across * _STORED_COLUMNS)
+        first = b.assign("piece_n", piece % across * STORED_COLUMNS)
         has_panels = len(self.problem.panels) > 1
         is_due = all_of(
             [

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from fxfuser.core.sizes import Size, ceil_div, least, static
 from fxfuser.language.dtypes import DType
-from fxfuser.language.hopper import MBARRIER_BYTES, SLAB, WARPGROUP
+from fxfuser.language.hopper import MBARRIER_BYTES, SLAB, WARP_ROWS, WARPGROUP
 from fxfuser.language.primitives import WARP
 from fxfuser.language.target import Target
 from fxfuser.lowering.codegen.statements import SharedBuffer, in_dynamic_memory
@@ -14,8 +14,6 @@ from fxfuser.lowering.schedules.dense.epilogue import Epilogue
 from fxfuser.lowering.schedules.dense_configuration import CONSUMERS, DenseConfiguration
 
 WARPS = WARPGROUP // WARP
-WARP_ROWS = SLAB // WARPS
-"""The rows of each slab that one warp holds."""
 CHUNK = WARP_ROWS * SLAB
 """The elements of one panel that a warp finishes at a time."""
 THREADS = (CONSUMERS + 1) * WARPGROUP

@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 from fxfuser.core.sizes import Size, quotient
 from fxfuser.language.hopper import SLAB, WARPGROUP
-from fxfuser.language.kernel import REGISTERS_OF_A_MULTIPROCESSOR
-from fxfuser.language.primitives import WARP
+from fxfuser.language.kernel import first_registers
 from fxfuser.lowering import ir
 from fxfuser.lowering.codegen.builder import KernelBuilder
 from fxfuser.lowering.codegen.expressions import Expr, Operand, as_expr, cast, prim
+from fxfuser.lowering.codegen.producer import CONSUMER_REGISTERS, PRODUCER_REGISTERS, elect_leader, wait_until_empty
 from fxfuser.lowering.codegen.statements import Scope, SharedBuffer
 from fxfuser.lowering.ir.index import Index, Var, address
 from fxfuser.lowering.loops.nests import LoopNest
@@ -20,8 +20,7 @@ from fxfuser.lowering.schedules.dense.problem import Matrix
 from fxfuser.lowering.schedules.dense.totals import TotalsPlan
 from fxfuser.lowering.schedules.dense_configuration import CONSUMERS
 
-_PRODUCER_REGISTERS, _CONSUMER_REGISTERS = 40, 232
-_FIRST_REGISTERS = REGISTERS_OF_A_MULTIPROCESSOR // THREADS // 8 * 8
+_FIRST_REGISTERS = first_registers(THREADS)
 # Tiles are taken down a band of this many rows before the next columns, so that both operands stay in the L2 cache.
 _BAND_ROWS = 2048
 
@@ -105,7 +104,7 @@ class _DenseBuilder:
         b.barrier(scope)
         with b.if_(warpgroup.eq(CONSUMERS)):
             b.comment("The producer: one thread keeps all the stages loading.")
-            b.do(prim.shrink_registers(_PRODUCER_REGISTERS))
+            b.do(prim.shrink_registers(PRODUCER_REGISTERS))
             self._produce()
             if combiner:
                 b.barrier(scope, "Until the consumers are done, they may yet ask for these registers.")
@@ -113,7 +112,7 @@ class _DenseBuilder:
         with b.else_():
             turns = "takes every other tile, and finishes it while the other multiplies"
             b.comment(f"A consumer {turns if self.shape.is_ping_pong else 'takes half the rows of each tile'}.")
-            b.do(prim.grow_registers(_CONSUMER_REGISTERS))
+            b.do(prim.grow_registers(CONSUMER_REGISTERS))
             self._consume(warpgroup, Finisher(b, self.layout, self.shared["staging"], self.thread, combiner))
             if combiner:
                 b.do(prim.shrink_registers(_FIRST_REGISTERS))
@@ -147,14 +146,13 @@ class _DenseBuilder:
 
     def _produce(self) -> None:
         b, shape, layout, full = self.b, self.shape, self.layout, self.shared["full"]
-        is_leader = b.assign("is_leader", prim.elect_one() & (self.thread < CONSUMERS * WARPGROUP + WARP))
+        is_leader = elect_leader(b, self.thread, CONSUMERS * WARPGROUP)
         loaded = b.accumulator("loaded", prim.u32(0))
         with b.loop("tile", prim.uniform(self.first_tile), self.tiles, self.clusters) as tile:
             corner = self._corner(tile)
             with b.loop("step", 0, self.steps) as step:
                 stage, first_k = self._stage(loaded), b.assign("first_k", prim.u32(step) * SLAB)
-                b.do(prim.wait_for_phase(self.shared["empty"], stage.number, stage.phase ^ 1))
-                b.barrier(Scope.WARPGROUP, "A warp that lagged could miss its phase.")
+                wait_until_empty(b, self.shared["empty"], stage.number, stage.phase ^ 1)
                 b.do(prim.expect_bytes(full, stage.number, layout.stage_bytes, is_leader))
                 load = functools.partial(self._load, corner.batch, first_k, (full, stage.number, is_leader))
                 load(self.problem.left, "a_tiles", stage.number * (shape.tile_m * SLAB), corner.m, shape.tile_m, 1)

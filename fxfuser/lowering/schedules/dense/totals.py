@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from fxfuser.core.sizes import Size, ceil_div, typical
 from fxfuser.language.dtypes import DType
+from fxfuser.language.hopper import WARP_ROWS
 from fxfuser.language.primitives import VECTOR_BYTES
 from fxfuser.lowering.codegen.builder import KernelBuilder
 from fxfuser.lowering.codegen.expressions import Accumulator, Expr, Operand, load, prim
@@ -13,7 +14,7 @@ from fxfuser.lowering.codegen.statements import in_dynamic_memory
 from fxfuser.lowering.loops.vectors import Vector
 from fxfuser.lowering.schedules.base import publish
 from fxfuser.lowering.schedules.dense.epilogue import Totals
-from fxfuser.lowering.schedules.dense.layout import THREADS, WARP_ROWS, TileLayout
+from fxfuser.lowering.schedules.dense.layout import THREADS, TileLayout
 from fxfuser.lowering.schedules.passes import RowPart, build_row_stores
 from fxfuser.lowering.schedules.reducers import Reducer
 from fxfuser.lowering.schedules.row_threads import ExchangeBuffers, RowThreads, across_warp, allocate_partials

@@ -24,7 +24,7 @@ from fxfuser.partition.graph import Kind, Node
 
 BYTES = (torch.int8, torch.uint8)
 HALVES = (torch.float16, torch.bfloat16)
-_PLAIN_VALUES = (ir.Constant, ir.Argument, ir.Apply, ir.Cast, ir.Bitcast, ir.Position, ir.InRange, ir.Load)
+PLAIN_VALUES = (ir.Constant, ir.Argument, ir.Apply, ir.Cast, ir.Bitcast, ir.Position, ir.InRange, ir.Load)
 
 
 class Quantized(NamedTuple):
@@ -129,7 +129,7 @@ def _quantized(weight: Value, n: Var, k: Var) -> Quantized:
     # A formula that assigns to slices starts from an empty tensor, which holds no weight.
     buffers = (load.buffer for load in loads if load.buffer.target is not torch.empty_strided)
     stored = [buffer for buffer in buffers if buffer.tensor.dtype in BYTES]
-    if not stored or not all(isinstance(value, _PLAIN_VALUES) for value in values):
+    if not stored or not all(isinstance(value, PLAIN_VALUES) for value in values):
         raise Unsupported("its weight is not a plain function of stored bytes")
     largest = max(stored, key=lambda buffer: typical(buffer.layout.numel))
     weights = Quantized(weight, find_quantized_values(weight, largest, n, k))

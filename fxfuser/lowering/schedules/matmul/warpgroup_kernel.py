@@ -6,10 +6,11 @@ from collections.abc import Iterator
 from fxfuser.core.sizes import ceil_div, quotient
 from fxfuser.language.dtypes import DType
 from fxfuser.language.hopper import SLAB
-from fxfuser.language.kernel import REGISTERS_OF_A_MULTIPROCESSOR
+from fxfuser.language.kernel import first_registers
 from fxfuser.language.primitives import LINE_BYTES, QUAD, WARP
 from fxfuser.lowering.codegen.builder import KernelBuilder
 from fxfuser.lowering.codegen.expressions import Expr, Operand, all_of, cast, load, prim
+from fxfuser.lowering.codegen.producer import elect_leader, wait_until_empty
 from fxfuser.lowering.codegen.render import Binding
 from fxfuser.lowering.codegen.statements import Scope, SharedBuffer, dynamic_bytes, in_dynamic_memory
 from fxfuser.lowering.loops.nests import LoopNest
@@ -102,7 +103,7 @@ class WarpgroupBuilder:
         self.x_full, self.x_empty, self.w_full, self.w_empty, self.multiplied = map(b.shared, memory.barriers)
         b.barrier()
         consumers = shape.consumers
-        even = REGISTERS_OF_A_MULTIPROCESSOR // shape.threads // 8 * 8
+        even = first_registers(shape.threads)
         # A register holds one sum, or two weights.
         is_uneven = (shape.tile_m + STEP // shape.warps_k // 2) * shape.warp_n // WARP + _SPARE_REGISTERS > even
         warpgroup = b.assign("warpgroup", b.as_index(prim.warpgroup_id()))
@@ -135,7 +136,7 @@ class WarpgroupBuilder:
         """Copies 64 columns of `x` in each iteration, and a stage of the weight whenever those begin one."""
         b, shape, operands, memory = self.b, self.shape, self.operands, self.memory
         x_map, w_map = b.tensor_map(*operands.x, shape.tile_m), b.tensor_map(*operands.stored, TILE_N)
-        is_leader = b.assign("is_leader", prim.elect_one() & (self.thread < (shape.warps + 1) * WARP))
+        is_leader = elect_leader(b, self.thread, shape.warps * WARP)
         with b.loop("counter", 0, self._stop(_SLABS)) as counter:
             slab = b.assign("slab", cast(b.index_dtype, counter))
             start, slabs_in_stage = b.assign("start", self.first_k + slab * SLAB), shape.tile_k // SLAB
@@ -151,10 +152,9 @@ class WarpgroupBuilder:
             b.do(prim.tma_load(*copy, self.first_m, start))
 
     def _emptied_stage(self, name: str, empty: Expr, count: Expr, stages: int) -> Expr:
-        """Waits for the next stage to fill. All threads wait, since copies are slow in a warp that has split."""
+        """Waits for the next stage to fill."""
         stage, parity = self._stage(name, count, stages)
-        self.b.do(prim.wait_for_phase(empty, stage, parity ^ 1))
-        self.b.barrier(Scope.WARPGROUP, "A warp that lagged could miss its phase.")
+        wait_until_empty(self.b, empty, stage, parity ^ 1)
         return stage
 
     def _consume(self, turn: Operand) -> None:
