@@ -169,10 +169,12 @@ class Tiling:
         if self.op.owns_keys:
             found.append(SharedBuffer("statistics", DType.f32, self.stages * 2 * self.streamed))
         if self.has_warpgroups:
-            loaders = WARPGROUP // WARP + 1 if self.op.owns_keys else 1
+            # A thread that touches the statistics arrives itself: racecheck lets no lane speak for its warp.
+            loaders = WARPGROUP + 1 if self.op.owns_keys else 1
+            readers = self.multiplying_threads // (1 if self.op.owns_keys else WARP)
             found.append(SharedBuffer("loaded", DType.u64, 1, arrivals=1))
             found.append(SharedBuffer("full", DType.u64, self.stages, arrivals=loaders))
-            found.append(SharedBuffer("empty", DType.u64, self.stages, arrivals=self.owned // WARP_ROWS))
+            found.append(SharedBuffer("empty", DType.u64, self.stages, arrivals=readers))
         return {buffer.name: buffer for buffer in in_dynamic_memory(found)}
 
     @property

@@ -89,8 +89,7 @@ class WgmmaPipeline(Pipeline):
         b.do(prim.wait_for_phase(*waits))
         for k, value in enumerate(values):
             b.store(self.shared["statistics"], (stage * 2 + k) * tiling.streamed + own, value, mask=is_used)
-        b.barrier(Scope.WARP)
-        b.do(prim.arrive(self.shared["full"], stage, self.lane.eq(0)))
+        b.do(prim.arrive(self.shared["full"], stage, prim.boolean(True)))
 
     @contextlib.contextmanager
     def steps(self, walk: Walk, head: Expr) -> Iterator[Step]:
@@ -119,9 +118,8 @@ class WgmmaPipeline(Pipeline):
         b, used = self.b, self._used
         b.update(product, prim.wait_for_wgmma(self._calls - self._started[product], product))
         if product == next(iter(self._started)):  # All that the step before has started has ended too.
-            if self.tiling.op.owns_keys:  # Each lane has read statistics there.
-                b.barrier(Scope.WARP)
-            b.do(prim.arrive(self.shared["empty"], (used - 1) % self.tiling.stages, self.lane.eq(0) & (used > 0)))
+            releases = used > 0 if self.tiling.op.owns_keys else self.lane.eq(0) & (used > 0)
+            b.do(prim.arrive(self.shared["empty"], (used - 1) % self.tiling.stages, releases))
         return product
 
     def settle(self, *sums: Accumulator) -> None:
