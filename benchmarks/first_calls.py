@@ -14,11 +14,12 @@ import os
 import queue
 import tempfile
 import time
+import warnings
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import torch
 
-from benchmarks.measuring import fxfuser_backend, machine, refuse_debugging_options, wall_seconds
+from benchmarks.measuring import machine, refuse_debugging_options, wall_seconds
 from benchmarks.networks import NETWORKS, build
 from benchmarks.tables import LABELS, table
 
@@ -31,14 +32,18 @@ def first_step(name, compiler, cores, folder, options):
     os.environ.update({variable: os.path.join(folder, variable) for variable in CACHES})
     network = build(name, options.device, options.tiny)
     network.step(network.fn)  # Starting cuBLAS and cuDNN is no part of compiling.
-    start, graphs = time.perf_counter(), []
-    importlib.import_module("fxfuser.frontend.aot" if compiler == "fxfuser" else "torch._inductor.compile_fx")
+    start = time.perf_counter()
+    module = importlib.import_module("fxfuser" if compiler == "fxfuser" else "torch._inductor.compile_fx")
     importing = time.perf_counter() - start
-    how = {"backend": fxfuser_backend(graphs, network.mode)} if compiler == "fxfuser" else {"mode": network.mode}
-    wall_seconds(functools.partial(network.step, torch.compile(network.fn, **how)), options.device, 1)
-    if compiler == "fxfuser" and not graphs:
-        raise RuntimeError(f"fxfuser compiled nothing of {name}")
-    return time.perf_counter() - start, importing
+    if compiler == "fxfuser":
+        os.environ.update(FXFUSER_STRICT="1", FXFUSER_CPU="emulator")
+        warnings.simplefilter("error", module.FallbackWarning)
+    compiled = torch.compile(network.fn, backend=compiler, mode=network.mode)
+    wall_seconds(functools.partial(network.step, compiled), options.device, 1)
+    seconds = time.perf_counter() - start
+    if compiler == "fxfuser" and not module.runtime.building.build.cache_info().currsize:
+        raise RuntimeError(f"fxfuser built no kernel of {name}")
+    return seconds, importing
 
 
 def cold_and_warm(lanes, options, name, compiler):

@@ -10,13 +10,16 @@ from typing import Any
 import torch
 from torch import fx
 
-# Torch documents this name for backends. It is not in `torch_internals`, whose import is the one that may fail.
-from torch._dynamo import register_backend
-
-from fxfuser.core.options import read_options
+from fxfuser.core.garbage import no_full_collections
 from fxfuser.core.versions import TESTED
 from fxfuser.core.warnings import FallbackWarning, warn_once
 from fxfuser.language.kernel import MissingRequirement
+
+with no_full_collections():
+    # Torch documents this name for backends. It is not in `torch_internals`, whose import is the one that may fail.
+    from torch._dynamo import register_backend
+
+    from fxfuser.core.options import read_options
 
 NAME = "fxfuser"
 
@@ -38,7 +41,8 @@ torch_problem: str | None = None
 """Says which name the compiler needs and this torch lacks. None if the compiler was imported."""
 
 try:
-    from fxfuser.frontend.aot import compile_module
+    with no_full_collections():
+        from fxfuser.frontend.aot import compile_module
 except (ImportError, AttributeError) as error:
     if not _is_missing_from_torch(error):
         raise

@@ -19,6 +19,7 @@ from fxfuser.language.kernel import KernelBuildError
 from fxfuser.lowering.attention.launch import LoweredAttention, lower_attention
 from fxfuser.lowering.attention.op import AttentionOp
 from fxfuser.lowering.control_flow import Body, bodies_of, calls_of_subgraphs, carried_count, steps_of
+from fxfuser.lowering.launches import Specializer
 from fxfuser.lowering.program import LoweredPlan, lower_plan, new_specializer
 from fxfuser.lowering.rules import KernelRules
 from fxfuser.partition import partition
@@ -29,6 +30,7 @@ from fxfuser.rewrites.passes import rewritten
 from fxfuser.runtime.devices import target_of
 from fxfuser.runtime.dispatch import Dispatcher
 from fxfuser.runtime.executable import Executable
+from fxfuser.runtime.launcher import compile_ahead
 from fxfuser.runtime.program import Step
 
 log = logging.getLogger(__name__)
@@ -104,16 +106,19 @@ def compile_graph(
     """Runs all the stages. `is_guarded` says whether Dynamo guards the arguments, as it does except under DDP."""
     if options.disable:
         log.info("disabled: %s", ", ".join(sorted(options.disable)))
-    graph = _Compilation(options).lower(module, role, is_guarded)
-    executable = Executable(graph.lowered.program, options, Dispatcher(graph.lowered.specializer.specialize))
+    specializer = new_specializer(options.disable)
+    dispatcher = Dispatcher(specializer.specialize)
+    specializer.on_launch = lambda launch: compile_ahead([launch], options, dispatcher)
+    graph = _Compilation(options, specializer).lower(module, role, is_guarded)
+    executable = Executable(graph.lowered.program, options, dispatcher)
     return CompiledGraph(**vars(graph), executable=executable, options=options)
 
 
 class _Compilation:
     """Lowers a graph and its subgraphs."""
 
-    def __init__(self, options: Options) -> None:
-        self._options, self._specializer = options, new_specializer(options.disable)
+    def __init__(self, options: Options, specializer: Specializer) -> None:
+        self._options, self._specializer = options, specializer
         self._subgraphs: dict[Hashable, LoweredGraph] = {}
 
     def lower(

@@ -9,10 +9,12 @@ from functorch.compile import aot_module_simplified
 from torch import fx
 
 from fxfuser.compiler import CompiledGraph, compile_graph, pass_runner
+from fxfuser.core.garbage import no_full_collections
 from fxfuser.core.graph_text import graph_text, module_text
 from fxfuser.core.options import Options
 from fxfuser.core.subgraphs import graphs_of
 from fxfuser.core.torch_internals import (
+    backward_compiled_with_forward,
     backward_traced_without_autocast,
     boxed,
     collectives_have_effects,
@@ -94,7 +96,8 @@ def compile_module(
         with eager_without_a_backward(module):
             return _compile_with_aot(module, example_inputs, options, runner, fallbacks)
 
-    return fallbacks.compiled(compiler)
+    with no_full_collections():
+        return fallbacks.compiled(compiler)
 
 
 def _compile_with_aot(
@@ -168,6 +171,7 @@ def _compile_with_aot(
         return boxed(as_backward(run, aten_module, fallbacks))
 
     with (
+        backward_compiled_with_forward(),  # It is planned while the forward's kernels compile.
         floats_stay_numbers(),
         without_torchs_cse(),
         graphs_printed_only_for_logs(),
@@ -188,7 +192,7 @@ def _compile_with_aot(
             decompositions=table,
             keep_inference_input_mutations=True,
         )
-    inputs = ()  # A backward graph compiles later, and must not keep the first call's tensors until then.
+    inputs = ()  # AOTAutograd keeps its compilers, which must not keep the first call's tensors.
     run = with_eager_fallback(direct[0] if direct else wrapped, fallbacks, must_be_dense, updated)
     return run if is_guarded else as_ddp_subgraph(run, wrapped)
 

@@ -9,7 +9,6 @@ from torch import fx
 
 from fxfuser.compiler import CompiledGraph
 from fxfuser.core.options import read_options
-from fxfuser.core.torch_internals import backward_compiled_with_forward
 from fxfuser.frontend.aot import compile_module
 from fxfuser.frontend.outside_graphs import OutsideGraphs
 from fxfuser.inspection.report import Report
@@ -67,7 +66,7 @@ def graphs_of_call(
     torch.compiler.reset()
     try:
         compiled = torch.compile(fn, backend=backend, dynamic=False)
-        with backward_compiled_with_forward(), outside.watching() if outside else contextlib.nullcontext():
+        with outside.watching() if outside else contextlib.nullcontext():
             compiled(*args, **kwargs)
     finally:
         torch.compiler.reset()
@@ -75,4 +74,6 @@ def graphs_of_call(
     for graph in ran:
         if graph in owed:
             owed.remove(graph)
+    for graph in owed:
+        graph.executable.finish_building()
     return ran + owed

@@ -24,6 +24,7 @@ def dump(graph: CompiledGraph, folder: str, earlier: Sequence[Snapshot] = ()) ->
 
     `earlier` has the snapshots of the frontend's passes, which a forward graph and its backward share.
     """
+    graph.executable.finish_building()
     report = Report([graph])
     sources = dict.fromkeys(kernel.source for kernel in report.kernels)
     _, *subgraphs = _with_subgraphs(graph)

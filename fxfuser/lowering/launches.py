@@ -1,7 +1,7 @@
 """Lowers a kernel partition to a launch, and adds variants to that launch as calls need them."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from fxfuser.core.layout import Layout, TensorType
@@ -29,6 +29,8 @@ class Specializer:
         self._specializes = specializes
         self._variants: list[Variants | Exception] = []
         """By the key of a launch. The error that lowering raised is reported when that launch is built."""
+        self.on_launch: Callable[[Launch], object] = lambda launch: None
+        """Is told of each launch of the plan as soon as it exists, so that its kernel can begin to compile."""
 
     def launch_of(self, group: Group, target: Target) -> Launch:
         """Returns the step that runs `group`. Earlier steps must have allocated its results."""

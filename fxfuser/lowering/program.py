@@ -231,3 +231,4 @@ class _Lowering:
         group = replace(group, aliased=self._aliased(group))
         self.launches[partition] = launch = self.specializer.launch_of(group, self.targets[group.ops[0].tensor.device])
         self.steps.append(launch)
+        self.specializer.on_launch(launch)

@@ -1,8 +1,9 @@
 """Makes a kernel callable on its device."""
 
+import contextlib
 import functools
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 
@@ -42,6 +43,7 @@ def _load_on_gpu(kernel: Kernel, index: int) -> Built:
         raise
     try:
         requirements.check_parameters(kernel)
+        start_compiling([kernel], torch.device("cuda", index))  # In a worker, a crash or a hang costs only this kernel.
         return load(kernel, index)
     except KernelBuildError:  # It says why already.
         raise
@@ -50,11 +52,26 @@ def _load_on_gpu(kernel: Kernel, index: int) -> Built:
         raise
 
 
+def start_compiling(kernels: Sequence[Kernel], device: torch.device) -> list[Kernel]:
+    """Has the workers begin on the kernels that are not cached, and returns those. `build` reports a failure."""
+    with _failing_quietly():
+        from fxfuser.runtime.gpu.compile import cubins
+
+        return cubins.start_compiling(kernels, torch.cuda.get_device_capability(device))
+    return []
+
+
 def compile_side_by_side(kernels: Sequence[Kernel], device: torch.device) -> None:
     """Compiles kernels in parallel, so that `build` finds them ready. It is `build` that reports a failure."""
-    try:
-        from fxfuser.runtime.gpu.compile.cubins import compile_together
+    with _failing_quietly():
+        from fxfuser.runtime.gpu.compile import cubins
 
-        compile_together(kernels, torch.cuda.get_device_capability(device))
+        cubins.compile_together(kernels, torch.cuda.get_device_capability(device))
+
+
+@contextlib.contextmanager
+def _failing_quietly() -> Iterator[None]:
+    try:
+        yield
     except Exception:
-        log.debug("compiling %d kernels side by side failed", len(kernels), exc_info=True)
+        log.debug("compiling ahead failed", exc_info=True)

@@ -10,7 +10,9 @@ from fxfuser.core.liveness import deaths
 from fxfuser.core.options import Options
 from fxfuser.core.sizes import Symbol
 from fxfuser.core.torch_internals import empty_on_current_gpu, reinterpret, without_python_layer
+from fxfuser.language.kernel import Kernel
 from fxfuser.runtime import buffers
+from fxfuser.runtime.building import compile_side_by_side
 from fxfuser.runtime.dispatch import Dispatcher
 from fxfuser.runtime.generated import define
 from fxfuser.runtime.launcher import Launcher, compile_ahead
@@ -36,6 +38,8 @@ class Executable(SourceWriter):
     `run` takes a list of arguments and empties it, so that each tensor is freed after its last use. Without a
     `dispatcher`, as for a program that was loaded, only the variants that the program holds can run. A sub-program
     has its `caller`, whose `launchers` and `called` it shares.
+
+    Kernels that are not cached go on compiling in the workers, and the first call waits for them.
     """
 
     def __init__(
@@ -45,7 +49,7 @@ class Executable(SourceWriter):
         dispatcher: Dispatcher | None = None,
         caller: "Executable | None" = None,
     ) -> None:
-        super().__init__(reserved=("run", "arguments"))
+        super().__init__(reserved=("run", "arguments", "compiling", "finish_building"))
         self._program, self._options, self._dispatcher = program, options, dispatcher or Dispatcher()
         self._globals: dict[str, Any] = {}
         self._objects: dict[int, str] = {}
@@ -53,11 +57,18 @@ class Executable(SourceWriter):
         self.called: dict[int, Executable] = caller.called if caller else {}
         """The sub-programs at any depth, by their `id`."""
         self._gpu = next((s.device for s in program.steps if isinstance(s, Allocate) and s.device.type == "cuda"), None)
-        if caller is None:
-            compile_ahead(launches_of(program), options, self._dispatcher)
+        self._compiling: dict[torch.device, list[Kernel]] = (
+            caller._compiling if caller else compile_ahead(launches_of(program), options, self._dispatcher)
+        )
+        self._unbuilt: list[tuple[dict[str, Any], str, Launcher]] = caller._unbuilt if caller else []
+        """Launches at fixed sizes, each with the globals and the name under which its function is still missing."""
         for name, value in program.constants.items():
             self._globals[self._variable(name)] = value
-        self.source = "\n    ".join(["def run(arguments):", *self._body(program)]) + "\n"
+        lines = self._body(program)
+        if self._compiling and caller is None:
+            self._globals |= {"compiling": self._compiling, "finish_building": self.finish_building}
+            lines[:0] = ["if compiling:", "    finish_building()"]
+        self.source = "\n    ".join(["def run(arguments):", *lines]) + "\n"
         self.run: Callable[[list[Any]], Any] = define("run", self.source, self._globals)
         if self._gpu and torch.cuda.device_count() > 1:
             self.run = _on_gpu(self.run, self._gpu.index)
@@ -66,6 +77,14 @@ class Executable(SourceWriter):
     def program(self) -> Program:
         """The program, with the variants that its calls have needed so far. This is the one to save."""
         return self._dispatcher.specialized(self._program)
+
+    def finish_building(self) -> None:
+        """Waits for the workers, and builds the launches that have fixed sizes. Under `strict` it may raise."""
+        for device, kernels in [*self._compiling.items()]:
+            compile_side_by_side(kernels, device)
+        for names, name, launcher in self._unbuilt:
+            names[name] = launcher.at()
+        self._compiling.clear()
 
     def _as_function(self, program: Program, options: Options) -> Callable[..., Any]:
         """Returns a launch's sub-program as a function of its arguments."""
@@ -101,9 +120,13 @@ class Executable(SourceWriter):
     def _statement(self, step: Step) -> str:
         if isinstance(step, Launch):
             launcher = self.launchers[step] = Launcher(step, self._options, self._dispatcher, self._as_function)
-            if not step.symbols:
-                return self._call(launcher.at(), step.name, *step.args)
-            bound = self._call(launcher.at, step.name, *map(Ref, step.symbols))
+            if step.symbols:
+                bound = self._call(launcher.at, step.name, *map(Ref, step.symbols))
+            elif self._compiling:
+                bound = self._fresh(step.name)
+                self._unbuilt.append((self._globals, bound, launcher))
+            else:
+                bound = self._object(launcher.at(), step.name)
             return f"{bound}({', '.join(map(self._text, step.args))})"
         if isinstance(step, Allocate):
             value = self._allocation(step)

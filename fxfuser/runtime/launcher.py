@@ -16,7 +16,7 @@ from fxfuser.core.warnings import FallbackWarning, ModeWarning, warn_once
 from fxfuser.language.kernel import Choice, Kernel, KernelBuildError, MissingRequirement, Parameter, Variant
 from fxfuser.language.primitives import TableType
 from fxfuser.runtime import buffers, tuning
-from fxfuser.runtime.building import build, compile_side_by_side
+from fxfuser.runtime.building import build, start_compiling
 from fxfuser.runtime.debug import diagnosis
 from fxfuser.runtime.dispatch import Dispatcher, NoVariant
 from fxfuser.runtime.gpu.errors import DriverError
@@ -50,8 +50,10 @@ def _as_built(variant: Variant, launch: Launch, options: Options) -> Variant:
     return replace(variant, kernel=replace(variant.kernel, checks_bounds=True, register_limits=()))
 
 
-def compile_ahead(launches: Sequence[Launch], options: Options, dispatcher: Dispatcher) -> None:
-    """Compiles, side by side, the kernels of a call at the traced sizes. That is the call that comes next."""
+def compile_ahead(
+    launches: Sequence[Launch], options: Options, dispatcher: Dispatcher
+) -> dict[torch.device, list[Kernel]]:
+    """Starts to compile the kernels of the next call, which has the traced sizes. Returns those that are not ready."""
     by_device: dict[torch.device, list[Kernel]] = defaultdict(list)
     for launch in launches:
         if launch.device.type != "cuda" or any(symbol.is_from_data for symbol in launch.symbols):
@@ -62,8 +64,7 @@ def compile_ahead(launches: Sequence[Launch], options: Options, dispatcher: Disp
             log.debug("%s is not compiled ahead", launch.name, exc_info=True)
             continue
         by_device[launch.device] += [_as_built(v, launch, options).kernel for v in needed if isinstance(v, Variant)]
-    for device, kernels in by_device.items():
-        compile_side_by_side(kernels, device)
+    return {device: late for device, kernels in by_device.items() if (late := start_compiling(kernels, device))}
 
 
 def _choices_at(launch: Launch, values: Values, options: Options, dispatcher: Dispatcher) -> list[Choice]:

@@ -55,8 +55,8 @@ def test_the_log_shows_each_pass_in_order_and_the_decisions(logged):
     steps = [message.split()[:3] for message in logged(logging.DEBUG) if message.split(":")[0] in STAGES]
     assert steps == [
         [f"{stage}:", each.name, "is" if each.name == "pad_matmuls" else "took"]
-        for stage, passes in STAGES.items()
-        for each in passes
+        for stage in (*STAGES, "aten")  # The backward is compiled with its forward.
+        for each in STAGES[stage]
     ]
     assert {
         "disabled: pad_matmuls",

@@ -219,11 +219,10 @@ def test_many_accesses_at_constant_places_compile_in_time(monkeypatch):
     body = 'table = shared("f32", 64)\nstore(out, i, reduce_unrolled("sum", load(table, unroll(64))))'
     monkeypatch.setattr(workers, "_cores", lambda: 2)
     monkeypatch.setattr(workers, "_SECONDS_FOR_A_JOB", 100)
-    compiled = {}
     workers.start()
-    given_up = workers.run(pipeline.compile_kernel, [(by_hand(body, "cpu")[0], (9, 0))], compiled.__setitem__)
+    (job,) = workers.as_completed([workers.submit(pipeline.compile_kernel, by_hand(body, "cpu")[0], (9, 0))])
     workers.stop()
-    assert not given_up and compiled[0].cubin.startswith(b"\x7fELF")
+    assert not job.harm and job.outcome.value.cubin.startswith(b"\x7fELF")
 
 
 def test_the_check_keeps_every_access_and_leaves_nothing_when_off():

@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 from tqdm import tqdm
 
@@ -18,6 +18,8 @@ _SECONDS_WITHOUT_A_BAR = 3
 _cubins: dict[tuple[Kernel, Capability], bytes] = {}
 _failures: dict[tuple[Kernel, Capability], str] = {}
 """Why each kernel that failed did not compile. The layers of a model share kernels, and each would try again."""
+_jobs: dict[tuple[Kernel, Capability], workers.Job] = {}
+"""The compiles that were given to the workers, and whose outcomes are not yet kept."""
 
 
 def compile_cubin(kernel: Kernel, capability: Capability) -> bytes:
@@ -52,10 +54,11 @@ def _compile_here(kernel: Kernel, capability: Capability) -> Compiled:
 
 
 def cubin_of(kernel: Kernel, capability: Capability) -> bytes:
-    """The kernel's cubin, which is compiled in this process unless it is cached.
+    """The kernel's cubin. Unless it is cached, or a worker delivers it, it is compiled in this process.
 
     Raises `KernelBuildError` if the kernel does not compile, and `MissingRequirement` if none would.
     """
+    _wait_for([kernel], capability)
     if not _is_ready(kernel, capability):
         if (kernel, capability) in _failures:
             raise KernelBuildError(_failures[kernel, capability])
@@ -63,18 +66,25 @@ def cubin_of(kernel: Kernel, capability: Capability) -> bytes:
     return _cubins[kernel, capability]
 
 
+def start_compiling(kernels: Iterable[Kernel], capability: Capability) -> list[Kernel]:
+    """Gives the kernels that are not cached to the workers, and returns those at once."""
+    untried = (kernel for kernel in dict.fromkeys(kernels) if (kernel, capability) not in _failures)
+    missing = [kernel for kernel in untried if (kernel, capability) in _jobs or not _is_ready(kernel, capability)]
+    with contextlib.suppress(MissingRequirement):  # `cubin_of` meets it again.
+        requirements.refuse_known(capability)
+        for kernel in (kernel for kernel in missing if (kernel, capability) not in _jobs):
+            workers.start()
+            _jobs[kernel, capability] = workers.submit(compile_kernel, kernel, capability, cost=len(kernel.source))
+    return missing
+
+
 def compile_together(kernels: Iterable[Kernel], capability: Capability) -> None:
     """Compiles the kernels that are not cached, side by side in the workers.
 
     What the workers do not deliver is compiled here. Nothing is raised for a failure until `cubin_of` asks for it.
     """
-    untried = (kernel for kernel in dict.fromkeys(kernels) if (kernel, capability) not in _failures)
-    missing = [kernel for kernel in untried if not _is_ready(kernel, capability)]
-    missing.sort(key=lambda kernel: -len(kernel.source))  # The slowest must not start last.
-    with contextlib.suppress(MissingRequirement):  # The loop below meets it again, and logs it.
-        requirements.refuse_known(capability)
-        if missing:
-            _compile_in_workers(missing, capability)
+    missing = start_compiling(kernels, capability)
+    _wait_for(missing, capability)
     for kernel in missing:
         try:
             cubin_of(kernel, capability)
@@ -82,14 +92,16 @@ def compile_together(kernels: Iterable[Kernel], capability: Capability) -> None:
             log.debug("%s did not compile", kernel.name, exc_info=True)
 
 
-def _compile_in_workers(kernels: Sequence[Kernel], capability: Capability) -> None:
+def _wait_for(kernels: Iterable[Kernel], capability: Capability) -> None:
+    """Waits for those of `kernels` that the workers have, and keeps their outcomes."""
+    owed = {job: kernel for kernel in kernels if (job := _jobs.get((kernel, capability)))}
+    if not owed:
+        return
     options = {"unit": "kernel", "delay": _SECONDS_WITHOUT_A_BAR, "leave": False, "disable": None}
-    with tqdm(desc="fxfuser compiles", total=len(kernels), **options) as bar:
-
-        def deliver(position: int, compiled: Compiled) -> None:
-            _keep(kernels[position], capability, compiled, "in a worker")
-            bar.update()
-
-        given_up = workers.run(compile_kernel, [(kernel, capability) for kernel in kernels], deliver)
-    for position, cause in given_up.items():
-        _failures[kernels[position], capability] = f"The worker that compiled {kernels[position].name} {cause}."
+    for job in tqdm(workers.as_completed(owed), desc="fxfuser compiles", total=len(owed), **options):
+        kernel = owed[job]
+        if job.harm:
+            _failures[kernel, capability] = f"The worker that compiled {kernel.name} {job.harm}."
+        elif job.outcome and job.outcome.kind == "returned":
+            _keep(kernel, capability, job.outcome.value, "in a worker")
+        _jobs.pop((kernel, capability), None)

@@ -13,6 +13,9 @@ import socket
 import sys
 import traceback
 
+_OBJECTS_BETWEEN_COLLECTIONS = 1_000_000
+"""More than most compiles make. Nearly all of a compile's objects live until it ends."""
+
 
 def import_package_without_backend(init_path: str) -> None:
     """Makes the package's modules importable without running its `__init__`.
@@ -38,12 +41,14 @@ def _serve() -> None:
         client.send(traceback.format_exc())
         return
     gc.freeze()  # Else each worker's collector would walk, and so copy, all that it inherits.
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    gc.enable()
     client.send(None)  # No error: it is ready.
-    while True:
-        pool.run(client.receive(), client)
+    pool.Pool(client).serve()
 
 
 if __name__ == "__main__":
+    gc.disable()  # Imports make no garbage.
     sys.path[:] = sys.argv[2:]
     import_package_without_backend(sys.argv[1])
     try:

@@ -1,24 +1,26 @@
 """Runs compiles side by side. Numba holds a global lock, so that takes processes.
 
-This is the part in the user's process. It starts `helper.py`, gives it jobs, and decides which get another try.
+This is the part in the user's process. It starts `helper.py`, gives it jobs, and collects their outcomes.
 """
 
 import atexit
 import contextlib
+import itertools
 import logging
 import os
+import pickle
 import signal
 import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterator
 from importlib import resources
 from pathlib import Path
 from typing import Any
 
 from fxfuser.runtime.gpu.compile.channel import Channel
-from fxfuser.runtime.gpu.compile.pool import Batch, Outcome
+from fxfuser.runtime.gpu.compile.pool import Outcome, Request
 
 log = logging.getLogger(__name__)
 
@@ -27,6 +29,23 @@ _MOST_LOSSES_IN_A_ROW = 2
 _SECONDS_FOR_A_JOB = 120
 _SECONDS_TO_START = 60
 _SECONDS_OF_SILENCE = 20
+
+_numbers = itertools.count()
+
+
+class Job:
+    """A call that a worker makes."""
+
+    def __init__(self, function: Callable[..., Any], arguments: tuple[Any, ...], cost: int) -> None:
+        self.number, self.call, self.cost = next(_numbers), (function, arguments), cost
+        self.outcome: Outcome | None = None
+        """None until it has been collected, and for good if no helper took the job."""
+
+    @property
+    def harm(self) -> str | None:
+        """What it did to its workers, if it is not safe to run in this process."""
+        is_harmful = self.outcome and self.outcome.kind in ("died", "hung")
+        return ", and a second ".join(self.outcome.mishaps) if self.outcome and is_harmful else None
 
 
 class _Helper:
@@ -41,19 +60,30 @@ class _Helper:
             # In its own session it gets no Ctrl-C, and one signal reaches it and all its workers.
             self.process = subprocess.Popen(command, stdin=theirs.fileno(), start_new_session=True, **streams)
         self._is_ready = False
+        self.owed: dict[int, Job] = {}
 
-    def run(self, batch: Batch, report: Callable[[Outcome], None]) -> None:
-        """Runs a batch and reports each outcome. Raises `OSError` or `EOFError` if the helper has died or stopped."""
+    def send(self, job: Job) -> None:
+        """Like `collect`, this raises `OSError` or `EOFError` if the helper has died or stopped."""
+        if job.number not in self.owed:
+            request = Request(job.number, pickle.dumps(job.call), job.cost, _SECONDS_FOR_A_JOB, _cores())
+            self.owed[job.number] = job
+            self.channel.send(request, _SECONDS_OF_SILENCE if self._is_ready else _SECONDS_TO_START)
+
+    def collect(self) -> bool:
+        """Waits a moment for jobs to end, and fills in their outcomes. Returns whether there were any."""
         if not self._is_ready:
             if traceback := self.channel.receive(_SECONDS_TO_START):
                 raise ChildProcessError(f"the helper could not start:\n{traceback}")
             self._is_ready = True
-        self.channel.send(batch, _SECONDS_OF_SILENCE)
-        owed = len(batch.jobs)
-        while owed:
-            for outcome in self.channel.receive(_SECONDS_OF_SILENCE):
-                owed -= 1
-                report(outcome)
+        self.channel.send(None, _SECONDS_OF_SILENCE)
+        outcomes = self.channel.receive(_SECONDS_OF_SILENCE)
+        for outcome in outcomes:
+            self.owed.pop(outcome.number).outcome = outcome
+            for mishap in outcome.mishaps:
+                log.info("a worker of job %d %s", outcome.number, mishap)
+            if outcome.kind == "raised":
+                log.debug("job %d raised an error in its worker:\n%s", outcome.number, outcome.value)
+        return bool(outcomes)
 
     def kill(self) -> None:
         with contextlib.suppress(OSError, subprocess.TimeoutExpired), contextlib.closing(self.channel):
@@ -94,9 +124,9 @@ def _cores() -> int:
 def start() -> None:
     """Starts the helper, unless there is one, and returns at once.
 
-    It takes about two seconds to get ready, which tracing a large graph hides.
+    It takes over a second to get ready, which tracing a large graph hides.
     """
-    if os.getpid() in _helpers:  # The lock may be held for a whole batch.
+    if os.getpid() in _helpers:  # Another thread may hold the lock while it waits.
         return
     with _lock:
         if os.getpid() not in _helpers and _cores() > 1 and _losses_in_a_row < _MOST_LOSSES_IN_A_ROW:
@@ -113,59 +143,44 @@ def stop() -> None:
         helper.kill()
 
 
-def run(
-    function: Callable[..., Any], jobs: Sequence[tuple[Any, ...]], deliver: Callable[[int, Any], None]
-) -> dict[int, str]:
-    """Runs `function` on each job's arguments in the workers, and calls `deliver` with each position and result.
-
-    Returns the jobs that are not safe to run in this process, with what they did to their workers. The others that
-    were not delivered raised an exception, or found no helper.
-    """
-    failures: dict[int, list[Outcome]] = {}
-
-    def attempt(positions: Sequence[int]) -> None:
-        def report(outcome: Outcome) -> None:
-            if outcome.kind in ("died", "hung"):
-                log.info("the worker of job %d %s", outcome.position, outcome.value)
-                failures.setdefault(outcome.position, []).append(outcome)
-            else:
-                failures.pop(outcome.position, None)
-            if outcome.kind == "returned":
-                deliver(outcome.position, outcome.value)
-            elif outcome.kind == "raised":
-                log.debug("job %d raised an error in its worker:\n%s", outcome.position, outcome.value)
-
-        _run_batch(function, {position: jobs[position] for position in positions}, report)
-
-    with _lock:
-        attempt(range(len(jobs)))
-        died, hung = ([k for k, (first,) in failures.items() if first.kind == kind] for kind in ("died", "hung"))
-        for position in died:  # Alone, as the workers together may have run out of memory.
-            attempt([position])
-        attempt(hung)
-    return {k: ", and a second ".join(outcome.value for outcome in outcomes) for k, outcomes in failures.items()}
+def submit(function: Callable[..., Any], *arguments: Any, cost: int = 0) -> Job:
+    """Has a worker call `function`, if there is a helper, and returns at once."""
+    job = Job(function, arguments, cost)
+    with _talking() as helper:
+        if helper:
+            helper.send(job)
+    return job
 
 
-def _run_batch(
-    function: Callable[..., Any], owed: dict[int, tuple[Any, ...]], report: Callable[[Outcome], None]
-) -> None:
-    """Runs the jobs in `owed`. If the helper is lost, a new one gets those that it has not answered."""
+def as_completed(jobs: Collection[Job]) -> Iterator[Job]:
+    """Yields each job when it has ended, or when no helper is left to run it."""
     global _losses_in_a_row
+    while jobs:
+        with _talking() as helper:
+            if helper and not any(job.outcome for job in jobs):
+                for job in jobs:  # The helper that first got it may be gone.
+                    helper.send(job)
+                if helper.collect():
+                    _losses_in_a_row = 0
+        ended = [job for job in jobs if job.outcome or not helper]
+        jobs = [job for job in jobs if job not in ended]
+        yield from ended
 
-    def settle(outcome: Outcome) -> None:
-        del owed[outcome.position]
-        report(outcome)
 
-    while owed and (helper := _helpers.get(os.getpid())):
+@contextlib.contextmanager
+def _talking() -> Iterator[_Helper | None]:
+    """Gives this process's helper to one thread, and replaces it if it is lost meanwhile."""
+    global _losses_in_a_row
+    with _lock:
+        helper = _helpers.get(os.getpid())
         try:
-            helper.run(Batch(function, dict(owed), _cores(), _SECONDS_FOR_A_JOB), settle)
-            _losses_in_a_row = 0
+            yield helper
         except (OSError, EOFError) as error:
             if _helpers.get(os.getpid()) is helper:  # Else another thread has stopped it, as this process exits.
                 log.info("the helper is lost (%s: %s)", type(error).__name__, error)
                 _losses_in_a_row += 1
                 stop()
                 start()
-        except BaseException:  # Ctrl-C, mostly. Late answers must not pass for those of the next jobs.
+        except BaseException:  # Ctrl-C, mostly. It may have cut a message short.
             stop()
             raise

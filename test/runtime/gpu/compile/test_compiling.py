@@ -14,10 +14,14 @@ from unittest.mock import Mock, call
 import pytest
 import torch
 
+from fxfuser.compiler import compile_graph
+from fxfuser.core.options import Options
 from fxfuser.language.kernel import KernelBuildError, MissingRequirement
+from fxfuser.runtime import building, executable, launcher
+from fxfuser.runtime.emulator import EmulatedKernel
 from fxfuser.runtime.gpu.compile import cache, cubins, pipeline, workers
 
-from support import FLOATS, handwritten, kernels_of
+from support import FLOATS, handwritten, kernels_of, trace
 
 SM90 = (9, 0)
 
@@ -49,6 +53,12 @@ def empty_caches(tmp_path, monkeypatch):
 @pytest.fixture
 def no_helper(monkeypatch):
     monkeypatch.setattr(workers, "_helpers", {})
+    monkeypatch.setattr(workers, "_cores", lambda: 1)
+
+
+def in_a_worker(*arguments):
+    (job,) = workers.as_completed([workers.submit(eval, *arguments)])
+    return job.outcome.value
 
 
 def entries(tmp_path):
@@ -93,11 +103,10 @@ def test_a_compile_imports_no_torch_and_no_source_that_the_key_leaves_out():
         "{name: vars(module).get('__file__') for name, module in __import__('sys').modules.items() if module}"
     )
     workers.start()
-    answers = {}
-    workers.run(eval, [(job, {"compile": pipeline.compile_kernel, "kernels": kernels})], answers.__setitem__)
-    assert "torch" not in answers[0] and "fxfuser.runtime.gpu.intrinsics.registers" in answers[0]
+    modules = in_a_worker(job, {"compile": pipeline.compile_kernel, "kernels": kernels})
+    assert "torch" not in modules and "fxfuser.runtime.gpu.intrinsics.registers" in modules
     hashed = cache._sources()
-    left_out = {name for name, path in answers[0].items() if name.startswith("fxfuser") and Path(path) not in hashed}
+    left_out = {name for name, path in modules.items() if name.startswith("fxfuser") and Path(path) not in hashed}
     # `Size` annotates a launch, and no `Kernel` holds one. The rest are the packages on the way.
     assert left_out <= {"fxfuser", "fxfuser.runtime", "fxfuser.core", "fxfuser.core.sizes"}
 
@@ -159,8 +168,8 @@ def test_a_shortage_is_held_against_neither_kernel_nor_machine(monkeypatch, shor
 def test_workers_start_warm_and_without_torch_and_compile_what_this_process_would(tmp_path, monkeypatch):
     kernels = [kernels_of(lambda x: x.softmax(0), (64,), dtype=dtype)[0].kernel for dtype in FLOATS]
     workers.start()
-    loaded, answers = "[name in __import__('sys').modules for name in ('numba.cuda.np.arrayobj', 'torch')]", {}
-    assert workers.run(eval, [(loaded,)], answers.__setitem__) == {} and answers == {0: [True, False]}
+    loaded = "[name in __import__('sys').modules for name in ('numba.cuda.np.arrayobj', 'torch')]"
+    assert in_a_worker(loaded) == [True, False]
 
     here = Mock(wraps=cubins._compile_here)
     monkeypatch.setattr(cubins, "_compile_here", here)
@@ -169,6 +178,46 @@ def test_workers_start_warm_and_without_torch_and_compile_what_this_process_woul
     assert [len(cubins.cubin_of(k, SM90)) for k in kernels] == [len(cubins.compile_cubin(k, SM90)) for k in kernels]
     with pytest.raises(KernelBuildError, match="stroe"):
         cubins.cubin_of(misspelt(), SM90)
+
+
+@pytest.fixture
+def emulated_gpu(monkeypatch):
+    """Has CPU tensors take the GPU's way to their cubins, before they run in the emulator. Lists what was built."""
+    built = []
+
+    def compile_ahead(launches, options, dispatcher):
+        late = cubins.start_compiling([launch.general.choice.kernel for launch in launches], SM90)
+        return {torch.device("cpu"): late} if late else {}
+
+    def build(kernel, device):
+        built.append(cubins._cubins.get((kernel, SM90)))
+        return EmulatedKernel(kernel)
+
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: SM90)
+    monkeypatch.setattr(executable, "compile_ahead", compile_ahead)
+    monkeypatch.setattr(launcher, "build", build)
+    monkeypatch.setattr(cubins, "_compile_here", lambda *job: pytest.fail("compiled in this process"))
+    return built
+
+
+def test_compiling_a_graph_waits_for_no_kernel_and_its_first_call_for_all(emulated_gpu):
+    x, fn = torch.randn(8, 8), lambda x: (x.sin() @ x).cos()
+    run = compile_graph(trace(fn, (8, 8)), Options(strict=True)).executable.run
+    assert not emulated_gpu and not cubins._cubins and len(cubins._jobs) == 2
+    for _ in range(2):
+        torch.testing.assert_close(run([x])[0], fn(x))
+    assert [cubin[:4] for cubin in emulated_gpu] == [b"\x7fELF"] * 2 and not cubins._jobs
+
+
+def test_a_kernel_that_a_later_call_needs_compiles_in_a_worker_under_its_time_limit(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: SM90)
+    monkeypatch.setattr("fxfuser.runtime.gpu.loading.load", lambda kernel, index: cubins.cubin_of(kernel, SM90))
+    monkeypatch.setattr(cubins, "_compile_here", lambda *job: pytest.fail("compiled in this process"))
+    build, gpu = building.build.__wrapped__, torch.device("cuda", 0)
+    assert build(kernel(), gpu).startswith(b"\x7fELF")
+    monkeypatch.setattr(workers, "_SECONDS_FOR_A_JOB", 0.2)
+    with pytest.raises(KernelBuildError, match=r"did not finish in 0\.2 seconds"):
+        build(replace(kernel(), source=f"__import__('time').sleep(1000)\n{kernel().source}"), gpu)
 
 
 @pytest.mark.gpu

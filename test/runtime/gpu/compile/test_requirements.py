@@ -24,7 +24,7 @@ from fxfuser.language.primitives import Number, TableType
 from fxfuser.runtime import building, launcher
 from fxfuser.runtime.emulator import EmulatedKernel
 from fxfuser.runtime.gpu import driver, loading
-from fxfuser.runtime.gpu.compile import cache, cubins, numba_binding, requirements, toolchain
+from fxfuser.runtime.gpu.compile import cache, cubins, numba_binding, requirements, toolchain, workers
 from fxfuser.runtime.gpu.compile.toolchain import Release
 from fxfuser.runtime.gpu.errors import DriverError
 
@@ -58,6 +58,7 @@ from fxfuser.runtime.building import build
 from fxfuser.runtime.gpu.compile.requirements import TRIVIAL_KERNEL
 
 torch.cuda.get_device_capability = lambda index: (9, 0)
+os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])  # Nothing would be hidden from a worker.
 for name in sys.argv[1:]:
     if os.fork():
         os.wait()
@@ -89,6 +90,8 @@ def nothing_is_known(tmp_path, monkeypatch):
     for module, names in ((requirements, ("_known", "_unexplained")), (cubins, ("_cubins", "_failures"))):
         for name in names:
             monkeypatch.setattr(module, name, {})
+    monkeypatch.setattr(workers, "_helpers", {})  # A worker would not see what these tests pretend.
+    monkeypatch.setattr(workers, "_cores", lambda: 1)
     cache._toolchain()  # While the versions are true.
     building.build.cache_clear()
 

@@ -47,9 +47,11 @@ def helper(monkeypatch):
 
 
 def run(*expressions):
-    results = {}
-    given_up = workers.run(eval, [(expression,) for expression in expressions], results.__setitem__)
-    return results, given_up
+    """The results of the jobs that returned, and the harm of those that were given up, each by its position."""
+    jobs = [workers.submit(eval, expression) for expression in expressions]
+    assert len([*workers.as_completed(jobs)]) == len(jobs)
+    results = {k: job.outcome.value for k, job in enumerate(jobs) if job.outcome and job.outcome.kind == "returned"}
+    return results, {k: job.harm for k, job in enumerate(jobs) if job.harm}
 
 
 def kill(number, whom="getpid"):
@@ -119,7 +121,7 @@ def test_a_kernel_that_kills_or_hangs_workers_is_named_and_is_never_compiled_her
     monkeypatch.setattr(workers, "_SECONDS_FOR_A_JOB", 1)
     cubins.compile_together([hangs], SM90)
 
-    monkeypatch.setattr(workers, "run", again := Mock())
+    monkeypatch.setattr(workers, "submit", again := Mock())
     cubins.compile_together([crashes, hangs], SM90)
     for kernel, cause in ((crashes, "was killed by SIGSEGV"), (hangs, "did not finish in 1 seconds")):
         with pytest.raises(KernelBuildError, match=f"{kernel.name} {cause}"):
@@ -132,6 +134,16 @@ def test_jobs_and_results_may_be_larger_than_any_pipe():
     results, given_up = run(*(repr("x" * 2_000_000 + str(k)) for k in range(4)))
     assert results == {k: "x" * 2_000_000 + str(k) for k in range(4)} and not given_up
     assert run("print('x' * 2_000_000, flush=True)") == ({0: None}, {})
+
+
+def test_a_job_runs_while_nobody_waits_and_the_costliest_goes_next(tmp_path):
+    order, gate = tmp_path / "order", tmp_path / "gate"
+    os.mkfifo(gate)
+    jobs = [workers.submit(eval, f"open({str(gate)!r}).read()", cost=9)]
+    jobs += [workers.submit(eval, f"print({k}, file=open({str(order)!r}, 'a'), flush=True)", cost=k) for k in (1, 3, 2)]
+    gate.write_text("open")  # Of two cores, one is left to this process, so the others have had to wait.
+    wait_until(lambda: order.exists() and order.read_text().split() == ["3", "2", "1"])
+    assert not any(job.outcome for job in jobs) and all(job.outcome for job in workers.as_completed(jobs))
 
 
 def test_threads_get_their_own_answers():
@@ -203,7 +215,7 @@ def test_no_worker_outlives_a_killed_process_even_if_a_child_of_that_does(tmp_pa
         if not os.fork():
             os._exit(len(sys.stdin.read()))
         print(workers._helpers[os.getpid()].process.pid, flush=True)
-        workers.run(eval, [({only_once(tmp_path / "begun", SLEEP)!r},)], print)
+        print(*workers.as_completed([workers.submit(eval, {only_once(tmp_path / "begun", SLEEP)!r})]))
     """
     command = [sys.executable, "-c", textwrap.dedent(script)]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as user:
