@@ -17,7 +17,7 @@ from fxfuser.core.warnings import FallbackWarning, warn_once
 from fxfuser.decompositions import decompositions
 from fxfuser.language.kernel import KernelBuildError
 from fxfuser.lowering.attention.launch import LoweredAttention, lower_attention
-from fxfuser.lowering.attention.op import AttentionOp
+from fxfuser.lowering.attention.op import is_generated
 from fxfuser.lowering.control_flow import Body, bodies_of, calls_of_subgraphs, carried_count, steps_of
 from fxfuser.lowering.launches import Specializer
 from fxfuser.lowering.program import LoweredPlan, lower_plan, new_specializer
@@ -48,7 +48,7 @@ class LoweredGraph:
     subgraphs: Mapping[Node, tuple["LoweredGraph", ...]]
     """Those that each region, branch or loop runs. All calls of a region share one."""
     attentions: Mapping[Node, LoweredAttention]
-    """The kernel that runs in place of each call of an `AttentionOp`."""
+    """The kernel that runs in place of each call of attention."""
     snapshots: tuple[Snapshot, ...]
     """The result of each pass, under the `dump` option."""
 
@@ -137,14 +137,14 @@ class _Compilation:
             steps[call] = steps_of(call, results, [subgraph.lowered.program for subgraph in subgraphs[call]])
         attentions = self._attentions(plan, rules)
         for call, each in attentions.items():
-            steps |= {call: each.steps, **{result: [] for result in each.written}}
+            steps |= {call: each.steps, **{result: [] for result in each.written if result is not call}}
         lowered = lower_plan(plan, rules.targets, is_guarded, passes, self._specializer, steps)
         return LoweredGraph(role, plan, rules, lowered, subgraphs, attentions, tuple(passes.snapshots or ()))
 
     def _attentions(self, plan: Plan, rules: KernelRules) -> dict[Node, LoweredAttention]:
         """Lowers the calls of attention's kernels. One that fails stays a call, which runs in PyTorch."""
         found = {}
-        for call in (node for node in plan.graph.nodes if isinstance(node.target, AttentionOp)):
+        for call in (node for node in plan.graph.nodes if is_generated(node.target)):
             if target := rules.targets.get(call.args[0].tensor.device):
                 try:
                     found[call] = lower_attention(call, plan.graph, target)
@@ -189,6 +189,6 @@ def _log_plan(plan: Plan, rules: KernelRules) -> None:
         log.info("target for %s: %s", device, target)
     kinds = Counter(part.kind for part in plan.partitions)
     log.info("partitions: %d kernel, %d aten, %d meta", kinds["kernel"], kinds["aten"], kinds["meta"])
-    compiled = {*calls_of_subgraphs(plan.graph), *(n for n in plan.graph.nodes if isinstance(n.target, AttentionOp))}
+    compiled = {*calls_of_subgraphs(plan.graph), *(n for n in plan.graph.nodes if is_generated(n.target))}
     for call in (part.nodes[0] for part in plan.partitions if part.kind == "aten" and part.nodes[0] not in compiled):
         log.info("%s (%s) is left to PyTorch: %s", call.name, call.target, plan.why_called(call))

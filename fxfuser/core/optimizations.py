@@ -8,6 +8,7 @@ To make a pass optional, add its name here, its row to docs/usage.md, and a case
 OPTIMIZATIONS = {
     "fuse_attention": "Runs attention that is written as matmuls and a softmax in one fused kernel.",
     "simplify_sdpa_calls": "Drops the masks and the copies of keys that a call of SDPA does not need.",
+    "decode_attention": "Runs attention for up to 16 queries in a kernel of ours that splits the keys over the GPU.",
     "densify_attention_masks": "Copies a mask whose layout would send attention to torch's unfused math path.",
     "resample_by_axis": "Interpolates along one axis at a time, so that the backward is a gather and not a scatter.",
     "complex_as_real": "Runs complex arithmetic in our kernels, as ops on real and imaginary parts.",
@@ -34,6 +35,7 @@ OPTIMIZATIONS = {
     "batch_foreach_ops": "Runs pointwise `foreach` ops in our kernels, a whole list to a launch.",
     "split_results": "Runs max pooling and `embedding_bag` in our kernels, with a node for each result.",
     "dequantize_prologue": "Runs matmuls with quantized or 2:4 sparse weights in our kernels.",
+    "few_row_matmuls": "Runs matmuls of up to 16 rows by a dense weight in our kernels.",
     "estimate_time": "Cuts a kernel in two where those are estimated to be faster.",
     "fuse_ops": "Puts several ops in one kernel. Without it, each op has its own.",
     "refine_partitions": "Improves the first grouping of ops, for fewer kernels and less memory traffic.",

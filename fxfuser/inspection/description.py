@@ -209,13 +209,15 @@ def _partition(graph: LoweredGraph, partition: Partition, launchers: Mapping[Lau
         outcomes = launcher.tuning_run.outcomes if launcher.tuning_run else {}
         candidates = _candidates(variants.refusals(lowered.values), choice, outcomes)
         if choice is LIBRARY:
-            kernels = [*map(_kernel, variants.library_kernels(lowered.values))]
-            ours, why = "kernels of ours make its weight and finish", "it has too many rows for our kernels to win"
+            parts, calls = variants.library_work(lowered.values)
+            how, why = "kernels of ours do the rest", "it has too many rows for one kernel to win"
             if isinstance(variants, DenseVariants):
-                ours, why = "a kernel of ours finishes", "this call is too small for one kernel to win"
-            reason = f"{ours} its result, and cuBLAS multiplies: {'no kernel was faster' if outcomes else why}"
-            left = [op_name(op) for op in variants.group.ops if op.inlined or op.kind is Kind.ATEN]
-            return PartitionReport("aten", partition.ops, None, left, [reason], None, candidates, kernels)
+                how, why = "a kernel of ours finishes its result", "this call is too small for one kernel to win"
+            how = f"{how}, and cuBLAS multiplies" if calls else "it runs as several kernels"
+            left, reason = [*map(op_name, calls)], f"{how}: {'no kernel was faster' if outcomes else why}"
+            return PartitionReport(
+                "aten", partition.ops, None, left, [reason], None, candidates, [*map(_kernel, parts)]
+            )
     assert isinstance(choice, Variant)
     lowered = replace(lowered, variant=choice)
     return PartitionReport("kernel", partition.ops, _kernel(lowered), lowered=lowered, candidates=candidates)

@@ -57,6 +57,8 @@ class Kernel:
     """The emulator always does."""
     has_warpgroups: bool = False
     """Whether it may use the primitives of `hopper.py`. It then runs only on sm_90, one block to a multiprocessor."""
+    starts_early: bool = False
+    """Whether it may start while the kernel ahead of it runs. Each block must then `wait_for_previous_kernel`."""
 
 
 class Scratch(NamedTuple):

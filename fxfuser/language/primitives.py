@@ -61,6 +61,7 @@ class PointerType:
 
     `aligned` promises a 16-byte boundary. Without it, a vector moves one element at a time. `aliased` says that the
     kernel may write the same memory through another pointer, though each element only in the thread that reads it.
+    It is also set where the kernel ahead may still be writing.
     """
 
     dtype: DType
@@ -384,6 +385,14 @@ def shared(dtype: str, count: Number, first_byte: Number | None = None) -> Point
 @primitive
 def barrier() -> None:
     """Waits for the block, and orders its threads' accesses."""
+
+
+@primitive
+def wait_for_previous_kernel() -> None:
+    """Waits until the kernel ahead in the stream has ended, and then lets the next one start (`griddepcontrol`).
+
+    Before this, a kernel that `starts_early` may touch global memory only by `prefetch`.
+    """
 
 
 @primitive

@@ -36,6 +36,11 @@ class Target(NamedTuple):
         return other == self._replace(bandwidth=other.bandwidth, clock=other.clock, cache_bytes=other.cache_bytes)
 
     @property
+    def has_dependent_launch(self) -> bool:
+        """Whether a kernel can start before the one ahead of it in its stream has ended."""
+        return self.capability >= (9, 0)
+
+    @property
     def resident_threads(self) -> int:
         return self.multiprocessors * self.threads
 

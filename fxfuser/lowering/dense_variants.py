@@ -15,7 +15,7 @@ from fxfuser.lowering.schedules.dense.layout import TileLayout
 from fxfuser.lowering.schedules.dense_configuration import DenseConfiguration
 from fxfuser.lowering.timing.dense import estimate_dense, fastest_layout, library_microseconds
 from fxfuser.lowering.variants import Variants
-from fxfuser.partition.graph import Group
+from fxfuser.partition.graph import Group, Node
 from fxfuser.runtime.guards import GuardBuilder, Values
 
 
@@ -42,8 +42,9 @@ class DenseVariants(Variants):
         found = {str(shape): TileLayout(self._layout.epilogue, shape, self.target).refusal for shape in CANDIDATES}
         return {**found, LIBRARY.label: None}
 
-    def library_kernels(self, values: Values) -> list[LoweredKernel]:
-        return [*filter(None, [self._epilogue_alone.lowered(values)])]
+    def library_work(self, values: Values) -> tuple[list[LoweredKernel], list[Node]]:
+        """The kernel that the library route runs at these sizes, and the matmuls that it leaves to cuBLAS."""
+        return [*filter(None, [self._epilogue_alone.lowered(values)])], [*self.group.dense_matmuls]
 
     def lowered(self, values: Values | None) -> LoweredKernel | None:
         values = self.hints if values is None else values

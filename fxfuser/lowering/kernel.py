@@ -24,6 +24,7 @@ from fxfuser.lowering.ops.element import dtype_of
 from fxfuser.lowering.schedules import limits, schedule
 from fxfuser.lowering.schedules.base import Choices, Schedule, counted
 from fxfuser.lowering.schedules.dense.schedule import Dense
+from fxfuser.lowering.schedules.matmul.schedule import Matmul
 from fxfuser.lowering.schedules.window import Window
 from fxfuser.lowering.timing import Estimate, estimate
 from fxfuser.lowering.timing.dense import estimate_dense
@@ -90,6 +91,7 @@ def lower_kernel(
     exceeds_grid = blocks > limits.MOST_BLOCKS if isinstance(blocks, int) else sizes.exceeds_grid
     is_wide = sizes.is_wide or any(isinstance(bound, int) and bound >= INDEX_LIMIT for bound in bounds)
     b = KernelBuilder(DType.u64 if is_wide or exceeds_grid else DType.u32)
+    starts_early = _starts_early(schedules[0])
     stored = {store.op: store.buffer for nest in nests for store in nest.stores}
     written = dict.fromkeys(stored[op] for op, _ in group.stores)
     loaded = {load.buffer for nest in nests for load in nest.loads} - {*written, *group.dense_matmuls}
@@ -97,7 +99,8 @@ def lower_kernel(
     for prefix, buffers in (("in", read), ("out", written)):
         for number, buffer in enumerate(buffers):
             members = len(buffer.tensor.batch) if buffer.tensor.batch else 0
-            is_aliased = buffer in read and buffer in group.aliased
+            # The assembler could move a load of memory that it takes to be constant ahead of the wait.
+            is_aliased = buffer in read and (buffer in group.aliased or starts_early)
             b.declare(buffer, f"{prefix}{number}", dtype_of(buffer), buffer in written, members, is_aliased)
     # Declared in the order of the ops, which is the same in every variant.
     used = {value.source for nest in nests for value in nest.values if isinstance(value, ir.Argument)}
@@ -128,15 +131,20 @@ def lower_kernel(
     name = _kernel_name(group, schedules[0])
     source = print_kernel(name, (parameter.name for parameter in parameters), [*map(Comment, header), *b.statements])
     kernel = Kernel(name, source, parameters, threads, cluster, dynamic_bytes(shared), schedules[0].register_limits)
-    kernel = replace(kernel, has_warpgroups=any(buffer.arrivals for buffer in shared))
+    kernel = replace(kernel, has_warpgroups=any(buffer.arrivals for buffer in shared), starts_early=starts_early)
     variant = Variant(kernel, blocks, b.scratch_buffers(), tuple(b.sizes), maps=b.tensor_maps())
     tensors = (*read, *written)
     return LoweredKernel(variant, tensors, tuple(b.numbers), tuple(schedules), bounds, target, group.dense_matmuls)
 
 
+def _starts_early(schedule: Schedule) -> bool:
+    return isinstance(schedule, Matmul) and schedule.starts_early
+
+
 def _kernel_name(group: Group, first: Schedule) -> str:
-    """The schedule's name, and then those of the first few ops that compute something."""
-    ops = {op.target.overloadpacket.__name__.strip("_"): bool(op.operands) for op in group.ops}
+    """The schedule's name, and then those of the first few ops that compute something. A prologue's do not count."""
+    named = group.ops[group.ops.index(group.matmuls[0]) :] if group.matmuls else group.ops
+    ops = {op.target.overloadpacket.__name__.strip("_"): bool(op.operands) for op in named}
     telling = [name for name in ops if ops[name] and name not in ("to_copy", "clone")] or list(ops)
     return "_".join([first.name, *telling[:_NAMED_OPS]])
 
@@ -167,6 +175,8 @@ def _build_schedules(b: KernelBuilder, schedules: Sequence[Schedule], block: Ope
             branch = b.elif_(is_own) if first else b.if_(is_own)
         with branch:
             b.comment(f"{s.name}: {s.describe()}")
+            if _starts_early(schedules[0]) and not _starts_early(s):
+                b.do(prim.wait_for_previous_kernel())
             s.build(b, 0 if s.blocks == 1 else b.let("block", block - b.size(first)), thread)
 
 

@@ -9,7 +9,7 @@ from fxfuser.core.sizes import free_symbols
 from fxfuser.language.kernel import Variant
 from fxfuser.language.target import Target
 from fxfuser.lowering.dense_variants import DenseVariants
-from fxfuser.lowering.matmul_variants import MatmulVariants, library_groups
+from fxfuser.lowering.matmul_variants import MatmulVariants, library_route
 from fxfuser.lowering.ops.table import aten
 from fxfuser.lowering.provenance import provenance
 from fxfuser.lowering.steps import allocation, call_of, filling_call, for_each_member, refs_of
@@ -85,8 +85,8 @@ class Specializer:
 
     def _lower(self, group: Group, target: Target) -> Variants | Exception:
         try:
-            if group.matmul:
-                variants: Variants = MatmulVariants(group, group.matmul, target, self._specializes)
+            if group.matmuls:
+                variants: Variants = MatmulVariants(group, target, self._specializes)
             elif group.dense_matmuls:
                 variants = DenseVariants(group, target, self._specializes)
             else:
@@ -98,16 +98,14 @@ class Specializer:
         return variants
 
     def _library_route(self, group: Group, launch: Launch) -> Program:
-        """Returns a kernel that stores the weight if it is not dense, cuBLAS, and a kernel for the ops after it."""
-        matmuls, after, steps = group.dense_matmuls, [group.epilogue], list[Step]()
-        if group.matmul:
-            matmuls, (before, *after) = (group.matmul,), library_groups(group)
-            weight = before.stores[0][0]
-            steps += [allocation(weight.name, weight.tensor), self.launch_of(before, launch.target)]
-        views = {view for matmul in matmuls for tensor in matmul.arguments for view in tensor.view_chain()}
-        steps += map(call_of, in_program_order(views))
-        steps += [allocation(each.name, each.tensor) for each in matmuls if Ref(each.name) not in launch.args]
-        steps += [*map(filling_call, matmuls), *(self.launch_of(rest, launch.target) for rest in after)]
+        """Returns kernels that store the matmuls' operands, cuBLAS, and a kernel for the ops after it."""
+        route, given, steps = library_route(group), {ref.name for ref in launch.args}, list[Step]()
+        made = dict.fromkeys([*(op for part in route.before for op, _ in part.stores), *route.calls])
+        steps += [allocation(node.name, node.tensor) for node in made if node.name not in given]
+        steps += (self.launch_of(part, launch.target) for part in route.before)
+        views = {view for matmul in route.calls for tensor in matmul.arguments for view in tensor.view_chain()}
+        steps += [*map(call_of, in_program_order(views)), *map(filling_call, route.calls)]
+        steps += (self.launch_of(part, launch.target) for part in route.after)
         return Program(tuple(ref.name for ref in launch.args), {}, tuple(steps), ())
 
 

@@ -8,6 +8,7 @@ from fxfuser.lowering.ir.size_class import GENERAL, SizeClass
 from fxfuser.lowering.loops.nests import LoopNest, build_nests
 from fxfuser.lowering.ops.table import aten
 from fxfuser.lowering.schedules.dense.epilogue import read_epilogue
+from fxfuser.lowering.schedules.matmul.work import read_work
 from fxfuser.lowering.schedules.passes import passes_of
 from fxfuser.lowering.schedules.reduction import has_scan
 from fxfuser.partition.graph import Group, Kind, Node
@@ -47,9 +48,10 @@ def _fits(result: Node, buffer: Node) -> bool:
 
 def _safe_pairs(group: Group, buffers: list[Node]) -> Iterator[tuple[Node, Node]]:
     """The stored ops and `buffers` for which each element is read only by the thread that replaces it, and before."""
-    matmul = group.matmul
-    operands = {need for each in (*group.dense_matmuls, *filter(None, [matmul])) for need in each.needs}
+    operands = {need for each in (*group.dense_matmuls, *group.matmuls) for need in each.needs}
     try:
+        if group.matmuls and not read_work(group).is_plain:
+            return
         nests = build_nests(group.epilogue, SizeClass())
         # A fused matmul moves these nests onto loops of its own. Its library route runs them as they are.
         epilogue = read_epilogue(group, GENERAL) if group.dense_matmuls else None
@@ -60,7 +62,7 @@ def _safe_pairs(group: Group, buffers: list[Node]) -> Iterator[tuple[Node, Node]
         readers = [nest for nest in nests if any(load.buffer is buffer for load in nest.loads)]
         for store in readers[0].stores if len(readers) == 1 and not has_scan(readers[0]) else ():
             is_only_store = sum(other.op is store.op for nest in nests for other in nest.stores) == 1
-            is_safe = is_only_store and store.op is not matmul and _follows_its_loads(store, buffer, readers[0])
+            is_safe = is_only_store and not store.op.is_matmul and _follows_its_loads(store, buffer, readers[0])
             if is_safe and (epilogue is None or epilogue.is_read_where_stored(buffer, store.op)):
                 yield store.op, buffer
 

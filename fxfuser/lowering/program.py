@@ -11,7 +11,7 @@ from fxfuser.core.passes import PassRunner
 from fxfuser.core.sizes import Symbol, free_symbols, static
 from fxfuser.core.torch_internals import is_builtin
 from fxfuser.language.target import Target
-from fxfuser.lowering.attention.op import AttentionOp
+from fxfuser.lowering.attention.op import is_generated
 from fxfuser.lowering.launches import Specializer
 from fxfuser.lowering.overwriting import find_in_place_reuse, is_own_buffer
 from fxfuser.lowering.passes import PROGRAM_PASSES
@@ -96,7 +96,7 @@ class _Lowering:
         users = [
             node for node in graph.nodes if node in self.known_layouts or node.kind is Kind.VIEW or node.target is list
         ]
-        users += [call for call in calls if isinstance(call.target, AttentionOp)]
+        users += [call for call in calls if is_generated(call.target)]
         self.laid_out = {_source_of_layout(need) for node in users for need in node.needs} - graph.in_flight
         """The tensors whose layout is relied on. A collective's result is checked only after its wait."""
         self.updated = graph.updated

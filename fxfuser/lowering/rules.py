@@ -14,10 +14,10 @@ from fxfuser.language.dtypes import FROM_TORCH
 from fxfuser.language.kernel import KernelBuildError
 from fxfuser.language.target import Target
 from fxfuser.lowering import ir
-from fxfuser.lowering.dequantize_prologue import with_prologue
 from fxfuser.lowering.ir import Guard, Unsupported, Value
 from fxfuser.lowering.ir.index import Index, Lookup, Var, image, walk
 from fxfuser.lowering.ir.size_class import GENERAL, SizeClass
+from fxfuser.lowering.matmul_routing import routed
 from fxfuser.lowering.ops import OPS
 from fxfuser.lowering.ops.element import Element, dtype_of
 from fxfuser.lowering.ops.float8 import refusal_of_float8
@@ -77,7 +77,7 @@ class KernelRules:
         self, targets: Mapping[torch.device, Target], strict: bool = True, disabled: Collection[str] = ()
     ) -> None:
         self.targets, self._strict = targets, strict
-        self._has_prologues = "dequantize_prologue" not in disabled
+        self._disabled = disabled
         self._estimates_time = "estimate_time" not in disabled
         self.answers = Answers()
         self.failed_ops: set[str] = set()
@@ -88,16 +88,16 @@ class KernelRules:
         return OPS[target].shape_only if target in OPS else ()
 
     def is_divisible(self, op: Node) -> bool:
-        return not (OPS[op.target].is_scan or OPS[op.target].scatters or op.tensor.batch or op.inlined)
+        return not (OPS[op.target].is_scan or OPS[op.target].scatters or op.tensor.batch or op.is_matmul)
 
     def takes_host_tensors(self, target: Any) -> bool:
         return target in OPS and (torch.Tag.pointwise in target.tags or target in _ALSO_TAKE_HOST_TENSORS)
 
-    def with_prologue(self, node: Node) -> Node:
-        if not self._has_prologues or node.type is None or node.type.device not in self.targets:
+    def routed(self, node: Node) -> Node:
+        if node.type is None or node.type.device not in self.targets:
             return node
         try:
-            return with_prologue(node, self.targets[node.type.device])
+            return routed(node, self.targets[node.type.device], self._disabled)
         except Unsupported as reason:
             return replace(node, reason=str(reason))
         except Exception as error:
@@ -117,7 +117,8 @@ class KernelRules:
             return f"kernels have no {unknown[0]}"
         if not self.targets:
             return "CPU tensors run in PyTorch"
-        if refusal := refusal_of_float8(node.target, (type.dtype for type in types[: 1 + len(node.inputs)])):
+        own = (node, *(tensor for tensor in node.arguments if tensor.type))
+        if refusal := refusal_of_float8(node.target, (tensor.tensor.dtype for tensor in own)):
             return refusal
         if node.tensor.device not in self.targets or any(type.device != node.tensor.device for type in types):
             return f"not all its tensors are on one {next(iter(self.targets)).type} device"

@@ -8,7 +8,7 @@ import torch
 from torch.fx.node import map_aggregate
 
 from fxfuser.core.layout import TensorType
-from fxfuser.lowering.ops.matmuls import WithPrologue
+from fxfuser.lowering.ops.matmuls import InKernel
 from fxfuser.lowering.ops.table import Result, aten
 from fxfuser.partition.graph import HostNumber, Kind, Node
 from fxfuser.runtime import buffers
@@ -36,7 +36,7 @@ def refs_of(value: Any) -> Any:
 
 
 def _torchs_op(node: Node) -> Any:
-    return node.target.op if isinstance(node.target, WithPrologue) else node.target
+    return node.target.op if isinstance(node.target, InKernel) else node.target
 
 
 def call_of(node: Node) -> Call:

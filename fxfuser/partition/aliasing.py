@@ -357,7 +357,7 @@ class _Reader:
         ignored = self.rules.shape_only_arguments(target)
         args = tuple(a.type if k in ignored and a.type else a for k, a in enumerate(fields["args"]))
         node = Node(kind=Kind.COMPUTE, **self._with_arguments({**fields, "args": args}, number_or_tensor))
-        node = self.rules.with_prologue(node)
+        node = self.rules.routed(node)
         reason = node.reason or self.rules.why_not_lowered(node) or self._why_not_fusible(node, storages)
         if reason is None:
             return node

@@ -112,7 +112,7 @@ class _Fuser:
 
     def _choices(self, kernel: Step | None) -> list[tuple[Node, ...]]:
         """The matmuls that could take ops of `kernel`, the last first: each alone, and with those that it may meet."""
-        if not isinstance(kernel, Group) or kernel in self.order.set_apart or kernel.matmul:
+        if not isinstance(kernel, Group) or kernel in self.order.set_apart or kernel.matmuls:
             return []
         read = in_program_order({need for op in kernel.ops for need in op.needs} & self.open)
         meeting, choices = {*_sources_among(read, kernel).values()}, list[tuple[Node, ...]]()

@@ -87,6 +87,8 @@ class FusibilityCache:
         """A number that is equal for ops of one target, with equal arguments and tensors of equal types."""
 
         def described(argument: Any) -> Any:
+            if isinstance(argument, Node) and argument in op.inlined:
+                return op.inlined.index(argument)
             if isinstance(argument, Node):
                 return op.inputs.index(argument), argument.type, argument.base.type
             if isinstance(argument, HostNumber):
@@ -94,6 +96,7 @@ class FusibilityCache:
             return tuple(map(described, argument)) if isinstance(argument, (list, tuple)) else argument
 
         if op not in self._signature_of:
-            key = op if op.inlined else (op.target, op.type, described(op.args), described([*op.kwargs.items()]))
+            nodes = (op, *op.inlined)
+            key = tuple((n.target, n.type, described(n.args), described([*n.kwargs.items()])) for n in nodes)
             self._signature_of[op] = self._signatures.setdefault(key, len(self._signatures))
         return self._signature_of[op]

@@ -59,6 +59,8 @@ class Node:
     origin: str = ""
     """The stack trace of the user's code that made it."""
     logical: Logical | None = None
+    is_matmul: bool = False
+    """Whether this op is a matmul. One that is left to the library is a call."""
     inlined: tuple["Node", ...] = ()
     """A matmul's dequantize prologue: the ops and views that make one of its `args` inside its kernel.
     `inputs` has their inputs in place of that argument."""
@@ -213,9 +215,9 @@ class Group:
     """Buffers that share memory with one that it stores. They are known only once its results have their memory."""
 
     @property
-    def matmul(self) -> Node | None:
-        """The op with an inlined prologue, if there is one."""
-        return next((op for op in self.ops if op.inlined), None)
+    def matmuls(self) -> tuple[Node, ...]:
+        """Its matmuls with few rows or with a dequantize prologue."""
+        return tuple(op for op in self.ops if op.is_matmul)
 
     @functools.cached_property
     def dense_matmuls(self) -> tuple[Node, ...]:
@@ -266,8 +268,8 @@ class Rules(Protocol):
     def takes_host_tensors(self, target: Any) -> bool:
         """Whether an op on a GPU accepts a 0-d CPU tensor in place of a number."""
 
-    def with_prologue(self, node: Node) -> Node:
-        """`node` with its dequantize prologue inlined, if it has one. If that fails, `reason` says why."""
+    def routed(self, node: Node) -> Node:
+        """`node` as an op, if it is a matmul for our kernel. If it should be one and cannot, `reason` says why."""
 
     def why_not_lowered(self, node: Node) -> str | None:
         """Why `node` is left to PyTorch. None promises that it can be a kernel by itself."""

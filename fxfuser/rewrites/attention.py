@@ -14,6 +14,7 @@ from fxfuser.core.memory_order import memory_order
 from fxfuser.core.subgraphs import ATTENTION, higher_order_name
 from fxfuser.core.torch_internals import fake_mode_of, typical_value
 from fxfuser.core.warnings import FallbackWarning, warn_once
+from fxfuser.custom_ops.decode_attention import DECODE_ATTENTION
 from fxfuser.language.hopper import SLAB
 from fxfuser.lowering.attention.functions import Functions
 from fxfuser.lowering.attention.op import HEAD_SIZES, WHOLE_LENGTH, AttentionOp, Operands, Result
@@ -31,6 +32,8 @@ _MOST_COLUMNS_TOGETHER = 256
 
 def generate_attention(graph: fx.Graph) -> None:
     """Warns of each attention that it has to leave to PyTorch, since that stores all the scores."""
+    for node in graph.find_nodes(op="call_function", target=DECODE_ATTENTION):
+        node.args = (*(_with_whole_rows(node, operand) for operand in node.args[:3]), *node.args[3:])
     for node in [node for node in graph.nodes if higher_order_name(node.target) in ATTENTION]:
         try:
             results = (_forward if higher_order_name(node.target) == "flex_attention" else _backward)(node)

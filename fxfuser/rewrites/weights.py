@@ -9,10 +9,10 @@ from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
 from fxfuser.custom_ops.sparse_format import EXPAND_SPARSE
-from fxfuser.lowering.dequantize_prologue import may_make_a_weight
+from fxfuser.lowering.matmul_routing import may_make_a_weight
 from fxfuser.lowering.ops import OPS
-from fxfuser.lowering.ops.matmuls import WithPrologue
-from fxfuser.lowering.schedules.matmul.problem import BYTES, HALVES
+from fxfuser.lowering.ops.matmuls import InKernel
+from fxfuser.lowering.schedules.matmul.problem import HALVES, STORED
 from fxfuser.rewrites.views import is_view
 
 aten = torch.ops.aten
@@ -55,7 +55,7 @@ def _dequantizing(joint: fx.Graph) -> set[fx.Node]:
     """
     given = joint.find_nodes(op="placeholder")
     backward = {node for node in given if node.name.startswith("tangents")}
-    from_bytes = {node for node in given if _dtype(node) in BYTES}
+    from_bytes = {node for node in given if _dtype(node) in STORED}
     free, found = set(given) - backward, set()
     for node in (node for node in joint.nodes if from_bytes and node.op == "call_function"):
         tensors = [source for source in node.all_input_nodes if _dtype(source)]
@@ -65,7 +65,7 @@ def _dequantizing(joint: fx.Graph) -> set[fx.Node]:
             free.add(node)
             if not from_bytes.isdisjoint(tensors):
                 from_bytes.add(node)
-        elif WithPrologue(node.target) in OPS and _dtype(node) in HALVES:
+        elif InKernel(node.target) in OPS and _dtype(node) in HALVES:
             makers = [cast(fx.Node, node.args[-1])]
             for maker in makers:
                 if maker in from_bytes and maker.op != "placeholder" and maker not in found:

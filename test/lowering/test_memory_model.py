@@ -142,7 +142,7 @@ def test_a_matmuls_epilogue_may_overwrite_its_residual(device, monkeypatch, rows
     x, w = exact_operands("int8", rows, 32, 32, device)
     square = torch.eye(32, device=device, dtype=x.dtype)
     variants = only_variants(check(residual_layer, x, w, square, fallbacks=["aten.mm.default"], rtol=0, atol=0))
-    kernel = (variants.library_kernels({})[-1] if rows > 128 else variants.general).kernel
+    kernel = (variants.library_work({})[0][-1] if rows > 128 else variants.general).kernel
     assert "ld.global" in global_accesses(kernel)
 
 

@@ -16,7 +16,7 @@ from fxfuser.lowering.kernel import lower_kernel
 from fxfuser.lowering.schedules.base import Choices
 from fxfuser.lowering.schedules.configuration import Configuration
 from fxfuser.lowering.schedules.matmul import candidates
-from fxfuser.lowering.schedules.matmul.problem import read_problem
+from fxfuser.lowering.schedules.matmul.work import read_work
 from fxfuser.runtime.devices import target_of
 from fxfuser.runtime.gpu.compile import pipeline
 
@@ -136,10 +136,10 @@ def matmul_graph(kind, *sizes):
 def test_the_default_matmul_fits_every_target(monkeypatch, kind):
     """The rule picks at each size of a grid. The choice with the most shared memory is then lowered in full."""
     (partition,) = lowered_for(monkeypatch, Target(), matmul_graph(kind, 64, 8192, 8192)).launches
-    problem = read_problem(partition.group.matmul)
+    work = read_work(partition.group)
     for target in TARGETS.values():
-        shapes = {candidates.by_rule(problem, (m, *weight), target) for m in ROWS for weight in WEIGHT_SHAPES}
-        needs = {shape: candidates.shared_bytes_needed(problem, shape) for shape in shapes}
+        shapes = {candidates.by_rule(work, (m, *weight), target) for m in ROWS for weight in WEIGHT_SHAPES}
+        needs = {shape: candidates.shared_bytes_needed(work, shape) for shape in shapes}
         assert all(shape.stages >= 2 and (target.largest_cluster > 1 or not shape.is_cluster) for shape in shapes)
         kernel = lower_kernel(partition.group, target, None, Choices(matmul=max(needs, key=needs.get))).kernel
         assert kernel.dynamic_shared_bytes == max(needs.values())

@@ -115,6 +115,12 @@ def _on_elements(function: Callable[..., Tensor], tensors: Sequence[Tensor], cou
     return on_positions, tuple(x.reshape([x.shape[dim] for dim in own]) for x, own in zip(tensors, dims, strict=True))
 
 
+def with_fixed_heads(operands: Sequence[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
+    """Guards the head sizes and the number of heads that share their keys, which our kernels need to be fixed."""
+    query, key, value = (x.view(*x.shape[:3], int(x.shape[3])) for x in operands)
+    return query.view(query.shape[0], key.shape[1] * int(query.shape[1] // key.shape[1]), *query.shape[2:]), key, value
+
+
 def flex(
     operands: Sequence[Tensor],
     scale: float,
@@ -124,9 +130,7 @@ def flex(
     tensors: Sequence[Tensor] = (),
 ) -> Tensor:
     """Attention over the keys that `keeps` picks. `modify` takes a score, and its element of each of `tensors`."""
-    # Our kernels need the head sizes and the number of heads that share their keys to be fixed. This guards them.
-    query, key, value = (x.view(*x.shape[:3], int(x.shape[3])) for x in operands)
-    query = query.view(query.shape[0], key.shape[1] * int(query.shape[1] // key.shape[1]), *query.shape[2:])
+    query, key, value = with_fixed_heads(operands)
     mask_mod: Callable[..., Tensor] = noop_mask
     mask_tensors = ()
     if is_causal:

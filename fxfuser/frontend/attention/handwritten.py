@@ -10,9 +10,9 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from fxfuser.core.options import Options
 from fxfuser.core.subgraphs import graphs_of
-from fxfuser.core.torch_internals import is_deterministic, is_in_dual_level, no_autocast, symbolic_size, typical_value
+from fxfuser.core.torch_internals import is_deterministic, no_autocast, symbolic_size, typical_value
 from fxfuser.core.warnings import FallbackWarning, warn_once
-from fxfuser.frontend.attention import generated, library, notes
+from fxfuser.frontend.attention import decoding, generated, library, notes
 from fxfuser.frontend.attention.axes import extent
 from fxfuser.frontend.attention.calls import Calls, NotFused
 from fxfuser.frontend.attention.heads import Heads, heads_of
@@ -26,7 +26,7 @@ from fxfuser.frontend.attention.masked_rows import (
 from fxfuser.frontend.attention.matching import Attention, Operand, Side, Step, candidate_at, match
 from fxfuser.frontend.attention.positions import Positions
 from fxfuser.frontend.attention.scores import MASKING, Mask, Work, as_in_eager, replayed, unrounded, work_of
-from fxfuser.frontend.attention.settings import Settings, is_sdpa_restricted, settings_of
+from fxfuser.frontend.attention.settings import Settings, is_sdpa_restricted, settings_of, takes_derivatives
 from fxfuser.frontend.attention.writing import Writer
 from fxfuser.frontend.workarounds import name_of
 
@@ -66,7 +66,7 @@ class _Fuser:
         self._whole, self._module, self._options = whole, module, whole.meta.get("options", Options())
         self._calls = Calls(module, settings)
         self._positions, self._writer = Positions(self._calls), Writer(self._calls)
-        self._takes_derivatives = is_in_dual_level() or any(map(_takes_derivatives, whole.graph.nodes))
+        self._takes_derivatives = takes_derivatives(whole)
 
     def fuse(self, softmaxes: Sequence[fx.Node]) -> None:
         for softmax in softmaxes:
@@ -95,6 +95,10 @@ class _Fuser:
         self._check(attention, work, problem, sizes)
 
         settings = self._calls.settings[attention.calls[-1]]
+        is_plain = not work.head or (work.is_head_a_factor and attention.score_dtype is attention.dtype)
+        takes_it = decoding.is_decoding(problem, sizes[3:5], query.value.fake.device, self._whole, self._options)
+        if is_plain and takes_it and not is_sdpa_restricted(settings):
+            return Route(_through_decode, heads, problem, f"{notes.BY_OUR_KERNELS}: {decoding.REASON}")
         prefers_ours = work.is_sparse and has_mask and generated.can_skip_blocks(problem)
         ours = functools.partial(self._by_our_kernels, attention, work, heads, problem)
         if prefers_ours and not is_sdpa_restricted(settings):
@@ -205,10 +209,6 @@ def _warn_if_costly(scores: Any, reason: NotFused) -> None:
         warn_once(FallbackWarning, f"fxfuser does not fuse an attention, since {reason}. {cost}.")
 
 
-def _takes_derivatives(node: fx.Node) -> bool:
-    return node.target is torch.autograd.grad or name_of(node) == "_enter_dual_level"
-
-
 def _sides_of(steps: Sequence[Step]) -> list[int]:
     return sorted({x.position for step in steps for x in step.args.values() if isinstance(x, Side)})
 
@@ -225,10 +225,21 @@ def _bias(query: Tensor, sides: Sequence[Any], work: Work, problem: Problem) -> 
     return without_masked_rows(replayed(work.tail, len(work.head), zero, sides, as_in_eager).detach(), work, sides)
 
 
+def _scaled(query: Tensor, sides: Sequence[Any], work: Work) -> Tensor:
+    """The queries with the work on the scores done to them, if that is only a factor."""
+    return replayed(work.head, 0, query.float(), sides, unrounded).to(query.dtype) if work.head else query
+
+
+def _through_decode(operands: list[Tensor], sides: Sequence[Any], work: Work, problem: Problem, scale: float) -> Tensor:
+    query, (_, key, value) = _scaled(operands[0], sides, work), operands
+    bias, rows = _bias(query, sides, work, problem)
+    if bias is not None and (work.fills or work.is_additive):  # The kernel skips only what minus infinity masks.
+        bias = bias.masked_fill(bias <= MASKING, -torch.inf)
+    return with_nan_rows(decoding.decode((rows.levelled(query), key, value), bias, scale * work.scale), value, rows)
+
+
 def _through_sdpa(operands: list[Tensor], sides: Sequence[Any], work: Work, problem: Problem, scale: float) -> Tensor:
-    query, key, value = operands
-    if work.head:
-        query = replayed(work.head, 0, query.float(), sides, unrounded).to(query.dtype)
+    query, (_, key, value) = _scaled(operands[0], sides, work), operands
     bias, rows = _bias(query, sides, work, problem)
     levelled = query if rows.level is None else torch.empty_like(query).copy_(rows.levelled(query))
     result = library.sdpa((levelled, key, value), bias, problem, scale * work.scale)

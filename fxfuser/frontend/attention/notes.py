@@ -7,6 +7,7 @@ from torch import fx
 
 from fxfuser.core.subgraphs import higher_order_name, subgraphs_of
 from fxfuser.core.torch_internals import is_of_backward
+from fxfuser.custom_ops.decode_attention import DECODE_ATTENTION
 from fxfuser.frontend.attention.library import is_fused_op
 from fxfuser.frontend.subgraphs import is_control_flow
 
@@ -35,7 +36,11 @@ def note_attention(graph: fx.Graph) -> None:
     last = {}
     for node in graph.nodes:
         if (note := node.meta.get("custom", {}).get(_KEY)) and not (is_joint and is_of_backward(node)):
-            if is_fused_op(node.target) or higher_order_name(node.target) == "flex_attention":
+            if (
+                is_fused_op(node.target)
+                or node.target is DECODE_ATTENTION
+                or higher_order_name(node.target) == "flex_attention"
+            ):
                 node.meta["note"] = note[1]
             elif node.target in _MATMULS:
                 last[note] = node

@@ -1,7 +1,7 @@
 """Simplifies the user's own calls of SDPA: their masks, and the copies of keys for heads that share them."""
 
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false
 from fxfuser.core.options import Options
 from fxfuser.core.subgraphs import graphs_of
 from fxfuser.core.torch_internals import no_autocast, symbolic_size, typical_value
-from fxfuser.frontend.attention import generated, library, notes
+from fxfuser.frontend.attention import decoding, generated, library, notes
 from fxfuser.frontend.attention.axes import Axis, Label, broadcast, extent, label_of
 from fxfuser.frontend.attention.calls import Calls, NotFused, Value
 from fxfuser.frontend.attention.heads import split_off_sharing
@@ -20,17 +20,18 @@ from fxfuser.frontend.attention.library import Problem
 from fxfuser.frontend.attention.matching import Operand, results_of, source_of
 from fxfuser.frontend.attention.positions import Case, Positions, constant
 from fxfuser.frontend.attention.scores import Grid, Mask
-from fxfuser.frontend.attention.settings import Settings, is_sdpa_restricted, settings_of
+from fxfuser.frontend.attention.settings import Settings, is_sdpa_restricted, settings_of, takes_derivatives
 from fxfuser.frontend.attention.writing import Writer
 
 _PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
 _OPERANDS = _PARAMETERS[:3]
+_Attend = Callable[[Sequence[Tensor], Tensor | None, float | None, torch.dtype], Tensor]
 
 
 def simplify_sdpa_calls(module: fx.GraphModule) -> None:
     """Drops a mask that masks nothing, makes a causal one a flag, and passes shared keys once.
 
-    Under another boolean mask, long attention goes to our kernels, which skip the blocks that are empty.
+    Attention with few queries goes to our kernels. So does long attention under another boolean mask.
     """
     find = {"op": "call_function", "target": F.scaled_dot_product_attention}
     found = {part: part.graph.find_nodes(**find) for part in graphs_of(module)}  # type: ignore[arg-type]
@@ -96,8 +97,12 @@ class _Simplifier:
             return
         shared, own = self._shared_keys(node, given, label, keys) if key.shape[1] == result.shape[1] else ({}, ())
         grouped = problem._replace(key_heads=typical_value(symbolic_size(extent(own), key.fake))) if shared else problem
+        if self._is_decoding(node, grouped, (queries, length), given):
+            self._write_ours(node, label, given | shared, None if changes else operand, _decoded, decoding.REASON)
+            return
         if operand and kind is Mask.BOOLEAN and self._suits_our_kernels(node, operand, grouped, given):
-            self._write(node, label, given | shared, ["they skip the blocks that its mask leaves empty"], operand)
+            why = "they skip the blocks that its mask leaves empty"
+            self._write_ours(node, label, given | shared, operand, _through_flex, why)
             return
         if shared and self._is_fused(node, grouped):
             changes |= shared | {"enable_gqa": True}
@@ -140,27 +145,56 @@ class _Simplifier:
             return False
         return True
 
-    def _write(
-        self, node: fx.Node, label: Label, given: dict[str, Any], news: Sequence[str], mask: Operand | None = None
+    def _is_decoding(self, node: fx.Node, problem: Problem, lengths: Sequence[Any], given: dict[str, Any]) -> bool:
+        if isinstance(_example(given.get("scale")), Tensor) or is_sdpa_restricted(self._calls.settings[node]):
+            return False
+        is_decoding = decoding.is_decoding(problem, lengths, _example(node).device, self._whole, self._options)
+        return is_decoding and not takes_derivatives(self._whole)
+
+    @contextlib.contextmanager
+    def _replacing(self, node: fx.Node, given: dict[str, Any]) -> Iterator[tuple[list[fx.Node], dict[str, Any]]]:
+        """Starts to write in place of `node`. Gives the query, the key and the value, and the other arguments."""
+        with self._writer.replacing([node]):
+            others = {name: self._writer.arranged(*x) if type(x) is tuple else x for name, x in given.items()}
+            yield [others.pop(name) for name in _OPERANDS], others
+
+    def _replace(self, node: fx.Node, label: Label, new: fx.Node, note: str) -> None:
+        for old, own in results_of(Value(_example(node), call=node, node=node), label, self._calls).items():
+            self._writer.replace(old, own, new, label)
+        notes.set_note(new, note)
+
+    def _write(self, node: fx.Node, label: Label, given: dict[str, Any], news: Sequence[str]) -> None:
+        """Writes another call of SDPA."""
+        with self._replacing(node, given) as (operands, others):
+            new = self._writer.call(F.scaled_dot_product_attention, *operands, **others)
+            new.meta["example_value"] = _example(node)  # For `densify_attention_masks`.
+            self._replace(node, label, new, f"{notes.BY_SDPA}: {'; '.join(news)}")
+
+    def _write_ours(
+        self, node: fx.Node, label: Label, given: dict[str, Any], mask: Operand | None, attend: _Attend, why: str
     ) -> None:
-        """Writes a call of SDPA, or given a `mask`, of our kernels."""
-        writer, result = self._writer, _example(node)
-        with writer.replacing([node]):
-            given = {name: writer.arranged(*x) if type(x) is tuple else x for name, x in given.items()}
-            operands = [given.pop(name) for name in _OPERANDS]
-            if mask:
-                keys = mask.label[-1]
-                keeps = writer.arranged(mask, (*label[:3], keys), broadcasts=True)
-                new = writer.call(_through_our_kernels, operands, keeps, given.get("scale"), result.dtype)
-            else:
-                new = writer.call(F.scaled_dot_product_attention, *operands, **given)
-                new.meta["example_value"] = result  # For `densify_attention_masks`.
-            for old, own in results_of(Value(result, call=node, node=node), label, self._calls).items():
-                writer.replace(old, own, new, label)
-        notes.set_note(new, f"{notes.BY_OUR_KERNELS if mask else notes.BY_SDPA}: {'; '.join(news)}")
+        """Writes a call of `attend`, which runs in our kernels."""
+        with self._replacing(node, given) as (operands, others):
+            groups = (*label[:3], mask.label[-1] if mask and mask.label else ())
+            arranged = mask and self._writer.arranged(mask, groups, broadcasts=True)
+            new = self._writer.call(attend, operands, arranged, others.get("scale"), _example(node).dtype)
+            self._replace(node, label, new, f"{notes.BY_OUR_KERNELS}: {why}")
 
 
-def _through_our_kernels(operands: Sequence[Tensor], keeps: Tensor, scale: float | None, dtype: torch.dtype) -> Tensor:
+def _scale(query: Tensor, scale: float | None) -> float:
+    return int(query.shape[-1]) ** -0.5 if scale is None else float(scale)
+
+
+def _through_flex(operands: Sequence[Tensor], keeps: Tensor | None, scale: float | None, dtype: torch.dtype) -> Tensor:
     with no_autocast():
-        scale = int(operands[0].shape[-1]) ** -0.5 if scale is None else float(scale)
-        return generated.flex([operand.to(dtype) for operand in operands], scale, keeps)
+        return generated.flex([operand.to(dtype) for operand in operands], _scale(operands[0], scale), keeps)
+
+
+def _decoded(operands: Sequence[Tensor], mask: Tensor | None, scale: float | None, dtype: torch.dtype) -> Tensor:
+    # Autocast rounds a float mask too.
+    mask = (
+        mask.to(dtype)
+        if mask is not None and mask.is_floating_point() and torch.is_autocast_enabled(mask.device.type)
+        else mask
+    )
+    return decoding.decode([operand.to(dtype) for operand in operands], mask, _scale(operands[0], scale))

@@ -9,8 +9,9 @@ from torch import fx
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fxfuser.core.subgraphs import subgraphs_of
-from fxfuser.core.torch_internals import enters_autocast, leaves_autocast, sdpa_backends_set_by
+from fxfuser.core.torch_internals import enters_autocast, is_in_dual_level, leaves_autocast, sdpa_backends_set_by
 from fxfuser.frontend.subgraphs import is_control_flow
+from fxfuser.frontend.workarounds import name_of
 
 
 class Settings(NamedTuple):
@@ -60,3 +61,9 @@ def is_sdpa_restricted(settings: Settings) -> bool:
             flags.math_sdp_enabled,
         )
         return not all(is_enabled() for is_enabled in tests)
+
+
+def takes_derivatives(module: fx.GraphModule) -> bool:
+    """Whether the graph differentiates anything itself, or runs under forward-mode AD."""
+    asks = (node.target is torch.autograd.grad or name_of(node) == "_enter_dual_level" for node in module.graph.nodes)
+    return is_in_dual_level() or any(asks)

@@ -1,17 +1,19 @@
 """Lowers a call of an `AttentionOp` to the steps that allocate its results and launch its kernel."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 
 from fxfuser.core.layout import TensorType
-from fxfuser.core.sizes import Symbolic, free_symbols, typical
+from fxfuser.core.sizes import Size, Symbolic, free_symbols, typical
+from fxfuser.custom_ops.decode_attention import DECODE_ATTENTION
 from fxfuser.language.dtypes import DType
 from fxfuser.language.kernel import Kernel, Variant
 from fxfuser.language.target import Target
+from fxfuser.lowering.attention.decode import DecodeBuilder, DecodeTiling
 from fxfuser.lowering.attention.kernels import AttentionBuilder
 from fxfuser.lowering.attention.mma_pipeline import MmaPipeline
 from fxfuser.lowering.attention.op import WHOLE_LENGTH, AttentionOp, Operands
@@ -20,7 +22,7 @@ from fxfuser.lowering.attention.walk import place_of_block
 from fxfuser.lowering.attention.wgmma_pipeline import WgmmaPipeline
 from fxfuser.lowering.codegen.builder import KernelBuilder
 from fxfuser.lowering.codegen.printer import print_kernel
-from fxfuser.lowering.codegen.statements import Comment, dynamic_bytes
+from fxfuser.lowering.codegen.statements import Comment, dynamic_bytes, shared_buffers
 from fxfuser.lowering.ir.index import dense
 from fxfuser.lowering.kernel import INDEX_LIMIT
 from fxfuser.lowering.ops.element import dtype_of
@@ -50,7 +52,7 @@ _SPREAD_OF_STATISTICS = 1e-5
 class LoweredAttention(NamedTuple):
     """A kernel, and the steps that run it in place of one call."""
 
-    tiling: Tiling
+    tiling: Tiling | DecodeTiling
     launch: Launch
     kernel: Kernel
     steps: list[Step]
@@ -84,13 +86,18 @@ def _variant(tiling: Tiling, inputs: Sequence[tuple[Node, str, Node]], results: 
     pipeline = (WgmmaPipeline if tiling.has_warpgroups else MmaPipeline)(b, tiling, place_of_block(b, tiling))
     outputs, captured = zip(op.results, results, strict=False), zip(op.captured, results[count:], strict=True)
     AttentionBuilder(pipeline, dict(outputs), dict(captured)).build()
-    blocks, parameters = tiling.all_tiles * tiling.splits, b.parameters()
-    header = [f"{blocks} blocks of {tiling.threads} threads: {tiling}"]
-    header += [f"{b.pointer(tensor).identifier}: {tensor.tensor}" for tensor in (*(t for t, _, _ in inputs), *results)]
-    name = f"{op.__name__}{'_forward' * op.is_forward}"
+    name, tensors = f"{op.__name__}{'_forward' * op.is_forward}", [*(tensor for tensor, _, _ in inputs), *results]
+    variant = _printed(b, name, tiling, tiling.all_tiles * tiling.splits, tensors)
+    return replace(variant, kernel=replace(variant.kernel, has_warpgroups=tiling.has_warpgroups))
+
+
+def _printed(
+    b: KernelBuilder, name: str, tiling: Tiling | DecodeTiling, blocks: Size, tensors: Sequence[Node]
+) -> Variant:
+    header, parameters = [f"{blocks} blocks of {tiling.threads} threads: {tiling}"], b.parameters()
+    header += [f"{b.pointer(tensor).identifier}: {tensor.tensor}" for tensor in tensors]
     source = print_kernel(name, (parameter.name for parameter in parameters), [*map(Comment, header), *b.statements])
-    shared = dynamic_bytes(tiling.buffers.values())
-    kernel = Kernel(name, source, parameters, tiling.threads, 1, shared, has_warpgroups=tiling.has_warpgroups)
+    kernel = Kernel(name, source, parameters, tiling.threads, 1, dynamic_bytes(shared_buffers(b.statements)))
     return Variant(kernel, blocks, b.scratch_buffers(), tuple(b.sizes), maps=b.tensor_maps())
 
 
@@ -106,12 +113,46 @@ def _results_of(call: Node, graph: Graph) -> list[Node]:
 
 
 def lower_attention(call: Node, graph: Graph, target: Target) -> LoweredAttention:
-    """Lowers a call of `graph`."""
+    """Lowers a call of `graph`, whose target `is_generated`."""
+    if call.target is DECODE_ATTENTION:
+        return _lower_decode(call, target)
     op: AttentionOp = call.target
     results = _results_of(call, graph)
     tiling = choose_tiling(op, Operands(*call.args), target)
     inputs = _inputs(tiling)
-    variant, read = _variant(tiling, inputs, results), [operand for _, _, operand in inputs]
+    stores = [_stored(op, k, result, tiling) for k, result in enumerate(results)]
+    spans = (buffer.layout.span for buffer in op.functions.tensors if buffer.type)
+    limits = [Range(s, high=INDEX_LIMIT) for s in spans if isinstance(s, Symbolic) and typical(s) < INDEX_LIMIT]
+    read = [operand for _, _, operand in inputs]
+    lowered = _launched(
+        call, tiling, _variant(tiling, inputs, results), read, dict(zip(results, stores, strict=True)), limits
+    )
+    zeroing = (Call(result.name, torch.Tensor.zero_, (Ref(result.name),)) for result in results[len(op.results) :])
+    return lowered._replace(steps=[*lowered.steps[:-1], *zeroing, lowered.launch])
+
+
+def _lower_decode(call: Node, target: Target) -> LoweredAttention:
+    tiling, b, starts_early = DecodeTiling(target, *call.args), KernelBuilder(), target.has_dependent_launch
+    names = {tensor: name for name, tensor in zip(("q", "k", "v", "mask"), call.args, strict=False) if tensor}
+    for tensor, name in names.items():
+        b.declare(tensor, name, dtype_of(tensor), writable=False, aliased=starts_early)
+    b.declare(call, "out", dtype_of(call), writable=True)
+    DecodeBuilder(b, tiling, call).build(starts_early)
+    variant = _printed(b, "attention_decode", tiling, tiling.tiles * tiling.splits, [*names, call])
+    variant = replace(variant, kernel=replace(variant.kernel, cluster=tiling.cluster, starts_early=starts_early))
+    stored = Stored(call.name, Ref(call.name), None, 2 * torch.finfo(call.tensor.dtype).eps)
+    return _launched(call, tiling, variant, [*names], {call: stored})
+
+
+def _launched(
+    call: Node,
+    tiling: Tiling | DecodeTiling,
+    variant: Variant,
+    read: list[Node],
+    results: Mapping[Node, Stored],
+    limits: Sequence[Range] = (),
+) -> LoweredAttention:
+    """The steps that run `variant` in place of `call`. `limits` are those that its sizes must keep besides."""
     tensors = [*read, *results]
     layouts = [tensor.layout for tensor in tensors]
     numbers = [*variant.sizes, *(n for layout in layouts for n in layout.numbers)]
@@ -124,34 +165,31 @@ def lower_attention(call: Node, graph: Graph, target: Target) -> LoweredAttentio
     args = tuple(dict.fromkeys([*own, *map(Ref, symbols), *references(refs_of(call.args))]))
     sizes = dict.fromkeys(size for layout in layouts for size in layout.sizes if isinstance(size, Symbolic))
     conditions = [Range(size, 1, INDEX_LIMIT // 2) for size in sizes]
-    spans = (buffer.layout.span for buffer in op.functions.tensors if buffer.type)
-    conditions += [Range(s, high=INDEX_LIMIT) for s in spans if isinstance(s, Symbolic) and typical(s) < INDEX_LIMIT]
     lines = tuple(str(line) for line in [user_line(call)] if line)
     always = Specialization((), variant, (variant,))
     launch = Launch(
         name=variant.kernel.name,
         key=-1,
         device=read[0].tensor.device,
-        target=target,
+        target=tiling.target,
         tensors=tuple(own),
         numbers=(),
         symbols=symbols,
         args=args,
         borrowed=frozenset(own[: len(read)]),
-        stores=tuple(_stored(op, k, result, tiling) for k, result in enumerate(results)),
+        stores=tuple(results.values()),
         provenance=Provenance(
             tuple(TensorOrigin(f"{t.name}, {t.tensor}", lines) for t in tensors),
             {call.name: "".join(lines)},
             (),
         ),
-        fallback=_in_pytorch(call, results, args),
-        precondition=tuple(conditions),
+        fallback=_in_pytorch(call, [*results], args),
+        precondition=(*conditions, *limits),
         general=always,
         specializations=(always,),
     )
     launch = replace(launch, library=_on_aligned_copies(launch, variant))
     steps: list[Step] = [*aliases, *(allocation(result.name, result.tensor) for result in results)]
-    steps += [Call(result.name, torch.Tensor.zero_, (Ref(result.name),)) for result in results[len(op.results) :]]
     return LoweredAttention(tiling, launch, variant.kernel, [*steps, launch], read, [*results])
 
 
@@ -168,9 +206,11 @@ def _spread(op: AttentionOp, result: Node, tiling: Tiling) -> float:
 
 
 def _in_pytorch(call: Node, results: Sequence[Node], args: Sequence[Ref]) -> Program:
-    steps: list[Step] = [call_of(call)]
+    whole = f"{call.name} value"
+    steps: list[Step] = [replace(call_of(call), result=whole)]
     for k, result in enumerate(results):
-        steps.append(Call(f"{result.name} value", operator.getitem, (Ref(call.name), k)))
+        if result is not call:
+            steps.append(Call(f"{result.name} value", operator.getitem, (Ref(whole), k)))
         steps.append(Call(result.name, aten.copy_.default, (Ref(result.name), Ref(f"{result.name} value"))))
     return Program(tuple(ref.name for ref in args), {}, tuple(steps), ())
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from fxfuser.custom_ops.decode_attention import DECODE_ATTENTION
 from fxfuser.lowering.attention.functions import Functions
 
 HEAD_SIZES = range(8, 257, 8)
@@ -92,3 +93,8 @@ class AttentionOp:
         )
         found = dict(zip((Result.QUERY, Result.KEY, Result.VALUE), gradients, strict=True))
         return *(found[result] for result in self.results), *(captured[k].float() for k in self.captured)
+
+
+def is_generated(target: Any) -> bool:
+    """Whether a call of `target` is one of our attention kernels."""
+    return isinstance(target, AttentionOp) or target is DECODE_ATTENTION

@@ -80,6 +80,12 @@ class StatementBuilder:
         """Like `assign`, but gives back a variable or an integer as it is."""
         return value if isinstance(value, (Name, int)) else self.assign(hint, value)
 
+    def once(self, hint: str, value: Operand) -> Operand:
+        """Like `let`, but reuses a variable that this loop or branch has for `value`. That must be pure."""
+        known = (each.target for each in self._open if isinstance(each, Assign) and each.value == value)
+        name = next((name for name in known if not isinstance(name, Accumulator)), None)
+        return self.let(hint, value) if name is None else name
+
     def accumulator(self, hint: str, initial: Expr) -> Accumulator:
         """Defines a variable for `update`. `initial` must have the type and shape of all its later values."""
         target = Accumulator(self._identifier(hint))

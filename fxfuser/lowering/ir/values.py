@@ -173,10 +173,11 @@ class RandomBits(Indexed):
 
 
 class Product(Indexed):
-    """The element at `index` of the product that its kernel's tensor cores make, before any rounding."""
+    """The element at `index` of the product that tensor cores make for `matmul`, before any rounding."""
 
-    def __init__(self, index: Index) -> None:
+    def __init__(self, matmul: Node, index: Index) -> None:
         super().__init__(DType.f32, (), index)
+        self.matmul = matmul
 
 
 class Scattered(Indexed):

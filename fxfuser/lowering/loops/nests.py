@@ -92,6 +92,12 @@ def build_nests(group: Group, sizes: SizeClass) -> list[LoopNest]:
     return _Builder(group, sizes).build()
 
 
+def flat_nest(group: Group, op: Node, region: Layout, sizes: SizeClass) -> LoopNest:
+    """The store of one region as a flat loop. A reduction in it is only marked, and is among its `row_lengths`."""
+    i = Var("i", region.numel)
+    return _Builder(group, sizes).nest(op, region, Index.of(i), i)
+
+
 @dataclass(frozen=True)
 class _Target:
     """A region to store, and what it looks like as a flat loop with reductions left unexpanded."""
@@ -112,7 +118,7 @@ class _Builder:
         for op, regions in self.group.stores:
             for region in [OPS[op.target].domain(op)] if OPS[op.target].scatters else regions:
                 i = Var("i", region.numel)
-                flat = self._nest(op, region, Index.of(i), i)
+                flat = self.nest(op, region, Index.of(i), i)
                 # A walk for each store is needed only once a reduction has turned up.
                 markers = [v for v in flat.values if isinstance(v, RowMarker)] if flat.row_lengths else []
                 if markers:
@@ -129,7 +135,7 @@ class _Builder:
     def _of_stores(self, outer: Var, *stores: Store) -> LoopNest:
         return LoopNest(outer, stores, self.inliners[outer].values, self.inliners[outer].row_lengths, self.sizes)
 
-    def _nest(self, op: Node, region: Layout, position: Index, outer: Var) -> LoopNest:
+    def nest(self, op: Node, region: Layout, position: Index, outer: Var) -> LoopNest:
         if outer not in self.inliners:
             self.inliners[outer] = Inliner(self.ops, mark_rows=outer.name == "i")
         offset, inliner = walk(position, region), self.inliners[outer]
@@ -153,7 +159,7 @@ class _Builder:
         across, along = (Layout(tuple(d[0] for d in part), tuple(d[1] for d in part)) for part in (outer, inner))
         row = Var("row", across.numel)
         position = walk(Index.of(row), across) + walk(Index.of(column(along.numel)), along)
-        return self._nest(target.op, target.region, position, row)
+        return self.nest(target.op, target.region, position, row)
 
     def _adopt(self, target: _Target, nests: list[LoopNest], which: int) -> bool:
         """Moves a pointwise store into a nest that already walks one of its tensors, element for element."""
@@ -161,7 +167,7 @@ class _Builder:
             return False
         nest = nests[which]
         if position := next(_matching_positions(target.flat, nest), None):
-            adopted = self._nest(target.op, target.region, position, nest.outer)
+            adopted = self.nest(target.op, target.region, position, nest.outer)
             nests[which] = replace(nest, stores=nest.stores + adopted.stores)
         return position is not None
 
@@ -180,7 +186,7 @@ class _Builder:
         innermost = [axis for axis in axes(position or ZERO) or () if 1 in (axis.unit, axis.stride)]
         if position is None or nest.scatters or any(typical(axis.extent) < _SHORTEST_REORDERED for axis in innermost):
             return flat.stores
-        return self._nest(target.op, target.region, position, i).stores
+        return self.nest(target.op, target.region, position, i).stores
 
 
 def _matching_positions(flat: LoopNest, nest: LoopNest) -> Iterator[Index]:

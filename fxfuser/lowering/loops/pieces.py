@@ -69,10 +69,10 @@ def _cut(region: Layout, loads: Sequence[ir.Load], op: Node) -> list[Layout]:
     shortest = min(typical((stop - start) * digit.unit) for start, stop in ranges) * op.tensor.dtype.itemsize
     if shortest < _SHORTEST_RUN_BYTES or not all(at_most(start + 1, stop) for start, stop in ranges):
         return [region]
-    return [part for start, stop in ranges if (part := _narrowed(region, digit, start, stop))] or [region]
+    return [part for start, stop in ranges if (part := narrowed(region, digit, start, stop))] or [region]
 
 
-def _narrowed(region: Layout, digit: Axis, start: Size, stop: Size) -> Layout | None:
+def narrowed(region: Layout, digit: Axis, start: Size, stop: Size) -> Layout | None:
     """The part of `region` in which a digit of its elements' numbers lies in a range, if one dimension holds that."""
     sizes, strides, offset = region
     for dim, stride in enumerate(strides):

@@ -158,14 +158,14 @@ def _elements(index: Index) -> Size:
     return footprint.numel if footprint else product(variable.extent for variable in index.variables)
 
 
+def steps_by_one(index: Index, variable: Var) -> bool:
+    """Whether neighbours along `variable` are neighbours in memory."""
+    units = (atom for atom, scale in index.terms if scale in (1, -1))
+    return any(a == variable or (isinstance(a, Digit) and a.unit == 1 and steps_by_one(a.of, variable)) for a in units)
+
+
 def contiguous_traffic(accesses: Iterable[Access], variable: Var) -> int:
-    """The traffic of the accesses in which neighbours along `variable` are neighbours in memory."""
-
-    def steps_by_one(index: Index) -> bool:
-        units = (atom for atom, scale in index.terms if scale in (1, -1))
-        return any(a == variable or (isinstance(a, Digit) and a.unit == 1 and steps_by_one(a.of)) for a in units)
-
-    return sum(access.traffic for access in accesses if steps_by_one(access.index))
+    return sum(access.traffic for access in accesses if steps_by_one(access.index, variable))
 
 
 def crossing_axis(index: Index, variable: Var) -> Axis | None:

@@ -11,20 +11,20 @@ from fxfuser.partition.graph import HostNumber, Node
 
 
 @dataclass(frozen=True)
-class WithPrologue(StandIn):
-    """A matmul that computes its weight itself. Only these are in the op table: any other stays with cuBLAS."""
+class InKernel(StandIn):
+    """A matmul that is routed to our kernel. Only these are in the op table: any other is a call."""
 
     op: Any
 
 
-@op(WithPrologue(aten.mm.default), WithPrologue(aten.bmm.default), WithPrologue(aten.mv.default), cost=HEAVY)
+@op(InKernel(aten.mm.default), InKernel(aten.bmm.default), InKernel(aten.mv.default), cost=HEAVY)
 def mm(element: Element, left: Node, right: Node) -> Value:
-    return ir.Product(element.offset)
+    return ir.Product(element.op, element.offset)
 
 
-@op(WithPrologue(aten.addmm.default), cost=HEAVY)
+@op(InKernel(aten.addmm.default), cost=HEAVY)
 def addmm(element: Element, bias: Node, left: Node, right: Node, beta: Number = 1, alpha: Number = 1) -> Value:
     if isinstance(beta, HostNumber) or isinstance(alpha, HostNumber) or 0 in (alpha, beta):
         raise Unsupported("it has a factor that is zero, or may be")
-    product, start = ir.Product(element.offset), element.read(bias).widened()
+    product, start = ir.Product(element.op, element.offset), element.read(bias).widened()
     return (product if alpha == 1 else product * alpha) + (start if beta == 1 else start * beta)

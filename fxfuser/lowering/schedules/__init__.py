@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from fxfuser.core.sizes import Size, product, typical
 from fxfuser.language.target import Target
+from fxfuser.lowering.codegen.statements import static_bytes
 from fxfuser.lowering.ir import Unsupported
 from fxfuser.lowering.ir.size_class import SizeClass
 from fxfuser.lowering.loops.nests import LoopNest, build_nests, check_updates
@@ -20,9 +21,9 @@ from fxfuser.lowering.schedules.dense.schedule import Dense
 from fxfuser.lowering.schedules.foreach import schedule_foreach
 from fxfuser.lowering.schedules.limits import check_arguments, check_registers, check_shared_memory
 from fxfuser.lowering.schedules.lookups import check_lookups, in_slices
-from fxfuser.lowering.schedules.matmul.candidates import by_rule, traced_sizes
-from fxfuser.lowering.schedules.matmul.problem import read_problem
-from fxfuser.lowering.schedules.matmul.schedule import Matmul, epilogue_of
+from fxfuser.lowering.schedules.matmul.candidates import by_rule, refusal, starts_early, traced_sizes
+from fxfuser.lowering.schedules.matmul.schedule import schedules_of
+from fxfuser.lowering.schedules.matmul.work import read_work
 from fxfuser.lowering.schedules.pointwise import as_rows, schedule_pointwise
 from fxfuser.lowering.schedules.reduction import schedule_reduction
 from fxfuser.lowering.schedules.row_and_column import find_pairing, schedule_row_and_column
@@ -58,8 +59,8 @@ def schedule(
     if group.dense_matmuls:
         usable = layouts(read_epilogue(group, sizes), target)
         return [Dense(next(layout for layout in usable if choices.dense in (None, layout.shape)))]
-    if matmul := group.matmul:
-        return [_schedule_matmul(group, matmul, sizes, target, choices)]
+    if group.matmuls:
+        return _schedule_matmuls(group, sizes, target, choices, must_accept)
     nests = build_nests(group, sizes)
     if in_pieces := cut_into_pieces(group, nests):
         with contextlib.suppress(Unsupported):  # One loop for all pieces may still fit.
@@ -89,11 +90,22 @@ def schedule(
     return schedules
 
 
-def _schedule_matmul(group: Group, matmul: Node, sizes: SizeClass, target: Target, choices: Choices) -> Matmul:
-    problem, epilogue = read_problem(matmul), epilogue_of(group, matmul, sizes)
-    found = Matmul(problem, epilogue, choices.matmul or by_rule(problem, traced_sizes(problem), target, sizes))
-    check_arguments(found.nests, 0)
-    check_segments(found.nests, is_flat=False)
+def _schedule_matmuls(
+    group: Group, sizes: SizeClass, target: Target, choices: Choices, must_accept: bool
+) -> list[Schedule]:
+    work = read_work(group, sizes)
+    shape = choices.matmul or by_rule(work, traced_sizes(work), target, sizes)
+    if not must_accept and (reason := refusal(work, shape, target, sizes)):
+        raise Unsupported(f"even in the smallest configuration {reason}")
+    found: list[Schedule] = [*schedules_of(work, shape, starts_early(shape, target))]
+    nests = [nest for each in found for nest in each.nests]
+    check_segments(nests, is_flat=False)
+    check_segments(work.beside)
+    check_updates([*nests, *work.beside])
+    check_arguments([*(each.nests[0] for each in found), *found[0].nests[1:], *work.beside], 0)
+    found += (_schedule(nest, target, Choices(shape.threads), must_accept, Role.LATER) for nest in work.beside)
+    if any(static_bytes(each.shared_buffers) for each in found):
+        raise Unsupported("a matmul leaves no shared memory for the other work")
     return found
 
 
@@ -101,9 +113,9 @@ def _list_length(group: Group) -> int:
     """How many members the group's lists have; zero if it works on plain tensors."""
     by_length = {len(op.tensor.batch or ()): op for op in group.ops}
     if len(by_length) > 1:
-        refusal = Unsupported("a launch over a list of tensors does nothing else")
-        refusal.conflict = frozenset(list(by_length.values())[:2])
-        raise refusal
+        error = Unsupported("a launch over a list of tensors does nothing else")
+        error.conflict = frozenset(list(by_length.values())[:2])
+        raise error
     return next(iter(by_length))
 
 

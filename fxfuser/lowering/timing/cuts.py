@@ -28,7 +28,7 @@ def why_slower_than_parts(group: Group, schedules: Sequence[Schedule], target: T
     """Gives both estimates if `group`, whose kernel has `schedules`, is better cut in two. Otherwise None."""
     nests = [nest for each in schedules for nest in each.nests]
     visited = max(typical(nest.elements) for nest in nests)
-    if len(group.ops) == 1 or group.matmul or visited <= SMALL_WORK:
+    if len(group.ops) == 1 or group.matmuls or visited <= SMALL_WORK:
         return None
     whole = estimate(schedules, target)
     to_beat = min(whole.microseconds / _LEAST_FACTOR, whole.microseconds - _LEAST_GAIN)

@@ -147,13 +147,14 @@ def _(schedule: Window, known: Known) -> list[Visit]:
 
 @visits_of.register
 def _(schedule: Matmul, known: Known) -> list[Visit]:
-    (epilogue, operands), shape, k = schedule.nests, schedule.shape, known(schedule.problem.k.extent)
+    (epilogue, operands, *prologue), shape, k = schedule.nests, schedule.shape, known(schedule.problem.k.extent)
     tiles, iterations = known(schedule.block_tiles), divided_up(k, shape.tile_k * shape.splits)
     # Each block expands its tile of the weight, and multiplies it by its rows of the other operand.
-    work = shape.tile_m / _MULTIPLIES + 2
+    work = (shape.tile_m / _MULTIPLIES + 2) * len(schedule.section.problems)
     return [
         Visit(operands, operands.loads, (), tiles * shape.tile_n * k, overhead=work, trips=iterations / shape.stages),
         Visit(epilogue, epilogue.values, epilogue.stores, tiles * shape.tile_m * shape.tile_n),
+        *(Visit(nest, nest.values, (), tiles * shape.tile_m * k, trips=0) for nest in prologue),
     ]
 
 

@@ -14,10 +14,10 @@ from fxfuser.core.storages import is_strided
 from fxfuser.core.torch_internals import OpOverload, is_builtin
 from fxfuser.custom_ops.sparse_format import EXPAND_SPARSE
 from fxfuser.lowering.ops import OPS
-from fxfuser.lowering.ops.matmuls import WithPrologue
+from fxfuser.lowering.ops.matmuls import InKernel
 from fxfuser.lowering.ops.scatters import IN_PLACE
 from fxfuser.lowering.ops.table import Result
-from fxfuser.lowering.schedules.matmul.problem import BYTES
+from fxfuser.lowering.schedules.matmul.problem import STORED
 from fxfuser.partition.aliasing import ALLOCATIONS, SIZE_QUERIES, STORAGE_READERS
 from fxfuser.partition.regions import are_apart
 from fxfuser.rewrites.editing import storage_of
@@ -100,7 +100,7 @@ class Memory:
         others = (storage_of(n) for n in tensors if n.op != "placeholder" and n.target is not aten.copy_.default)
         self._shared = {storage for storage, count in Counter([*arguments, *others]).items() if count > 1}
         """The storages with an alias that is no view, and whose readers are so not known."""
-        self._has_stored_weights = any(n.meta["val"].dtype in BYTES or n.target is EXPAND_SPARSE for n in tensors)
+        self._has_stored_weights = any(n.meta["val"].dtype in STORED or n.target is EXPAND_SPARSE for n in tensors)
 
     def note(self, node: fx.Node) -> None:
         self._last_writes.update((owner_of(operand), node) for operand in written_operands(node))
@@ -112,7 +112,7 @@ class Memory:
     def is_computed(self, owner: fx.Node) -> bool:
         """Whether a kernel of ours may compute `owner`. Such a tensor need never be in memory."""
         maker = maker_of(owner)
-        return is_fusible(maker) or (self._has_stored_weights and WithPrologue(maker.target) in OPS)
+        return is_fusible(maker) or (self._has_stored_weights and InKernel(maker.target) in OPS)
 
     def is_tracked(self, owner: fx.Node) -> bool:
         """Whether all aliases of `owner` are views of it."""

@@ -101,6 +101,7 @@ class EmulatedKernel:
         batch = 1 if has_tables or "uniform(" in kernel.source else most
         for first in range(0, blocks, batch):
             machine = MatrixMachine(clock, np.arange(first, min(first + batch, blocks)), kernel.dynamic_shared_bytes)
+            machine.early_blocks.update(machine.blocks.tolist() if kernel.starts_early else ())
             primitives = {name: functools.partial(machine.run, name) for name in RULES}
             body(machine, {**CONSTANTS, **primitives, **arguments})
 

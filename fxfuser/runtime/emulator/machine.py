@@ -102,6 +102,8 @@ class Machine:
         self.clock, self._dynamic_shared_bytes = clock, dynamic_shared_bytes
         self.blocks = blocks
         self._batch_size, self._primitive = len(blocks), ""
+        self.early_blocks: set[int] = set()
+        """Those that may still run beside the kernel ahead of theirs."""
         self._dynamic_buffers: list[tuple[Memory, range]] = []
         self._threads = np.arange(clock.threads, dtype=np.int32).reshape(1, -1, 1, 1)
 
@@ -153,6 +155,9 @@ class Machine:
         return Access(elements[live], threads[live]), live
 
     def _access(self, memory: Memory, index: Operand, width: int, mask: Operand) -> tuple[Access, Array]:
+        is_global = not memory.type.shared and self._primitive != "prefetch"
+        if self.early_blocks and is_global and not self.early_blocks.isdisjoint(self.blocks.tolist()):
+            raise KernelFault(f"{self._primitive} of {memory.name} comes before wait_for_previous_kernel")
         starts, live = as_array(index, DType.i64), as_array(mask, DType.boolean)
         access, spread_mask = self._select(starts + np.arange(width), live)
         memory.check_bounds(self._primitive, access)
@@ -245,6 +250,9 @@ class Machine:
 
     def barrier(self, result: None) -> None:
         self.clock.barrier(self.blocks)
+
+    def wait_for_previous_kernel(self, result: None) -> None:
+        self.early_blocks.difference_update(self.blocks.tolist())
 
     def wait_for_cluster_start(self, result: None) -> None:
         self.clock.meet_cluster(self.blocks)

@@ -37,11 +37,22 @@ def restart_capture(device_index: int, stream: int) -> None:
         result_of(*driver.cuStreamBeginCapture(stream, mode))
 
 
+def _early_launch(kernel: Kernel) -> Any:
+    """The configuration of a programmatic dependent launch, but for its blocks and its stream."""
+    attribute, config = driver.CUlaunchAttribute(), driver.CUlaunchConfig()
+    attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    attribute.value.programmaticStreamSerializationAllowed = 1
+    config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = config.numAttrs = 1
+    config.blockDimX, config.sharedMemBytes, config.attrs = kernel.threads, kernel.dynamic_shared_bytes, [attribute]
+    return config
+
+
 class _Arguments(threading.local):
     """A kernel's packed arguments. Each thread has its own, since the driver reads them with the GIL released."""
 
-    def __init__(self, lengths: Sequence[int]) -> None:
+    def __init__(self, lengths: Sequence[int], kernel: Kernel) -> None:
         """Makes room for parameters of `lengths` 8-byte words each."""
+        self.early_launch = _early_launch(kernel) if kernel.starts_early else None
         *starts, total = itertools.accumulate(lengths, initial=0)
         values = (ctypes.c_uint64 * total)()
         self.pointers = (ctypes.c_void_p * len(starts))(*(ctypes.addressof(values) + 8 * k for k in starts))
@@ -91,7 +102,7 @@ class LoadedKernel:
         lengths = [parameter.words for parameter in parameters]
         self._pack = struct.Struct("".join(map(_format, parameters))).pack_into
         self._map_types = [p.type for p in parameters if isinstance(p.type, TensorMapType)]
-        self._arguments = _Arguments(lengths)
+        self._arguments = _Arguments(lengths, kernel)
         self._threads, self._shared, self._device_index = kernel.threads, kernel.dynamic_shared_bytes, device_index
 
     def __call__(self, blocks: int, tensors: Sequence[Any], numbers: Sequence[Any] = ()) -> None:
@@ -106,6 +117,7 @@ class LoadedKernel:
         return [encoder(type, each, self._device_index) for type, each in zip(self._map_types, maps, strict=True)]
 
     def _launch_in_context(self, blocks: int) -> None:
+        """Launches in the plain way, which is right for a kernel that could start early too."""
         stream, address = current_stream_handle(self._device_index), self._arguments.packed[1]
         shape = (blocks, 1, 1, self._threads, 1, 1, self._shared)
         with self._context:
@@ -113,17 +125,20 @@ class LoadedKernel:
 
     def inlined(self, words: Sequence[str]) -> tuple[list[str], dict[str, Any]]:
         """Statements that launch `blocks` blocks with these expressions as arguments, and the names that they use."""
-        lines = [
-            "values, address = this_thread.packed",
-            f"pack(values, 0, {', '.join(words)})",
-            "if launch_kernel(function, blocks, 1, 1, threads, 1, 1, shared, stream_of(device), address, 0)[0]:",
-            # Nothing was launched. The usual cause: this thread has another device's context, or none.
-            "    launch_in_context(blocks)",
-        ]
+        lines = ["values, address = this_thread.packed", f"pack(values, 0, {', '.join(words)})"]
+        call = "launch_kernel(function, blocks, 1, 1, threads, 1, 1, shared, stream_of(device), address, 0)"
+        if is_early := self._arguments.early_launch is not None:
+            lines += [
+                "config = this_thread.early_launch",
+                "config.gridDimX, config.hStream = blocks, stream_of(device)",
+            ]
+            call = "launch_kernel(config, function, address, 0)"
+        # An error means that nothing was launched. The usual cause: this thread has another device's context, or none.
+        lines += [f"if {call}[0]:", "    launch_in_context(blocks)"]
         return lines, {
             "this_thread": self._arguments,
             "pack": self._pack,
-            "launch_kernel": driver.cuLaunchKernel,
+            "launch_kernel": driver.cuLaunchKernelEx if is_early else driver.cuLaunchKernel,
             "function": self._function,
             "threads": self._threads,
             "shared": self._shared,

@@ -107,7 +107,7 @@ class _DenseBuilder:
             b.do(prim.shrink_registers(PRODUCER_REGISTERS))
             self._produce()
             if combiner:
-                b.barrier(scope, "Until the consumers are done, they may yet ask for these registers.")
+                b.barrier(comment="Until the consumers are done, they may yet ask for these registers.")
                 b.do(prim.grow_registers(_FIRST_REGISTERS))
         with b.else_():
             turns = "takes every other tile, and finishes it while the other multiplies"
@@ -116,11 +116,11 @@ class _DenseBuilder:
             self._consume(warpgroup, Finisher(b, self.layout, self.shared["staging"], self.thread, combiner))
             if combiner:
                 b.do(prim.shrink_registers(_FIRST_REGISTERS))
-                b.barrier(scope)
+                b.barrier()
+        if self.shape.cluster > 1:
+            b.barrier(scope, "The other block may still release stages here.")
         if combiner:
             combiner.finish(self.block)
-        elif self.shape.cluster > 1:
-            b.barrier(scope, "The other block may still release stages here.")
 
     def _corner(self, counter: Expr, own_rows: Operand = 0) -> Corner:
         """Where the block's part of a tile starts."""

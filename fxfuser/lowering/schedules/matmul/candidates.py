@@ -10,43 +10,43 @@ from fxfuser.lowering.ir.size_class import GENERAL, SizeClass
 from fxfuser.lowering.schedules.base import next_power_of_two
 from fxfuser.lowering.schedules.configuration import Configuration
 from fxfuser.lowering.schedules.matmul import warpgroup_candidates
-from fxfuser.lowering.schedules.matmul.problem import Problem, Quantized
+from fxfuser.lowering.schedules.matmul.loaders import MMA_ROWS, is_transposed
+from fxfuser.lowering.schedules.matmul.problem import Plain, Quantized, Sparse
 from fxfuser.lowering.schedules.matmul.schedule import shared_bytes_needed
 from fxfuser.lowering.schedules.matmul.warpgroup_candidates import Sizes
+from fxfuser.lowering.schedules.matmul.work import FEW_ROWS, Work
 
 MOST_ROWS = 512
 MOST_ROWS_BY_RULE = 128
 """Past this, only the kernel with `wgmma` is faster than the library route."""
-# Up to here a kernel waits for memory. Past it, the sums leave registers for fewer rows of the weight.
-_FEW_ROWS = 16
-_FEWEST_ROWS = 8
 _MOST_ROWS_FOR_MMA, _MOST_MULTIPLIES_FOR_MMA = 32, 1 << 29
-_MOST_SPLITS = 8
+_MOST_SPLITS = _MOST_WARPS_ALONG_K = 8
 _LEAST_ITERATIONS, _ITERATIONS_WORTH_A_SPLIT = 2, 6
 # Rows of the weight, and the bytes of each that one iteration takes.
 _TILES = ((32, 256), (32, 512), (64, 128), (64, 256), (64, 512), (128, 128), (128, 256))
 _TILES_FOR_MANY_ROWS = ((64, 128), (64, 256), (128, 128), (128, 256))
+_LONG_RUNS = ((16, 1024), (32, 1024), (64, 512))
 _LEAST_TILE = (64, 128)
 
 
-def traced_sizes(problem: Problem) -> Sizes:
-    m, n, k = (max(1, typical(loop.extent)) for loop in (problem.m, problem.n, problem.k))
+def traced_sizes(work: Work) -> Sizes:
+    m, n, k = (max(1, typical(size)) for size in work.sizes)
     return m, n, k
 
 
 def candidates(
-    problem: Problem, sizes: Sizes, target: Target, size_class: SizeClass = GENERAL
+    work: Work, sizes: Sizes, target: Target, size_class: SizeClass = GENERAL
 ) -> dict[Configuration, str | None]:
     """Every candidate, with the reason if `target` cannot run it. The rule's choice comes first."""
-    shapes = [by_rule(problem, sizes, target, size_class), *_with_warpgroups(problem, sizes, target, size_class)]
-    shapes += _generate(problem, sizes, target)
-    return {shape: refusal(problem, shape, target, size_class) for shape in shapes}
+    shapes = [by_rule(work, sizes, target, size_class), *_with_warpgroups(work, sizes, target, size_class)]
+    shapes += _generate(work, sizes, target)
+    return {shape: refusal(work, shape, target, size_class) for shape in shapes}
 
 
-def by_rule(problem: Problem, sizes: Sizes, target: Target, size_class: SizeClass = GENERAL) -> Configuration:
+def by_rule(work: Work, sizes: Sizes, target: Target, size_class: SizeClass = GENERAL) -> Configuration:
     """The best configuration with `wgmma` if that kernel is the faster, and otherwise the best with `mma`."""
-    ranked = _with_warpgroups(problem, sizes, target, size_class) if repays_warpgroups(sizes) else []
-    return ranked[0] if ranked else without_warpgroups(problem, sizes, target, size_class)
+    ranked = _with_warpgroups(work, sizes, target, size_class) if repays_warpgroups(sizes) else []
+    return ranked[0] if ranked else without_warpgroups(work, sizes, target, size_class)
 
 
 def repays_warpgroups(sizes: Sizes) -> bool:
@@ -55,38 +55,45 @@ def repays_warpgroups(sizes: Sizes) -> bool:
     return m > _MOST_ROWS_FOR_MMA and m * n * k > _MOST_MULTIPLIES_FOR_MMA
 
 
-def _with_warpgroups(problem: Problem, sizes: Sizes, target: Target, size_class: SizeClass) -> list[Configuration]:
-    if sizes[0] <= _FEW_ROWS or not warpgroup_candidates.is_available(problem, target, size_class):
+def _with_warpgroups(work: Work, sizes: Sizes, target: Target, size_class: SizeClass) -> list[Configuration]:
+    if sizes[0] <= FEW_ROWS or not has_warpgroups(work, target, size_class):
         return []
-    return [*warpgroup_candidates.ranked(problem, sizes, target)]
+    return [*warpgroup_candidates.ranked(work.problem, sizes, target)]
 
 
-def without_warpgroups(
-    problem: Problem, sizes: Sizes, target: Target, size_class: SizeClass = GENERAL
-) -> Configuration:
+def has_warpgroups(work: Work, target: Target, size_class: SizeClass) -> bool:
+    return work.is_plain and warpgroup_candidates.is_available(work.problem, target, size_class)
+
+
+def starts_early(shape: Configuration, target: Target) -> bool:
+    """Whether the kernel takes a programmatic dependent launch. Its start counts where it has few rows."""
+    return shape.tile_m <= FEW_ROWS and target.has_dependent_launch
+
+
+def without_warpgroups(work: Work, sizes: Sizes, target: Target, size_class: SizeClass = GENERAL) -> Configuration:
     """The most preferred configuration whose blocks all fit on the GPU at once, at most two to a multiprocessor.
 
     Failing that, it is the first smaller one that can be launched. If none can, the result has a `refusal`.
     """
     reserved = target.shared_bytes - target.block_shared_bytes
-    for shape in _preferences(problem, sizes, target):
+    for shape in _preferences(work, sizes, target):
         sharing = 2 if _blocks(shape, sizes) > target.multiprocessors else 1
-        has_room = _shared_bytes(problem, shape, GENERAL) <= target.shared_bytes // sharing - reserved
-        if has_room and (not size_class.multiples or not refusal(problem, shape, target, size_class)):
+        has_room = _shared_bytes(work, shape, GENERAL) <= target.shared_bytes // sharing - reserved
+        if has_room and (not size_class.multiples or not refusal(work, shape, target, size_class)):
             return shape
-    for smaller in _shrinking(problem, shape, sizes, target):
-        if not refusal(problem, smaller, target, size_class):
+    for smaller in _shrinking(work, shape, sizes, target):
+        if not refusal(work, smaller, target, size_class):
             break
     return smaller
 
 
-def _shrinking(problem: Problem, last: Configuration, sizes: Sizes, target: Target) -> Iterator[Configuration]:
+def _shrinking(work: Work, last: Configuration, sizes: Sizes, target: Target) -> Iterator[Configuration]:
     """`last`, and then ways to need less shared memory. Fewer rows of `x` come last: each tile reads all weights."""
     yield from (last, replace(last, stages=2))
     rows = last.tile_m
-    while rows >= _FEWEST_ROWS:
+    while rows >= min(last.tile_m, MMA_ROWS):
         for tile_n in dict.fromkeys([last.tile_n, _LEAST_TILE[0]]):
-            shape = _tiled(problem, (rows, *sizes[1:]), tile_n, _LEAST_TILE[1])
+            shape = _tiled(work, (rows, *sizes[1:]), tile_n, _LEAST_TILE[1])
             shape = _split(shape, _splits_to_fill(shape, sizes, target), target)
             for stages in (3, 2):
                 # A cluster's blocks keep room for one another's sums.
@@ -94,55 +101,74 @@ def _shrinking(problem: Problem, last: Configuration, sizes: Sizes, target: Targ
         rows //= 2
 
 
-def _preferences(problem: Problem, sizes: Sizes, target: Target) -> Iterator[Configuration]:
+def _preferences(work: Work, sizes: Sizes, target: Target) -> Iterator[Configuration]:
     """The rule's configurations, best first.
 
     Memory is fastest with long runs of each row. int4 is bound by arithmetic, which a second block can overlap.
     """
-    (m, n, k), is_packed = sizes, _columns_in_a_byte(problem) == 2
+    (m, n, k), is_packed = sizes, _columns(work, LINE_BYTES) > LINE_BYTES
     tiles = [(64, 256), (64, 128)]
-    if m > _FEW_ROWS:
+    if m > FEW_ROWS:
         tiles = [(128, 128)]
+    elif _has_long_rows(work):
+        tiles.insert(0, next((tile for tile in _LONG_RUNS if n <= tile[0] * target.multiprocessors), (128, 256)))
     elif not is_packed:
         tiles.insert(0, next(((rows, 512) for rows in (32, 64) if n <= rows * target.multiprocessors), (128, 256)))
     for tile_n, run in tiles:
-        shape = _tiled(problem, sizes, tile_n, run)
+        shape = _tiled(work, sizes, tile_n, run)
         splits = _splits_to_fill(shape, sizes, target)
         has_room = _blocks(shape, sizes) * splits <= target.multiprocessors and splits < _MOST_SPLITS
-        if is_packed and m <= _FEW_ROWS and has_room and k >= 2 * splits * _ITERATIONS_WORTH_A_SPLIT * shape.tile_k:
+        if is_packed and m <= FEW_ROWS and has_room and k >= 2 * splits * _ITERATIONS_WORTH_A_SPLIT * shape.tile_k:
             splits *= 2
-        for stages in (3,) if is_packed and m <= _FEW_ROWS else (4, 3):
+        for stages in (3,) if is_packed and m <= FEW_ROWS else (4, 3):
             yield _staged(_split(shape, splits, target), stages, sizes)
 
 
-def _generate(problem: Problem, sizes: Sizes, target: Target) -> Iterator[Configuration]:
-    for tile_n, run in _TILES if sizes[0] <= _FEW_ROWS else _TILES_FOR_MANY_ROWS:
-        shape = _tiled(problem, sizes, tile_n, run)
+def _generate(work: Work, sizes: Sizes, target: Target) -> Iterator[Configuration]:
+    tiles = _TILES if sizes[0] <= FEW_ROWS else _TILES_FOR_MANY_ROWS
+    for tile_n, run in dict.fromkeys([*tiles, *(_LONG_RUNS if _has_long_rows(work) else ())]):
+        shape = _tiled(work, sizes, tile_n, run)
         filling = _splits_to_fill(shape, sizes, target)
         for splits in sorted({max(1, filling // 2), filling, min(2 * filling, _most_splits(shape, sizes))}):
             depths = (4, 6) if tile_n * run <= 8 << 10 else (3, 4)
             yield from (_staged(_split(shape, splits, target), stages, sizes) for stages in depths)
 
 
-def _shared_bytes(problem: Problem, shape: Configuration, size_class: SizeClass) -> int:
-    return shared_bytes_needed(problem, shape, size_class) + LINE_BYTES  # That line is for static shared memory.
+def _shared_bytes(work: Work, shape: Configuration, size_class: SizeClass) -> int:
+    return shared_bytes_needed(work, shape, size_class) + LINE_BYTES  # That line is for static shared memory.
 
 
-def refusal(problem: Problem, shape: Configuration, target: Target, size_class: SizeClass = GENERAL) -> str | None:
+def refusal(work: Work, shape: Configuration, target: Target, size_class: SizeClass = GENERAL) -> str | None:
     """Why `target` cannot launch the kernel that `shape` gives, or None if it can."""
-    return target.refusal_of_shared(_shared_bytes(problem, shape, size_class))
+    return target.refusal_of_shared(_shared_bytes(work, shape, size_class))
 
 
-def _columns_in_a_byte(problem: Problem) -> int:
-    """How many columns a stored byte covers. A sparse weight keeps half its columns, at two bytes each."""
-    return problem.weights.values.per_byte if isinstance(problem.weights, Quantized) else 1
+def _columns(work: Work, run: int) -> int:
+    """How many columns `run` bytes of a stored row cover. A sparse weight keeps half its columns, at two bytes each."""
+    weights = work.problem.weights
+    return (
+        run // 2
+        if isinstance(weights, Plain)
+        else run * weights.values.per_byte
+        if isinstance(weights, Quantized)
+        else run
+    )
 
 
-def _tiled(problem: Problem, sizes: Sizes, tile_n: int, run: int) -> Configuration:
-    tile_m, tile_k = min(64, max(_FEWEST_ROWS, next_power_of_two(sizes[0]))), run * _columns_in_a_byte(problem)
-    is_sparse, is_low = not isinstance(problem.weights, Quantized), tile_m <= _FEW_ROWS
+def _has_long_rows(work: Work) -> bool:
+    """Whether the weight is dense, and stored row by row. Even a few rows are then enough bytes for a block."""
+    problem = work.problem
+    return isinstance(problem.weights, Plain) and not is_transposed(problem.weights.stored, problem.n, problem.k)
+
+
+def _tiled(work: Work, sizes: Sizes, tile_n: int, run: int) -> Configuration:
+    # A symbolic number of rows would need a kernel for each smaller tile.
+    fewest = 1 if isinstance(work.problem.m.extent, int) else min(MMA_ROWS, work.most_rows)
+    tile_m = min(64, max(fewest, next_power_of_two(sizes[0])))
+    is_sparse, is_low = isinstance(work.problem.weights, Sparse), tile_m <= FEW_ROWS
     warps_n, warps_k = max(1, tile_n // (64 if is_low else 32)), run // (128 if is_sparse and is_low else 64)
-    return Configuration(tile_m, tile_n, tile_k, 0, warps_n * warps_k, warps_k)
+    warps_k = min(warps_k, _MOST_WARPS_ALONG_K)
+    return Configuration(tile_m, tile_n, _columns(work, run), 0, warps_n * warps_k, warps_k)
 
 
 def _staged(shape: Configuration, stages: int, sizes: Sizes) -> Configuration:

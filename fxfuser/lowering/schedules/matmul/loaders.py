@@ -9,18 +9,20 @@ from fxfuser.language.dtypes import DType
 from fxfuser.language.primitives import LINE_BYTES, QUAD, VECTOR_BYTES, WARP
 from fxfuser.lowering import ir
 from fxfuser.lowering.codegen.builder import KernelBuilder
-from fxfuser.lowering.codegen.expressions import Accumulator, Expr, Literal, Operand, cast, load, masked, prim
+from fxfuser.lowering.codegen.expressions import Accumulator, Expr, Literal, Operand, as_expr, cast, load, masked, prim
 from fxfuser.lowering.codegen.render import Binding, Renderer
-from fxfuser.lowering.ir.index import Var
+from fxfuser.lowering.ir.index import ZERO, Var
 from fxfuser.lowering.ir.size_class import SizeClass
-from fxfuser.lowering.loops.vectors import Vector
+from fxfuser.lowering.loops.vectors import Vector, steps_by_one
 from fxfuser.lowering.schedules.configuration import Configuration
 from fxfuser.lowering.schedules.matmul.multistage import BlockTile, MultistageBuffer, Swizzle, spread_over_banks
-from fxfuser.lowering.schedules.matmul.problem import Problem, Quantized, Sparse
+from fxfuser.lowering.schedules.matmul.problem import Plain, Problem, Quantized, Sparse
 from fxfuser.lowering.schedules.matmul.quantized_values import QuantizedValues
 from fxfuser.lowering.schedules.matmul.scales import ScaleLoader
 
-_SPARSE_STEP = 64
+MMA_ROWS = 8
+"""The rows of `x` that one instruction multiplies."""
+_SPARSE_STEP, _STEP = 64, 32
 # In 16-bit elements.
 _VECTOR, _LINE = VECTOR_BYTES // 2, LINE_BYTES // 2
 
@@ -41,8 +43,12 @@ class OperandLoader(Protocol):
     """What the main loop needs for one kind of weight."""
 
     @property
+    def x(self) -> BlockTile:
+        """The block tile of `x`."""
+
+    @property
     def tiles(self) -> tuple[BlockTile, ...]:
-        """The block tiles that pass through shared memory."""
+        """The weight's block tiles."""
 
     @property
     def columns_per_step(self) -> Mapping[Var, int]:
@@ -51,19 +57,42 @@ class OperandLoader(Protocol):
     def prepare(self, b: KernelBuilder, at: ThreadCoordinates, buffers: Mapping[str, MultistageBuffer]) -> Expr:
         """Adds what comes before the main loop. Gives a thread's rows of the weight, within the block tile."""
 
+    def index_of_x(self, b: KernelBuilder, at: ThreadCoordinates) -> Expr:
+        """Where a thread's vectors lie within a tile of `x`."""
+
+    def load_x(self, pointer: Expr, index: Expr) -> Expr:
+        """Loads a thread's part of `x`, with its columns in the order that `multiply` takes."""
+
     def begin_iteration(self, next_start: Operand) -> None:
         """Issues loads for the next iteration, which begins at column `next_start`."""
 
-    def multiply(self, sums: Accumulator, stage: Expr, start: Operand) -> None:
-        """Adds to `sums` the product of one stage's tiles, which begin at column `start`."""
+    def multiply(self, sums: Accumulator, x: Expr, stage: Expr, start: Operand) -> None:
+        """Adds to `sums` the product of `x` and one stage's tiles, which begin at column `start`."""
 
 
-def _vectors_of_x(b: KernelBuilder, rows: int, first: Expr, count: int) -> tuple[Expr, Operand]:
+def _vectors_of_x(b: KernelBuilder, rows: int, first: Expr, count: int) -> tuple[Operand, Operand]:
     """A thread takes `count` vectors of every eighth row from `first` on. Gives the row and number of each."""
-    if rows == 8:
-        return first, b.unroll(count)
+    if rows <= MMA_ROWS:  # Tensor cores then multiply some rows several times, and those sums are dropped.
+        return first if rows == MMA_ROWS else first % rows if rows > 1 else 0, b.unroll(count)
     nth = b.assign("nth", b.unroll(rows // 8 * count))
     return b.assign("own_row", nth // count * 8 + first), nth % count
+
+
+def is_transposed(stored: ir.Value, n: Var, along: Var) -> bool:
+    """Whether a weight's memory runs along `n`."""
+    index = stored.index if isinstance(stored, ir.Load) else ZERO
+    return steps_by_one(index, n) and not steps_by_one(index, along)
+
+
+def _fragments_of_x(b: KernelBuilder, at: ThreadCoordinates, tile: BlockTile, steps: int) -> Expr:
+    """The index with which `load_fragments` gives that many steps of a warp's columns."""
+    row, step = _vectors_of_x(b, tile.rows, at.thread % 8, steps)
+    return as_expr(tile.index(row, at.warp_k + step * _STEP + at.thread % WARP // 8 * _VECTOR))
+
+
+def _swizzled(name: str, value: ir.Value, outer: Var, rows: int, inner: Var, columns: int) -> BlockTile:
+    """A tile of 16-bit elements that `load_fragments` can read without conflicts."""
+    return BlockTile(name, value, outer, rows, inner, columns, spread_over_banks(columns, _VECTOR, 2))
 
 
 def decoded(
@@ -94,8 +123,7 @@ class QuantizedLoader:
         self._nest = problem.nest(sizes, weights.weight)
         values, self._width = weights.values, shape.warp_k // QUAD
         self._bytes, columns = self._width // values.per_byte, shape.tile_k // values.per_byte
-        steps = dict(values.stored.index.terms) if isinstance(values.stored, ir.Load) else {}
-        self._is_transposed = steps.get(problem.n) == 1 and steps.get(values.along) != 1
+        self._is_transposed = is_transposed(values.stored, problem.n, values.along)
         if self._is_transposed:
             # The threads of a quad read rows that are far apart, and would meet in the same banks.
             swizzles: tuple[Swizzle, ...] = (Swizzle(self._bytes, QUAD, LINE_BYTES // QUAD),)
@@ -107,9 +135,9 @@ class QuantizedLoader:
         swizzles = (Swizzle(1, 2, _VECTOR),)
         if shape.warp_k > _LINE:
             swizzles += (Swizzle(_LINE, 2, 2 * _VECTOR, is_by_column=True),)
-        self._x = BlockTile("x", problem.x, problem.m, shape.tile_m, problem.k, shape.tile_k, swizzles)
+        self.x = BlockTile("x", problem.x, problem.m, shape.tile_m, problem.k, shape.tile_k, swizzles)
         self._scales = scales = ScaleLoader(problem, weights, sizes, shape)
-        self.tiles = (self._x, self._w, *scales.tiles.values())
+        self.tiles = (self._w, *scales.tiles.values())
         self.columns_per_step = {problem.k: 1, values.along: values.per_byte, **scales.columns_per_step}
 
     def prepare(self, b: KernelBuilder, at: ThreadCoordinates, buffers: Mapping[str, MultistageBuffer]) -> Expr:
@@ -127,26 +155,32 @@ class QuantizedLoader:
             self._own_w = b.assign("own_w", self._w.index(b.assign("byte", byte + b.unroll(self._bytes)), first))
         else:
             self._own_w = b.assign("own_w", self._w.index(row, byte))
-        x_row, nth = _vectors_of_x(b, self._shape.tile_m, at.quad, self._width // _VECTOR)
-        self._own_x = b.assign("own_x", self._x.index(x_row, b.assign("own_column", column + nth * _VECTOR)))
         unstaged = (value for value in self._weights.other_values if value not in self._scales.tiles)
         if any(problem.n in value.variables for value in unstaged):
             renderer.bindings[problem.n] = Binding(b.let("n", at.first_n + row), buffers["w"].is_padded[problem.n])
         self._scales.prepare(renderer, buffers, row, column, at.first_k)
         return row
 
+    def index_of_x(self, b: KernelBuilder, at: ThreadCoordinates) -> Expr:
+        row, nth = _vectors_of_x(b, self._shape.tile_m, at.quad, self._width // _VECTOR)
+        return as_expr(self.x.index(row, b.assign("own_column", self._column + nth * _VECTOR)))
+
+    def load_x(self, pointer: Expr, index: Expr) -> Expr:
+        return prim.joined(load(pointer, index, _VECTOR), self._width // _VECTOR)
+
     def begin_iteration(self, next_start: Operand) -> None:
         self._scales.load_next(next_start)
 
-    def multiply(self, sums: Accumulator, stage: Expr, start: Operand) -> None:
+    def multiply(self, sums: Accumulator, x: Expr, stage: Expr, start: Operand) -> None:
         b, renderer, k = self._b, self._renderer, self._problem.k
-        (weight, values), x, w = self._weights, self._buffers["x"], self._buffers["w"]
+        (weight, values), w = self._weights, self._buffers["w"]
+        is_padded = w.is_padded[values.along]
         self._scales.take(stage)
         if self._is_transposed:
             stored = prim.transposed(load(w.pointer, w.at(stage, self._own_w), self._shape.warp_n // 8))
         else:
             stored = load(w.pointer, w.at(stage, self._own_w), self._bytes)
-        needs_mask = x.is_padded[k] and weight is not values.value  # Zero bytes may give a weight that is not finite.
+        needs_mask = is_padded and weight is not values.value  # Zero bytes may give a weight that is not finite.
         # `x` follows the order in which nibbles come, unless something else differs between a vector's elements.
         is_cut = needs_mask and quotient(self._nest.sizes.factored(k.extent), self._width) is None
         others = self._weights.other_values
@@ -155,70 +189,103 @@ class QuantizedLoader:
         renderer.known[values.value] = decoded(b, values, self._problem.x.dtype, b.assign("stored", stored), arranged)
         computed = (value for value in others if not isinstance(value, ir.Load) or value.operands)
         if needs_mask or any(k in value.variables for value in computed):
-            renderer.bindings[k] = Binding(b.assign("k", start + self._column), x.is_padded[k])
+            renderer.bindings[k] = Binding(b.assign("k", start + self._column), is_padded)
         weights = renderer.value(weight)
         if needs_mask:
             weights = masked(renderer.mask([k], per_element=True), weights, 0)
-        rows = b.assign("x", prim.joined(load(x.pointer, x.at(stage, self._own_x), _VECTOR), self._width // _VECTOR))
-        b.update(sums, prim.mma(sums, weights, prim.interleaved(rows, 2) if is_interleaved else rows))
+        b.update(sums, prim.mma(sums, weights, prim.interleaved(x, 2) if is_interleaved else x))
         self._scales.advance()
+
+
+class PlainLoader:
+    """Loads dense weights by `ldmatrix`, which also transposes those that are stored as `[K, N]`."""
+
+    def __init__(self, problem: Problem, weights: Plain, shape: Configuration) -> None:
+        self._shape, self._steps = shape, shape.warp_k // _STEP
+        self._is_transposed = is_transposed(weights.stored, problem.n, problem.k)
+        across, along = (problem.n, shape.tile_n), (problem.k, shape.tile_k)
+        self.x = _swizzled("x", problem.x, problem.m, shape.tile_m, *along)
+        outer, inner = (along, across) if self._is_transposed else (across, along)
+        self.tiles = (_swizzled("w", weights.stored, *outer, *inner),)
+        self.columns_per_step = {problem.k: 1}
+
+    def prepare(self, b: KernelBuilder, at: ThreadCoordinates, buffers: Mapping[str, MultistageBuffer]) -> Expr:
+        self._b, self._w, count = b, buffers["w"], self._shape.warp_n // 8
+        nth, lane = b.once("nth", b.unroll(count * self._steps)), b.once("lane", at.thread % WARP)
+        first, column = at.warp_n + nth // self._steps * 8, at.warp_k + nth % self._steps * _STEP
+        place = (column + lane, first) if self._is_transposed else (first + lane % 8, column + lane // 8 * _VECTOR)
+        self._own = b.once("own_w", self._w.tile.index(*map(b.once, ("own_row", "own_column"), place)))
+        return as_expr(b.once("row", at.warp_n + b.unroll(count) * 8 + at.quad))
+
+    def _joined(self, fragments: Expr) -> Expr:
+        return prim.joined(fragments, self._steps) if self._steps > 1 else fragments
+
+    def index_of_x(self, b: KernelBuilder, at: ThreadCoordinates) -> Expr:
+        return _fragments_of_x(b, at, self.x, self._steps)
+
+    def load_x(self, pointer: Expr, index: Expr) -> Expr:
+        return self._joined(prim.load_fragments(pointer, index))
+
+    def begin_iteration(self, next_start: Operand) -> None:
+        """Does nothing, since all that this loader reads is in a multistage buffer."""
+
+    def multiply(self, sums: Accumulator, x: Expr, stage: Expr, start: Operand) -> None:
+        loading = prim.load_transposed_fragments if self._is_transposed else prim.load_fragments
+        weights = self._b.assign("weights", self._joined(loading(self._w.pointer, self._w.at(stage, self._own))))
+        self._b.update(sums, prim.mma(sums, weights, x))
 
 
 class SparseLoader:
     """Loads 2:4 sparse weights: the kept values and their positions, as sparse tensor cores take them."""
 
-    def __init__(self, problem: Problem, weights: Sparse, sizes: SizeClass, shape: Configuration) -> None:
-        self._shape = shape
-
-        def tile(name: str, value: ir.Value, outer: Var, rows: int, inner: Var, columns: int) -> BlockTile:
-            return BlockTile(name, value, outer, rows, inner, columns, spread_over_banks(columns, _VECTOR, 2))
-
+    def __init__(self, problem: Problem, weights: Sparse, shape: Configuration) -> None:
+        self._shape, self._steps, rows = shape, shape.warp_k // _SPARSE_STEP, (problem.n, shape.tile_n)
+        self.x = _swizzled("x", problem.x, problem.m, shape.tile_m, problem.k, shape.tile_k)
         self.tiles = (
-            tile("x", problem.x, problem.m, shape.tile_m, problem.k, shape.tile_k),
-            tile("w", weights.kept, problem.n, shape.tile_n, weights.along_kept, shape.tile_k // 2),
-            tile("positions", weights.positions, problem.n, shape.tile_n, weights.along_positions, shape.tile_k // 16),
+            _swizzled("w", weights.kept, *rows, weights.along_kept, shape.tile_k // 2),
+            _swizzled("positions", weights.positions, *rows, weights.along_positions, shape.tile_k // 16),
         )
         self.columns_per_step = {problem.k: 1, weights.along_kept: 2, weights.along_positions: 16}
 
     def prepare(self, b: KernelBuilder, at: ThreadCoordinates, buffers: Mapping[str, MultistageBuffer]) -> Expr:
-        self._b, self._buffers, (x, w, positions) = b, buffers, self.tiles
+        self._b, self._buffers, (w, positions) = b, buffers, self.tiles
         groups = b.assign("groups", at.warp_n + b.unroll(self._shape.warp_n // 8) * 8)
-        row, line = b.assign("row", groups + at.quad), b.assign("line", at.thread % 8)
-        column = b.assign("line_column", at.thread % WARP // 8 * _VECTOR)
-        x_row, half = _vectors_of_x(b, self._shape.tile_m, line, 2)
-        self._own = {"x": b.assign("own_x", x.index(x_row, at.warp_k + half * (_SPARSE_STEP // 2) + column))}
-        self._own["w"] = b.assign("own_w", w.index(b.assign("kept_row", groups + line), at.warp_k // 2 + column))
-        self._own["positions"] = b.assign("own_positions", positions.index(row, at.warp_k // 16 + at.thread_in_quad))
+        row, column = b.assign("row", groups + at.quad), at.warp_k // 2 + at.thread % WARP // 8 * _VECTOR
+        self._own = {
+            "w": b.assign("own_w", w.index(b.assign("kept_row", groups + at.thread % 8), column)),
+            "positions": b.assign("own_positions", positions.index(row, at.warp_k // 16 + at.thread_in_quad)),
+        }
         return row
+
+    def index_of_x(self, b: KernelBuilder, at: ThreadCoordinates) -> Expr:
+        return _fragments_of_x(b, at, self.x, 2 * self._steps)
+
+    def load_x(self, pointer: Expr, index: Expr) -> Expr:
+        return prim.joined(prim.load_fragments(pointer, index), 2 * self._steps)
 
     def begin_iteration(self, next_start: Operand) -> None:
         """Does nothing, since all that this loader reads is in multistage buffers."""
 
-    def multiply(self, sums: Accumulator, stage: Expr, start: Operand) -> None:
-        steps = self._shape.warp_k // _SPARSE_STEP
-        if steps == 1:
-            self._step(sums, stage, None)
-            return
-        with self._b.loop("step", 0, steps) as step:
-            self._step(sums, stage, step)
+    def multiply(self, sums: Accumulator, x: Expr, stage: Expr, start: Operand) -> None:
+        b, (w, words), each = self._b, self._buffers.values(), _SPARSE_STEP // QUAD
 
-    def _step(self, sums: Accumulator, stage: Expr, step: Expr | None) -> None:
-        b, (x, w, words) = self._b, self._buffers.values()
-
-        def index(buffer: MultistageBuffer) -> Expr:
+        def index(buffer: MultistageBuffer, step: int) -> Expr:
             own, length = self._own[buffer.tile.name], _SPARSE_STEP // self.columns_per_step[buffer.tile.inner]
             # As an XOR, a step commutes with the tile's swizzles.
-            return buffer.at(stage, own if step is None else own ^ step * length)
+            return buffer.at(stage, own ^ step * length if step else own)
 
-        kept = b.assign("kept", prim.load_fragments(w.pointer, index(w)))
-        positions: Expr = b.assign("positions", load(words.pointer, index(words)))
-        if any(words.is_padded.values()):  # Zeros past the weight's end are no valid positions.
-            positions = prim.where(positions.eq(0), Literal(FIRST_TWO_COLUMNS, is_hex=True), positions)
-        rows = b.assign("x", prim.joined(prim.load_fragments(x.pointer, index(x)), 2))
-        b.update(sums, prim.sparse_mma(sums, kept, positions, rows))
+        for step in range(self._steps):
+            kept = b.assign("kept", prim.load_fragments(w.pointer, index(w, step)))
+            positions: Expr = b.assign("positions", load(words.pointer, index(words, step)))
+            if any(words.is_padded.values()):  # Zeros past the weight's end are no valid positions.
+                positions = prim.where(positions.eq(0), Literal(FIRST_TWO_COLUMNS, is_hex=True), positions)
+            columns = prim.pick(x, *range(step * each, (step + 1) * each)) if self._steps > 1 else x
+            b.update(sums, prim.sparse_mma(sums, kept, positions, columns))
 
 
 def loader_of(problem: Problem, sizes: SizeClass, shape: Configuration) -> OperandLoader:
+    if isinstance(problem.weights, Plain):
+        return PlainLoader(problem, problem.weights, shape)
     if isinstance(problem.weights, Sparse):
-        return SparseLoader(problem, problem.weights, sizes, shape)
+        return SparseLoader(problem, problem.weights, shape)
     return QuantizedLoader(problem, problem.weights, sizes, shape)

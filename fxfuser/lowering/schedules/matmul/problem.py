@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 
 from fxfuser.core.layout import Layout
-from fxfuser.core.sizes import typical
+from fxfuser.core.sizes import Size, typical
 from fxfuser.custom_ops.sparse_format import EXPAND_SPARSE
 from fxfuser.lowering import ir
 from fxfuser.lowering.ir import Unsupported, Value
@@ -22,9 +22,16 @@ from fxfuser.lowering.ops.table import aten
 from fxfuser.lowering.schedules.matmul.quantized_values import QuantizedValues, find_quantized_values
 from fxfuser.partition.graph import Kind, Node
 
-BYTES = (torch.int8, torch.uint8)
+STORED = (torch.int8, torch.uint8, torch.float8_e4m3fn, torch.float8_e5m2, torch.int32)
+"""The dtypes that hold quantized weights."""
 HALVES = (torch.float16, torch.bfloat16)
 PLAIN_VALUES = (ir.Constant, ir.Argument, ir.Apply, ir.Cast, ir.Bitcast, ir.Position, ir.InRange, ir.Load)
+
+
+class Plain(NamedTuple):
+    """A dense weight, which tensor cores take as it is stored."""
+
+    stored: ir.Load
 
 
 class Quantized(NamedTuple):
@@ -62,9 +69,9 @@ class Problem:
     n: Var
     k: Var
     x: Value
-    weights: Quantized | Sparse
-    position: Index
-    """The offset of element `(m, n)` in the result."""
+    weights: Plain | Quantized | Sparse
+    product: ir.Product
+    """Its element `(m, n)`, as the epilogue reads that."""
     inliner: Inliner
 
     def nest(self, sizes: SizeClass, *values: Value) -> LoopNest:
@@ -72,11 +79,13 @@ class Problem:
 
     @property
     def reads(self) -> tuple[Value, ...]:
-        """All that the kernel takes from memory or from its arguments for the product."""
+        """All that the kernel takes from memory or from its arguments for the weight."""
         weights = self.weights
+        if isinstance(weights, Plain):
+            return (weights.stored,)
         if isinstance(weights, Sparse):
-            return self.x, weights.kept, weights.positions
-        return self.x, weights.values.stored, *weights.other_values
+            return weights.kept, weights.positions
+        return weights.values.stored, *weights.other_values
 
 
 def factors(matmul: Node) -> tuple[Node, Node]:
@@ -87,7 +96,8 @@ def factors(matmul: Node) -> tuple[Node, Node]:
 
 
 def weight_of(matmul: Node) -> Node:
-    return next(factor for factor in factors(matmul) if factor in matmul.inlined)
+    """The factor that has a dequantize prologue, or else the larger one."""
+    return max(reversed(factors(matmul)), key=lambda factor: (factor in matmul.inlined, typical(factor.layout.numel)))
 
 
 def _along_k_last(factor: Node, is_left: bool) -> Layout:
@@ -97,30 +107,71 @@ def _along_k_last(factor: Node, is_left: bool) -> Layout:
     return Layout((*sizes[:-2], sizes[-1], sizes[-2]), (*strides[:-2], strides[-1], strides[-2]), offset)
 
 
-@functools.lru_cache(maxsize=64)
-def read_problem(matmul: Node) -> Problem:
-    """The problem that `matmul` poses. Raises `Unsupported` with the reason if the kernel cannot take it."""
+class Rows(NamedTuple):
+    """A matmul's `x`: a tensor, where each of its rows starts, and how far apart their elements are."""
+
+    base: Node
+    starts: Layout
+    stride: Size
+
+    def offset(self, row: Var, column: Var) -> Index:
+        return walk(Index.of(row), self.starts) + Index.of(column) * self.stride
+
+
+class Factors(NamedTuple):
+    """A matmul's factors, each as rows along `k`."""
+
+    x: Node
+    rows: Rows
+    weight: Node
+    matrix: Layout
+    is_weight_left: bool
+
+    def place(self, offset: Index) -> tuple[Index, Index]:
+        """The rows of `x` and of the weight whose product lies at `offset` in the result."""
+        if self.is_weight_left:
+            return offset % self.rows.starts.numel, offset // self.rows.starts.numel
+        return offset // self.matrix.sizes[0], offset % self.matrix.sizes[0]
+
+    def offset(self, m: Index, n: Index) -> Index:
+        return n * self.rows.starts.numel + m if self.is_weight_left else m * self.matrix.sizes[0] + n
+
+
+def read_factors(matmul: Node) -> Factors:
+    """Raises `Unsupported` unless the weight is one matrix."""
     (left, right), weight = factors(matmul), weight_of(matmul)
-    x = right if weight is left else left
-    rows, matrix = _along_k_last(x, x is left), _along_k_last(weight, weight is left)
+    is_left = weight is not right
+    x = right if is_left else left
+    rows, matrix = _along_k_last(x, not is_left), _along_k_last(weight, is_left)
     if len(matrix.sizes) == 3:
         if matrix.sizes[0] != 1 and matrix.strides[0] != 0:
             raise Unsupported("each matrix of its batch has a weight of its own")
-        if matrix.sizes[0] != 1 and weight is left:
+        if matrix.sizes[0] != 1 and is_left:
             raise Unsupported("the kernel takes a batch only on the left of its weight")
         matrix = Layout(matrix.sizes[1:], matrix.strides[1:], matrix.offset)
     if len(matrix.sizes) == 1:
         raise Unsupported("its weight is a vector")
     starts = Layout(rows.sizes[:-1], rows.strides[:-1], rows.offset)
-    m, n, k = Var("m", starts.numel), Var("n", matrix.sizes[0]), Var("k", matrix.sizes[1])
+    return Factors(x, Rows(x.base, starts, rows.strides[-1]), weight, matrix, is_left)
+
+
+@functools.lru_cache(maxsize=256)
+def read_problem(matmul: Node, n: Var, row: Index) -> Problem:
+    """The problem that `matmul` poses for some rows of its weight: `row`, which is a function of `n`.
+
+    Raises `Unsupported` with the reason if the kernel cannot take it.
+    """
+    found = read_factors(matmul)
+    m, k = Var("m", found.rows.starts.numel), Var("k", found.matrix.sizes[1])
     inliner = Inliner([node for node in matmul.inlined if node.kind is Kind.COMPUTE])
-    activation = inliner.read(x, walk(Index.of(m), starts) + Index.of(k) * rows.strides[-1], ())
+    activation = inliner.read(found.x, found.rows.offset(m, k), ())
+    weights: Plain | Quantized | Sparse
     if any(node.target is EXPAND_SPARSE for node in matmul.inlined):
-        weights: Quantized | Sparse = _sparse(weight.base, matrix, n, inliner)
+        weights = _sparse(found.weight.base, found.matrix, row, inliner)
     else:
-        weights = _quantized(inliner.read(weight, address([Index.of(n), Index.of(k)], matrix), ()), n, k)
-    major, minor = (n, m) if weight is left else (m, n)
-    return Problem(m, n, k, activation, weights, Index.of(major) * minor.extent + Index.of(minor), inliner)
+        weight = inliner.read(found.weight, address([row, Index.of(k)], found.matrix), ())
+        weights = Plain(weight) if isinstance(weight, ir.Load) and not weight.operands else _quantized(weight, n, k)
+    return Problem(m, n, k, activation, weights, ir.Product(matmul, found.offset(Index.of(m), row)), inliner)
 
 
 def _quantized(weight: Value, n: Var, k: Var) -> Quantized:
@@ -128,7 +179,7 @@ def _quantized(weight: Value, n: Var, k: Var) -> Quantized:
     loads = [value for value in values if isinstance(value, ir.Load)]
     # A formula that assigns to slices starts from an empty tensor, which holds no weight.
     buffers = (load.buffer for load in loads if load.buffer.target is not torch.empty_strided)
-    stored = [buffer for buffer in buffers if buffer.tensor.dtype in BYTES]
+    stored = [buffer for buffer in buffers if buffer.tensor.dtype in STORED]
     if not stored or not all(isinstance(value, PLAIN_VALUES) for value in values):
         raise Unsupported("its weight is not a plain function of stored bytes")
     largest = max(stored, key=lambda buffer: typical(buffer.layout.numel))
@@ -139,7 +190,7 @@ def _quantized(weight: Value, n: Var, k: Var) -> Quantized:
     return weights
 
 
-def _sparse(dense: Node, matrix: Layout, n: Var, inliner: Inliner) -> Sparse:
+def _sparse(dense: Node, matrix: Layout, row: Index, inliner: Inliner) -> Sparse:
     is_whole = matrix.footprint() == dense.footprint and matrix.sizes == dense.layout.sizes
     steps = zip(matrix.sizes, matrix.strides, dense.layout.strides, strict=False)
     if dense.target is not EXPAND_SPARSE or not is_whole or any(size != 1 and a != b for size, a, b in steps):
@@ -147,6 +198,6 @@ def _sparse(dense: Node, matrix: Layout, n: Var, inliner: Inliner) -> Sparse:
 
     def rows_of(tensor: Node, name: str) -> tuple[Value, Var]:
         along = Var(name, tensor.layout.sizes[1])
-        return inliner.read(tensor, address([Index.of(n), Index.of(along)], tensor.layout), ()), along
+        return inliner.read(tensor, address([row, Index.of(along)], tensor.layout), ()), along
 
     return Sparse(*rows_of(dense.args[0], "kept"), *rows_of(dense.args[1], "word"))

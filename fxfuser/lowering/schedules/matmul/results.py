@@ -1,5 +1,7 @@
 """What follows a matmul's main loop: adding up partial results, and the epilogue."""
 
+from collections.abc import Mapping
+
 from fxfuser.lowering import ir
 from fxfuser.lowering.codegen.builder import KernelBuilder
 from fxfuser.lowering.codegen.expressions import Expr, Operand, load
@@ -40,10 +42,10 @@ class ResultRenderer(Renderer):
             if not value.operands and value not in self._overwritten and value.variables <= self.bindings.keys():
                 self.variable(value)
 
-    def finish(self, total: Expr, only: Expr | None) -> None:
-        """Builds the epilogue, with `total` as the product, in the threads where `only` holds."""
+    def finish(self, totals: Mapping[ir.Product, Expr], only: Expr | None) -> None:
+        """Builds the epilogue, with `totals` as the products, in the threads where `only` holds."""
         problem = self._problem
-        self.known[ir.Product(problem.position)] = total
+        self.known.update(totals)
         # Only the thread that updates an element may read it, though others can have the same address.
         for value in self._overwritten:
             self.known[value] = self.named(self.hint(value), self.load(value, (problem.m, problem.n), only))

@@ -273,4 +273,4 @@ class WarpgroupBuilder:
         m = self.problem.m
         is_padded = only is not None or quotient(self.sizes.factored(m.extent), self.shape.tile_m) is None
         self.results.bindings[m] = Binding(self.b.let("result_m", self.first_m + self.first_row + row), is_padded)
-        self.results.finish(total, only)
+        self.results.finish({self.problem.product: total}, only)

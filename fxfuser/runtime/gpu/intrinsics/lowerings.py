@@ -292,6 +292,9 @@ class Lowerings(Float8Assembler):
     def barrier(self, result: None) -> None:
         self.call("llvm.nvvm.barrier0", ir.VoidType())
 
+    def wait_for_previous_kernel(self, result: None) -> None:
+        self.ptx("griddepcontrol.wait; griddepcontrol.launch_dependents;", [], touches_memory=True)
+
     def wait_for_cluster_start(self, result: None) -> None:
         self.ptx("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;", [], touches_memory=True)
 

@@ -14,8 +14,8 @@ from fxfuser.core.options import Options
 from fxfuser.language.kernel import LIBRARY
 from fxfuser.lowering.matmul_variants import MatmulVariants
 from fxfuser.lowering.schedules.matmul import candidates
-from fxfuser.lowering.schedules.matmul.problem import read_problem
 from fxfuser.lowering.schedules.matmul.schedule import shared_bytes_needed
+from fxfuser.lowering.schedules.matmul.work import read_work
 from fxfuser.runtime import tuning
 from fxfuser.runtime.executable import Executable
 from fxfuser.runtime.gpu.compile import cubins, pipeline
@@ -51,7 +51,7 @@ def group_of(kind, m, n, k):
 @pytest.mark.parametrize("kind", COUNTS)
 def test_each_architecture_has_its_candidates_and_all_assemble(kind, architecture):
     gpu, group = ARCHITECTURES[architecture], group_of(kind, 16, 8192, 8192)
-    variants = MatmulVariants(group, group.matmul, gpu)
+    variants = MatmulVariants(group, gpu)
     *ours, library = variants.candidates(GuardBuilder({}))
     assert (len(ours), library, ours[0]) == (COUNTS[kind][architecture], LIBRARY, variants.choose(GuardBuilder({})))
     assert sum("split-K 1" not in variant.label for variant in ours) >= 4
@@ -73,7 +73,7 @@ def assert_assembles_at_full_speed(variant):
 
 def with_wgmma(kind, rows, architecture="sm_90"):
     group = group_of(kind, rows, 8192, 8192)
-    *ours, _ = MatmulVariants(group, group.matmul, ARCHITECTURES[architecture]).candidates(GuardBuilder({}))
+    *ours, _ = MatmulVariants(group, ARCHITECTURES[architecture]).candidates(GuardBuilder({}))
     return [variant for variant in ours if variant.maps], ours
 
 
@@ -97,7 +97,7 @@ def test_only_sm_90_has_candidates_with_wgmma_and_the_rule_takes_one(kind):
 )
 def test_the_rule_takes_wgmma_for_enough_rows_and_work(sizes, route):
     group = group_of("int8", *sizes)
-    assert route in MatmulVariants(group, group.matmul, ARCHITECTURES["sm_90"]).choose(GuardBuilder({})).label
+    assert route in MatmulVariants(group, ARCHITECTURES["sm_90"]).choose(GuardBuilder({})).label
 
 
 def test_the_assembler_keeps_wgmma_in_flight_and_moves_registers():
@@ -115,14 +115,14 @@ def test_every_candidate_with_wgmma_assembles_at_full_speed(kind, rows):
 @pytest.mark.parametrize("gpu", ARCHITECTURES.values(), ids=ARCHITECTURES)
 @pytest.mark.parametrize("kind", WEIGHTS)
 def test_the_rule_has_a_kernel_that_fits_at_any_size(kind, gpu):
-    problem = read_problem(group_of(kind, 16, 8192, 8192).matmul)
+    work = read_work(group_of(kind, 16, 8192, 8192))
     for m in (1, 8, 16, 32, 64, 512):
         for n, k in ((1, 1), (100, 300), (1024, 28672), (8192, 8192), (128256, 4096)):
-            refusals = candidates.candidates(problem, (m, n, k), gpu)
-            assert refusals[candidates.by_rule(problem, (m, n, k), gpu)] is None
+            refusals = candidates.candidates(work, (m, n, k), gpu)
+            assert refusals[candidates.by_rule(work, (m, n, k), gpu)] is None
             assert all(shape.stages >= 2 for shape in refusals)
             for shape, refusal in refusals.items():
-                assert bool(refusal) == (shared_bytes_needed(problem, shape) >= gpu.block_shared_bytes)
+                assert bool(refusal) == (shared_bytes_needed(work, shape) >= gpu.block_shared_bytes)
 
 
 def each_candidate(fn, args):
