@@ -26,6 +26,7 @@ OPTIMIZATIONS = {
     "recompute_dense_weights": "Saves a sparse or quantized weight as stored, and expands it again in the backward.",
     "recompute_lookups": "Has the backward look rows up again, where saving them would take much more memory.",
     "inline_fill_values": "Makes the 5 of `x[0] = 5` a constant in the kernel.",
+    "split_joined_weights": "For few rows, multiplies by each weight of a `cat` where it lies, with no joined copy.",
     "split_reductions": "Reduces a channels-last group norm over each channel first, and then over each group.",
     "generate_attention": "Runs `flex_attention` in our kernels, with no tensor of the scores' size.",
     "narrow_updates": "Writes only the updated slices of an argument, or of a large inner tensor.",

@@ -557,6 +557,13 @@ def joined(fragment: FragmentType, count: Number) -> FragmentType:
 
 
 @primitive
+def repeated(fragment: FragmentType, vectors: Number, elements: Number) -> FragmentType:
+    """Repeats each vector that many times, and within it each element."""
+    unroll, width = fragment.unroll * literal_value(vectors), fragment.width * literal_value(elements)
+    return FragmentType(fragment.dtype, unroll, width)
+
+
+@primitive
 def interleaved(fragment: FragmentType, ways: Number) -> FragmentType:
     """Cuts each eight elements into `ways` runs, and takes an element from each in turn. Four ways undo two."""
     require(

@@ -25,6 +25,7 @@ from fxfuser.lowering.schedules.matmul.work import FEW_ROWS, Work, read_work
 from fxfuser.partition.graph import Group, Kind, Node, in_program_order
 
 _MOST_OPS = 32
+_LOOKUPS = (aten.index.Tensor, aten.index_select.default)
 LEAST_DENSE_WEIGHT = 1 << 16
 """In elements. A smaller weight's time is all the launch's, and not worth a kernel that takes seconds to compile."""
 
@@ -33,6 +34,10 @@ def routed(matmul: Node, target: Target, disabled: Collection[str] = ()) -> Node
     """`matmul` as an op if it is for our kernel. Raises `Unsupported` for a stored weight that no kernel takes."""
     if InKernel(matmul.target) not in OPS or not all(tensor.type for tensor in (matmul, *matmul.inputs)):
         return matmul
+    # AWQ looks up the order of a word's rows. Any other lookup is left to a kernel of its own.
+    if "dequantize_prologue" not in disabled and (weight := _stored_weight(matmul, _LOOKUPS)):
+        with contextlib.suppress(Unsupported):
+            return _with_stored_weight(matmul, weight, target, _LOOKUPS)
     if weight := _stored_weight(matmul):
         return matmul if "dequantize_prologue" in disabled else _with_stored_weight(matmul, weight, target)
     if "few_row_matmuls" not in disabled and matmul.tensor.dtype in HALVES and target.capability >= OLDEST_CAPABILITY:
@@ -45,10 +50,10 @@ def _leaves(inlined: Collection[Node]) -> list[Node]:
     return [tensor for node in inlined for tensor in node.inputs if tensor not in inlined]
 
 
-def _stored_weight(matmul: Node) -> Node | None:
+def _stored_weight(matmul: Node, lookups: Collection[Any] = ()) -> Node | None:
     """The factor that is made from quantized values or from a 2:4 matrix, if there is one."""
     for weight in reversed(factors(matmul)):
-        inlined = _makers(weight)
+        inlined = _makers(weight, lookups)
         is_quantized = any(leaf.type and _may_be_quantized(leaf, weight) for leaf in _leaves(inlined))
         if any(node.target is EXPAND_SPARSE for node in inlined) or (is_quantized and not _is_input(weight, matmul)):
             return weight
@@ -56,9 +61,9 @@ def _stored_weight(matmul: Node) -> Node | None:
 
 
 def _may_be_quantized(leaf: Node, weight: Node) -> bool:
-    """Integers wider than a byte count only if each holds several weights."""
-    dtype, elements = leaf.tensor.dtype, typical(leaf.layout.numel)
-    return dtype in STORED and (dtype.itemsize == 1 or 4 * elements <= typical(weight.layout.numel) <= 16 * elements)
+    """Words count only if they could hold several weights each. Fewer are indices, and as many are plain numbers."""
+    dtype, elements = leaf.tensor.dtype, typical(leaf.base.layout.numel)
+    return dtype in STORED and (dtype.itemsize == 1 or 16 * elements >= typical(weight.footprint.numel) != elements)
 
 
 def _as_op(matmul: Node, weight: Node, inlined: tuple[Node, ...], target: Target) -> tuple[Node, Work]:
@@ -83,14 +88,14 @@ def _as_op(matmul: Node, weight: Node, inlined: tuple[Node, ...], target: Target
     return op, work
 
 
-def _with_stored_weight(matmul: Node, weight: Node, target: Target) -> Node:
+def _with_stored_weight(matmul: Node, weight: Node, target: Target, lookups: Collection[Any] = ()) -> Node:
     if matmul.tensor.dtype not in HALVES:
         raise Unsupported("only a float16 or bfloat16 matmul converts its weight in the kernel")
     if target.capability < OLDEST_CAPABILITY:
         raise Unsupported(
             "its kernel needs the tensor cores of sm_80, and this GPU is sm_{}{}".format(*target.capability)
         )
-    return _as_op(matmul, weight, _makers(weight), target)[0]
+    return _as_op(matmul, weight, _makers(weight, lookups), target)[0]
 
 
 def _with_few_rows(matmul: Node, target: Target) -> Node:
@@ -125,7 +130,7 @@ def may_make_a_weight(target: Any) -> bool:
     )
 
 
-def _makers(weight: Node) -> tuple[Node, ...]:
+def _makers(weight: Node, lookups: Collection[Any] = ()) -> tuple[Node, ...]:
     """Returns the nearest ops that lead to `weight` element by element, and the views between them."""
     found: set[Node] = set()
     tensors, ops = [weight], 0
@@ -133,7 +138,7 @@ def _makers(weight: Node) -> tuple[Node, ...]:
         op = tensor.base
         if op not in found:
             is_plain = op.kind is Kind.COMPUTE and not op.updates_in_place and not op.tensor.batch
-            if not is_plain or ops == _MOST_OPS or not may_make_a_weight(op.target):
+            if not is_plain or ops == _MOST_OPS or not (may_make_a_weight(op.target) or op.target in lookups):
                 continue
             ops += 1
             tensors += op.inputs

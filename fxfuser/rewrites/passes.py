@@ -15,6 +15,7 @@ from fxfuser.rewrites.convolutions import split_convolution_biases
 from fxfuser.rewrites.duplicates import merge_duplicates
 from fxfuser.rewrites.fills import inline_fill_values
 from fxfuser.rewrites.foreach import batch_foreach_ops
+from fxfuser.rewrites.joined_weights import split_joined_weights
 from fxfuser.rewrites.layouts import choose_layouts
 from fxfuser.rewrites.matmuls import pad_matmuls, store_into_padding
 from fxfuser.rewrites.overflows import check_varying_numbers
@@ -37,6 +38,8 @@ ATEN_PASSES: tuple[Pass[fx.Graph], ...] = (
     Pass(cancel_complex_views),
     # Before the passes that add updates in place, since it leaves alone whatever is updated.
     Pass(merge_duplicates),
+    # After merge_duplicates, though any place among the rewrites of pure ops would do.
+    Pass(split_joined_weights),
     #
     # A new rewrite of pure ops goes here, where equal ops are one node. The user's own updates are in the graph.
     #

@@ -12,7 +12,7 @@ from fxfuser.custom_ops.sparse_format import EXPAND_SPARSE
 from fxfuser.lowering.matmul_routing import may_make_a_weight
 from fxfuser.lowering.ops import OPS
 from fxfuser.lowering.ops.matmuls import InKernel
-from fxfuser.lowering.schedules.matmul.problem import HALVES, STORED
+from fxfuser.lowering.schedules.matmul.problem import HALVES, may_be_stored
 from fxfuser.rewrites.views import is_view
 
 aten = torch.ops.aten
@@ -55,7 +55,7 @@ def _dequantizing(joint: fx.Graph) -> set[fx.Node]:
     """
     given = joint.find_nodes(op="placeholder")
     backward = {node for node in given if node.name.startswith("tangents")}
-    from_bytes = {node for node in given if _dtype(node) in STORED}
+    from_bytes = {node for node in given if _dtype(node) and may_be_stored(node.meta["val"])}
     free, found = set(given) - backward, set()
     for node in (node for node in joint.nodes if from_bytes and node.op == "call_function"):
         tensors = [source for source in node.all_input_nodes if _dtype(source)]

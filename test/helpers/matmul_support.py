@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils._pytree import tree_map
 
 from fxfuser.custom_ops.sparse_format import EXPAND_SPARSE, stored_shapes
 from fxfuser.language.hopper import CAPABILITY
@@ -84,7 +85,9 @@ def without_cublas(fn):
     """`fn`, but on the CPU where it runs in eager. compute-sanitizer aborts in the matmuls of cuBLAS."""
 
     def either(*args):
-        return fn(*args) if torch.compiler.is_compiling() else fn(*(t.cpu() for t in args)).to(args[0].device)
+        if torch.compiler.is_compiling():
+            return fn(*args)
+        return tree_map(lambda t: t.to(args[0].device), fn(*(t.cpu() for t in args)))
 
     return either
 

@@ -21,8 +21,12 @@ class Reindexer:
 
     def value(self, root: AnyValue) -> AnyValue:
         for value in ir.postorder([root], self._values):
-            self._values[value] = type(value)(*map(self._field, value.fields))
+            self._values[value] = self.rebuilt(type(value)(*map(self._field, value.fields)))
         return self._values[root]  # type: ignore[return-value]
+
+    def rebuilt(self, value: Value) -> Value:
+        """What takes the place of a value whose operands have been rewritten. A subclass can rewrite it further."""
+        return value
 
     def _field(self, field: Any) -> Any:
         if isinstance(field, Value):

@@ -17,7 +17,7 @@ from fxfuser.lowering.ops import OPS
 from fxfuser.lowering.ops.matmuls import InKernel
 from fxfuser.lowering.ops.scatters import IN_PLACE
 from fxfuser.lowering.ops.table import Result
-from fxfuser.lowering.schedules.matmul.problem import STORED
+from fxfuser.lowering.schedules.matmul.problem import may_be_stored
 from fxfuser.partition.aliasing import ALLOCATIONS, SIZE_QUERIES, STORAGE_READERS
 from fxfuser.partition.regions import are_apart
 from fxfuser.rewrites.editing import storage_of
@@ -100,7 +100,7 @@ class Memory:
         others = (storage_of(n) for n in tensors if n.op != "placeholder" and n.target is not aten.copy_.default)
         self._shared = {storage for storage, count in Counter([*arguments, *others]).items() if count > 1}
         """The storages with an alias that is no view, and whose readers are so not known."""
-        self._has_stored_weights = any(n.meta["val"].dtype in STORED or n.target is EXPAND_SPARSE for n in tensors)
+        self._has_stored_weights = any(may_be_stored(n.meta["val"]) or n.target is EXPAND_SPARSE for n in tensors)
 
     def note(self, node: fx.Node) -> None:
         self._last_writes.update((owner_of(operand), node) for operand in written_operands(node))

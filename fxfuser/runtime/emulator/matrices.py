@@ -47,6 +47,9 @@ class MatrixMachine(Machine):
     def transposed(self, result: FragmentType, fragment: Fragment) -> Array:
         return fragment.array.swapaxes(2, 3)
 
+    def repeated(self, result: FragmentType, fragment: Fragment, vectors: int, elements: int) -> Array:
+        return fragment.array.repeat(vectors, axis=2).repeat(elements, axis=3)
+
     def joined(self, result: FragmentType, fragment: Fragment, count: int) -> Array:
         return fragment.array.reshape(*fragment.array.shape[:2], result.unroll, result.width)
 

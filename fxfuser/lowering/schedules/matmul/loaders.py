@@ -54,6 +54,10 @@ class OperandLoader(Protocol):
     def columns_per_step(self) -> Mapping[Var, int]:
         """For each variable that runs along `k`, how many of the weight's columns one step of it covers."""
 
+    @property
+    def rows_per_step(self) -> Mapping[Var, int]:
+        """For each variable that runs along `n`, how many of the weight's rows one step of it covers."""
+
     def prepare(self, b: KernelBuilder, at: ThreadCoordinates, buffers: Mapping[str, MultistageBuffer]) -> Expr:
         """Adds what comes before the main loop. Gives a thread's rows of the weight, within the block tile."""
 
@@ -99,7 +103,7 @@ def decoded(
     b: KernelBuilder, values: QuantizedValues, half: DType, stored: Expr, arranged: Callable[[Expr], Expr]
 ) -> Expr:
     """The quantized values that the `stored` bytes stand for. `arranged` puts the results of nibbles in order."""
-    value, source, _, decoding = values
+    value, source, decoding = values.value, values.stored, values.decoding
     if decoding is None:
         return stored
     stored = stored if decoding.dtype is source.dtype else prim.bitcast(stored, decoding.dtype)
@@ -116,21 +120,23 @@ def in_column_order(nibbles: Expr) -> Expr:
 
 
 class QuantizedLoader:
-    """Loads int8 or int4 weights. A thread takes adjacent columns: whole vectors, with one scale for each row."""
+    """Loads quantized weights. A thread takes adjacent columns: whole vectors, with one scale for each row."""
 
     def __init__(self, problem: Problem, weights: Quantized, sizes: SizeClass, shape: Configuration) -> None:
         self._problem, self._weights, self._shape = problem, weights, shape
         self._nest = problem.nest(sizes, weights.weight)
         values, self._width = weights.values, shape.warp_k // QUAD
-        self._bytes, columns = self._width // values.per_byte, shape.tile_k // values.per_byte
-        self._is_transposed = is_transposed(values.stored, problem.n, values.along)
+        size, self._stored = values.stored.dtype.itemsize, self._width // values.columns
+        """How many stored elements a thread takes of each row."""
+        across, along = (values.across, shape.tile_n // values.rows), (values.along, shape.tile_k // values.columns)
+        self._is_transposed = values.rows > 1 or is_transposed(values.stored, values.across, values.along)
         if self._is_transposed:
             # The threads of a quad read rows that are far apart, and would meet in the same banks.
-            swizzles: tuple[Swizzle, ...] = (Swizzle(self._bytes, QUAD, LINE_BYTES // QUAD),)
-            self._w = BlockTile("w", values.stored, values.along, columns, problem.n, shape.tile_n, swizzles)
+            swizzles: tuple[Swizzle, ...] = (Swizzle(self._stored, QUAD, LINE_BYTES // QUAD // size),)
+            self._w = BlockTile("w", values.stored, *along, *across, swizzles)
         else:
-            swizzles = spread_over_banks(columns, QUAD * self._bytes, 1)
-            self._w = BlockTile("w", values.stored, problem.n, shape.tile_n, values.along, columns, swizzles)
+            swizzles = spread_over_banks(along[1], QUAD * self._stored, size)
+            self._w = BlockTile("w", values.stored, *across, *along, swizzles)
         # Two quads read together, and each of their threads takes its vectors in an order of its own.
         swizzles = (Swizzle(1, 2, _VECTOR),)
         if shape.warp_k > _LINE:
@@ -138,7 +144,8 @@ class QuantizedLoader:
         self.x = BlockTile("x", problem.x, problem.m, shape.tile_m, problem.k, shape.tile_k, swizzles)
         self._scales = scales = ScaleLoader(problem, weights, sizes, shape)
         self.tiles = (self._w, *scales.tiles.values())
-        self.columns_per_step = {problem.k: 1, values.along: values.per_byte, **scales.columns_per_step}
+        self.columns_per_step = {problem.k: 1, values.along: values.columns, **scales.columns_per_step}
+        self.rows_per_step = {problem.n: 1, values.across: values.rows}
 
     def prepare(self, b: KernelBuilder, at: ThreadCoordinates, buffers: Mapping[str, MultistageBuffer]) -> Expr:
         problem, count = self._problem, self._shape.warp_n // 8
@@ -150,14 +157,16 @@ class QuantizedLoader:
         else:
             row = b.assign("row", at.warp_n + b.unroll(count) * 8 + at.quad)
         self._column = column = b.assign("column", at.warp_k + at.thread_in_quad * self._width)
-        byte = column // self._weights.values.per_byte
+        values = self._weights.values
         if self._is_transposed:
-            self._own_w = b.assign("own_w", self._w.index(b.assign("byte", byte + b.unroll(self._bytes)), first))
+            lines = b.assign("line", column // values.columns + b.unroll(self._stored))
+            self._own_w = b.assign("own_w", self._w.index(lines, first // values.rows))
         else:
-            self._own_w = b.assign("own_w", self._w.index(row, byte))
+            self._own_w = b.assign("own_w", self._w.index(row, column // values.columns))
         unstaged = (value for value in self._weights.other_values if value not in self._scales.tiles)
         if any(problem.n in value.variables for value in unstaged):
-            renderer.bindings[problem.n] = Binding(b.let("n", at.first_n + row), buffers["w"].is_padded[problem.n])
+            is_padded = buffers["w"].is_padded[values.across]
+            renderer.bindings[problem.n] = Binding(b.let("n", at.first_n + row), is_padded)
         self._scales.prepare(renderer, buffers, row, column, at.first_k)
         return row
 
@@ -171,20 +180,27 @@ class QuantizedLoader:
     def begin_iteration(self, next_start: Operand) -> None:
         self._scales.load_next(next_start)
 
+    def _load_stored(self, pointer: Expr, index: Expr) -> Expr:
+        """A vector of bytes for each of a thread's rows. A word stands in the place of each weight that it holds."""
+        values, rows = self._weights.values, self._shape.warp_n // 8
+        if self._is_transposed:
+            stored = prim.transposed(load(pointer, index, max(1, rows // values.rows)))
+        else:
+            stored = load(pointer, index, self._stored)
+        return prim.repeated(stored, min(rows, values.rows), values.columns) if values.is_words else stored
+
     def multiply(self, sums: Accumulator, x: Expr, stage: Expr, start: Operand) -> None:
         b, renderer, k = self._b, self._renderer, self._problem.k
         (weight, values), w = self._weights, self._buffers["w"]
         is_padded = w.is_padded[values.along]
         self._scales.take(stage)
-        if self._is_transposed:
-            stored = prim.transposed(load(w.pointer, w.at(stage, self._own_w), self._shape.warp_n // 8))
-        else:
-            stored = load(w.pointer, w.at(stage, self._own_w), self._bytes)
+        stored = self._load_stored(w.pointer, w.at(stage, self._own_w))
         needs_mask = is_padded and weight is not values.value  # Zero bytes may give a weight that is not finite.
         # `x` follows the order in which nibbles come, unless something else differs between a vector's elements.
         is_cut = needs_mask and quotient(self._nest.sizes.factored(k.extent), self._width) is None
         others = self._weights.other_values
-        is_interleaved = values.per_byte == 2 and not is_cut and renderer.vector.varying.isdisjoint(others)
+        has_nibbles = values.decoding is not None and values.decoding.first_nibble is not None
+        is_interleaved = has_nibbles and not is_cut and renderer.vector.varying.isdisjoint(others)
         arranged = (lambda nibbles: nibbles) if is_interleaved else in_column_order
         renderer.known[values.value] = decoded(b, values, self._problem.x.dtype, b.assign("stored", stored), arranged)
         computed = (value for value in others if not isinstance(value, ir.Load) or value.operands)
@@ -207,7 +223,7 @@ class PlainLoader:
         self.x = _swizzled("x", problem.x, problem.m, shape.tile_m, *along)
         outer, inner = (along, across) if self._is_transposed else (across, along)
         self.tiles = (_swizzled("w", weights.stored, *outer, *inner),)
-        self.columns_per_step = {problem.k: 1}
+        self.columns_per_step, self.rows_per_step = {problem.k: 1}, {problem.n: 1}
 
     def prepare(self, b: KernelBuilder, at: ThreadCoordinates, buffers: Mapping[str, MultistageBuffer]) -> Expr:
         self._b, self._w, count = b, buffers["w"], self._shape.warp_n // 8
@@ -246,6 +262,7 @@ class SparseLoader:
             _swizzled("positions", weights.positions, *rows, weights.along_positions, shape.tile_k // 16),
         )
         self.columns_per_step = {problem.k: 1, weights.along_kept: 2, weights.along_positions: 16}
+        self.rows_per_step = {problem.n: 1}
 
     def prepare(self, b: KernelBuilder, at: ThreadCoordinates, buffers: Mapping[str, MultistageBuffer]) -> Expr:
         self._b, self._buffers, (w, positions) = b, buffers, self.tiles

@@ -20,6 +20,7 @@ from fxfuser.lowering.loops.inline import Inliner
 from fxfuser.lowering.loops.nests import LoopNest
 from fxfuser.lowering.ops.table import aten
 from fxfuser.lowering.schedules.matmul.quantized_values import QuantizedValues, find_quantized_values
+from fxfuser.lowering.schedules.matmul.small_integers import with_cheap_conversions
 from fxfuser.partition.graph import Kind, Node
 
 STORED = (torch.int8, torch.uint8, torch.float8_e4m3fn, torch.float8_e5m2, torch.int32)
@@ -86,6 +87,11 @@ class Problem:
         if isinstance(weights, Sparse):
             return weights.kept, weights.positions
         return weights.values.stored, *weights.other_values
+
+
+def may_be_stored(tensor: torch.Tensor) -> bool:
+    """Whether a traced tensor could hold a quantized weight. Other integers of 32 bits are mostly indices."""
+    return tensor.dtype in STORED and (tensor.itemsize == 1 or tensor.dim() == 2)
 
 
 def factors(matmul: Node) -> tuple[Node, Node]:
@@ -180,10 +186,13 @@ def _quantized(weight: Value, n: Var, k: Var) -> Quantized:
     # A formula that assigns to slices starts from an empty tensor, which holds no weight.
     buffers = (load.buffer for load in loads if load.buffer.target is not torch.empty_strided)
     stored = [buffer for buffer in buffers if buffer.tensor.dtype in STORED]
-    if not stored or not all(isinstance(value, PLAIN_VALUES) for value in values):
-        raise Unsupported("its weight is not a plain function of stored bytes")
+    # An index from data may pick the place of a row's bits in a word, since that is found once.
+    others = (value for value in values if not isinstance(value, PLAIN_VALUES))
+    if not stored or not all(isinstance(value, ir.CheckedIndex) and k not in value.variables for value in others):
+        raise Unsupported("its weight is not a plain function of stored values")
     largest = max(stored, key=lambda buffer: typical(buffer.layout.numel))
-    weights = Quantized(weight, find_quantized_values(weight, largest, n, k))
+    found = find_quantized_values(weight, largest, n, k)
+    weights = Quantized(with_cheap_conversions(weight) if found.is_words else weight, found)
     for load in weights.side_loads:
         if {n, k} <= load.variables and 4 * typical(load.buffer.layout.numel) > typical(n.extent * k.extent):
             raise Unsupported(f"its weight also comes from {load.buffer.name}, which is too large to be its scales")

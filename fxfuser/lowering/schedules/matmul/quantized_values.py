@@ -18,6 +18,7 @@ from fxfuser.lowering.ir import Unsupported, Value
 from fxfuser.lowering.ir.index import Index, Var
 from fxfuser.partition.graph import Node
 
+_MOST_IN_A_WORD = 8
 _EVERY_BYTE = np.arange(256, dtype=np.uint8)
 
 
@@ -35,41 +36,78 @@ class QuantizedValues(NamedTuple):
     value: Value
     """The part of the formula through which all of the stored matrix passes."""
     stored: Value
-    """The bytes that `value` comes from, as a function of `n` and `along`."""
+    """The bytes or words that `value` comes from, as a function of `across` and `along`."""
+    across: Var
     along: Var
     decoding: Decoding | None = None
-    """None if `value` is `stored`."""
+    """None if `value` is the stored element itself."""
+    rows: int = 1
+    columns: int = 1
+    """How many rows and columns of the weight one stored element holds."""
+
+    @property
+    def is_words(self) -> bool:
+        return self.stored.dtype.itemsize > 1
 
     @property
     def per_byte(self) -> int:
-        return 2 if self.decoding and self.decoding.first_nibble else 1
+        """How many weights a stored byte holds."""
+        return self.rows * self.columns // self.stored.dtype.itemsize
+
+
+def by_groups(load: ir.Load, variable: Var, most: int) -> tuple[ir.Load, Var, int]:
+    """Rewrites `load` over the largest groups of `variable`, up to `most`, that share it.
+
+    Gives the new load, the variable that counts the groups, and their size.
+    """
+    size = most
+    while size > 1:
+        if (count := quotient(variable.extent, size)) is not None:
+            group, within = Var(f"{variable.name}_group{size}", count), Var("within", size)
+            index = load.index.substitute({variable: Index.of(group) * size + Index.of(within)})
+            if within not in index.variables:
+                return ir.Load(load.buffer, index, (), load.dtype), group, size
+        size //= 2
+    return load, variable, 1
 
 
 def find_quantized_values(weight: Value, matrix: Node, n: Var, k: Var) -> QuantizedValues:
     streams = {value for value in ir.postorder([weight]) if isinstance(value, ir.Load) and value.buffer is matrix}
+    if matrix.tensor.dtype.itemsize > 1:
+        return _as_words(streams, n, k)
     funnel = [weight]
     while len(below := {v for v in funnel[-1].operands if not streams.isdisjoint(ir.postorder([v]))}) == 1:
         funnel += below
     for value in funnel:
-        if found := _as_bytes(value, k) or _as_nibbles(value, k):
+        if found := _as_bytes(value, n, k) or _as_nibbles(value, n, k):
             return found
     # Any other packing is undone on the way to shared memory.
     whole = [*streams] if len(streams) == 1 else [value for value in funnel if value.dtype in (DType.i8, DType.u8)]
     if not whole:
         raise Unsupported("its weight's bytes are unpacked in a way that the kernel cannot follow")
-    return QuantizedValues(whole[0], whole[0], k)
+    return QuantizedValues(whole[0], whole[0], n, k)
 
 
-def _as_bytes(value: Value, k: Var) -> QuantizedValues | None:
-    if found := _tabulated(value, {}):
+def _as_words(loads: set[ir.Load], n: Var, k: Var) -> QuantizedValues:
+    """Finds the rows or the columns that share a word. The formula then takes their bits from it, in any order."""
+    if len(loads) == 1 and not (word := next(iter(loads))).operands:
+        stored, along, columns = by_groups(word, k, _MOST_IN_A_WORD)
+        stored, across, rows = by_groups(stored, n, _MOST_IN_A_WORD) if columns == 1 else (stored, n, 1)
+        if rows * columns >= word.dtype.itemsize:
+            return QuantizedValues(word, stored, across, along, None, rows, columns)
+    raise Unsupported("each of its weight's words must hold four or eight neighbouring rows or columns")
+
+
+def _as_bytes(value: Value, n: Var, k: Var) -> QuantizedValues | None:
+    if (found := _tabulated(value, {})) and found[0].dtype.is_integer:
         for dtype in (DType.i8, DType.u8):
             raw = _EVERY_BYTE.view(numpy_type(dtype))
             if (zero := _offset(raw, found[1])) is not None and raw.min() <= zero <= raw.max():
-                return QuantizedValues(value, found[0], k, Decoding(dtype, zero))
+                return QuantizedValues(value, found[0], n, k, Decoding(dtype, zero))
     return None
 
 
-def _as_nibbles(value: Value, k: Var) -> QuantizedValues | None:
+def _as_nibbles(value: Value, n: Var, k: Var) -> QuantizedValues | None:
     if (pairs := quotient(k.extent, 2)) is None:
         return None
     pair = Var("pair", pairs)
@@ -80,7 +118,7 @@ def _as_nibbles(value: Value, k: Var) -> QuantizedValues | None:
         raw = _EVERY_BYTE.view(numpy_type(dtype))
         nibbles = np.stack([raw << 4 >> 4, raw >> 4][:: 1 if first == "low" else -1])
         if (zero := _offset(nibbles, np.stack([even[1], odd[1]]))) is not None and abs(zero) <= MOST_NIBBLE_ZERO:
-            return QuantizedValues(value, even[0], pair, Decoding(dtype, zero, first))
+            return QuantizedValues(value, even[0], n, pair, Decoding(dtype, zero, first), columns=2)
     return None
 
 

@@ -9,29 +9,14 @@ from fxfuser.core.sizes import quotient
 from fxfuser.language.primitives import QUAD, WARP
 from fxfuser.lowering import ir
 from fxfuser.lowering.codegen.expressions import Expr, Operand, load
-from fxfuser.lowering.codegen.render import Binding, Renderer
-from fxfuser.lowering.ir.index import Index, Var
+from fxfuser.lowering.codegen.render import Binding, Renderer, repeats_after
+from fxfuser.lowering.ir.index import Var
 from fxfuser.lowering.ir.size_class import SizeClass
 from fxfuser.lowering.loops.vectors import Vector
 from fxfuser.lowering.schedules.configuration import Configuration
 from fxfuser.lowering.schedules.matmul.multistage import LEAST_COPY_BYTES, BlockTile, MultistageBuffer
 from fxfuser.lowering.schedules.matmul.problem import Problem, Quantized
-
-
-def by_groups(scale: ir.Load, k: Var, most: int) -> tuple[ir.Load, Var, int]:
-    """Rewrites `scale` over the largest groups of columns, up to `most`, that share it.
-
-    Gives the new load, the variable that counts the groups, and their size.
-    """
-    size = most
-    while size > 1:
-        if (count := quotient(k.extent, size)) is not None:
-            group, within = Var(f"group{size}", count), Var("within", size)
-            index = scale.index.substitute({k: Index.of(group) * size + Index.of(within)})
-            if within not in index.variables:
-                return ir.Load(scale.buffer, index, (), scale.dtype), group, size
-        size //= 2
-    return scale, k, 1
+from fxfuser.lowering.schedules.matmul.quantized_values import by_groups
 
 
 class ScaleLoader:
@@ -43,13 +28,20 @@ class ScaleLoader:
 
     def __init__(self, problem: Problem, weights: Quantized, sizes: SizeClass, shape: Configuration) -> None:
         self._problem, self._shape, self._sizes = problem, shape, sizes
-        self._fixed = [scale for scale in weights.side_loads if problem.k not in scale.variables]
-        moving = [scale for scale in weights.side_loads if problem.k in scale.variables and not scale.operands]
+        self._fixed = [scale for scale in weights.side_loads if not self._moves(scale)]
+        moving = [scale for scale in weights.side_loads if self._moves(scale) and not scale.operands]
         self.tiles: dict[ir.Load, BlockTile] = {}
         self.columns_per_step: dict[Var, int] = {}
         for scale in (scale for scale in moving if problem.n in scale.variables):
             self._try_a_block_tile(scale)
         self._ahead = [scale for scale in moving if scale not in self.tiles]
+
+    def _moves(self, load: ir.Load) -> bool:
+        """Whether a thread needs other values of `load` in each iteration. A table of shifts only repeats."""
+        k, width = self._problem.k, self._shape.warp_k // QUAD
+        atoms = [atom for atom, _ in load.index.terms if k in atom.variables]
+        repeats = not load.operands and all(atom.variables == {k} and repeats_after(width, atom) for atom in atoms)
+        return k in load.variables and not repeats
 
     def _try_a_block_tile(self, scale: ir.Load) -> None:
         shape, n, itemsize = self._shape, self._problem.n, scale.dtype.itemsize
@@ -73,6 +65,7 @@ class ScaleLoader:
     ) -> None:
         """Adds what comes before the main loop. `row` and `column` are the thread's, within the block tile."""
         self._renderer, self._column, self._staged, b = renderer, column, {}, renderer.b
+        renderer.bindings[self._problem.k] = Binding(column, is_padded=False)
         for scale in self._fixed:
             renderer.variable(scale)
         for scale, tile in self.tiles.items():

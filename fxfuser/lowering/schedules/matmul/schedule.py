@@ -149,6 +149,7 @@ class _MatmulBuilder:
         shape, self.memory = self.shape, _SharedMemory(schedule, self.sizes)
         self.loaders = self.memory.loaders
         self.columns_per_step = {v: n for loader in self.loaders for v, n in loader.columns_per_step.items()}
+        self.rows_per_step = {v: n for loader in self.loaders for v, n in loader.rows_per_step.items()}
         self.split = b.assign("split", block % shape.splits) if shape.splits > 1 else 0
         self.block_tile = b.let("block_tile", block // shape.splits) if schedule.block_tiles != 1 else 0
         # Neighbouring blocks take the same weights, so that all but the first find them in the L2 cache.
@@ -197,7 +198,7 @@ class _MatmulBuilder:
     def _buffer(self, tile: BlockTile, buffer: SharedBuffer) -> MultistageBuffer:
         shape = self.shape
         steps = {variable: shape.tile_k * shape.splits // n for variable, n in self.columns_per_step.items()}
-        steps |= {self.problem.m: shape.tile_m, self.problem.n: shape.tile_n}
+        steps |= {self.problem.m: shape.tile_m} | {v: shape.tile_n // n for v, n in self.rows_per_step.items()}
         return MultistageBuffer(self.b, self.schedule.nests[1], tile, buffer, steps, shape.threads, self.thread)
 
     def _start_early(self, weights: Sequence[MultistageBuffer]) -> None:
@@ -248,7 +249,7 @@ class _MatmulBuilder:
         """Where the block tiles of an iteration begin."""
         start = self.b.assign("start", self._start(iteration))
         starts: dict[Var, Operand] = {variable: start // n for variable, n in self.columns_per_step.items()}
-        return starts | {self.problem.m: self.first_m, self.problem.n: self.first_n}
+        return starts | {self.problem.m: self.first_m} | {v: self.first_n // n for v, n in self.rows_per_step.items()}
 
     def _fill(self, buffers: Sequence[MultistageBuffer], iteration: Expr, stage: Expr, only: Expr | None) -> None:
         """Starts the copies of one iteration's block tiles into a stage, as one group."""

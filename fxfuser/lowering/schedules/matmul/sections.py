@@ -4,7 +4,6 @@ A *section* is an epilogue with the products that one of its elements needs. For
 both weights. A rotary embedding is cut into the two halves of a head, which then need the same two rows of one weight.
 """
 
-import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -145,11 +144,14 @@ def sections_of(group: Group, pieces: list[Piece]) -> tuple[list[Section], list[
         if made <= goal and not stuck:
             break
         cuts = dict.fromkeys(cut for piece in pieces for cut in _cuts(piece))
-        tries = itertools.product(enumerate(pieces), cuts)
-        options = ([*pieces[:k], *_cut_in_two(group, piece, cut), *pieces[k + 1 :]] for (k, piece), cut in tries)
-        if (better := next((each for each in options if _products_made(each, rows) < now), None)) is None:
+        for k, piece in enumerate(pieces):
+            options = ([*pieces[:k], *_cut_in_two(group, piece, cut), *pieces[k + 1 :]] for cut in cuts)
+            best = min(options, key=lambda each: _products_made(each, rows), default=pieces)
+            if _products_made(best, rows) < now:
+                pieces = best
+                break
+        else:
             break
-        pieces = better
     (made, stuck), nests = _products_made(pieces, rows), _merged(pieces)
     if made > goal or stuck or any(len(products_of(nest)) > _MOST_PRODUCTS for nest in nests):
         name = group.matmuls[0].name

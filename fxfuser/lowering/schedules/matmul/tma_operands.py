@@ -43,7 +43,7 @@ class TmaOperands(NamedTuple):
 def tma_operands(problem: Problem, sizes: SizeClass) -> TmaOperands | None:
     """None unless `x` and the stored bytes are matrices with aligned rows, and scales serve whole runs of columns."""
     weights, n = problem.weights, problem.n
-    if not isinstance(weights, Quantized) or sizes.is_wide:
+    if not isinstance(weights, Quantized) or weights.values.is_words or sizes.is_wide:
         return None
     stored, along = weights.values.stored, weights.values.along
     x, plain = _matrix(problem.x, problem.m, problem.k, sizes), _matrix(stored, n, along, sizes)

@@ -101,6 +101,10 @@ class MatrixLowerings(ScatterLowerings):
                 columns[4 * word + byte + 1].append(self._bytes_of(upper, lower, 2, 3, 6, 7))
         return Registers(result, [v for words in columns for v in self.unpack(words, result.dtype, result.width)])
 
+    def repeated(self, result: FragmentType, fragment: Registers, vectors: Scalar, elements: Scalar) -> Registers:
+        places = itertools.product(range(result.unroll), range(result.width))
+        return Registers(result, [fragment.at(v // vectors.literal, e // elements.literal) for v, e in places])
+
     def joined(self, result: FragmentType, fragment: Registers, count: Scalar) -> Registers:
         return Registers(result, fragment.values)
 
