@@ -1,5 +1,7 @@
 """What the benchmarks share: the check of results, and the clocks."""
 
+import itertools
+import math
 import os
 import time
 from collections import Counter, defaultdict
@@ -91,11 +93,17 @@ def kernel_microseconds(calls, device, repeats):
             torch.cuda.synchronize()
             time.sleep(_CLOCK_SKEW)
         events = [event for event in profiler.events() if event.device_type == torch.autograd.DeviceType.CUDA]
-        events.sort(key=lambda event: event.time_range.start)
-        parts = times_between_markers([(event.name, event.device_time) for event in events], repeats)
+        spans = sorted((event.time_range.start, event.time_range.end, event.name) for event in events)
+        parts = times_between_markers(without_overlaps(spans), repeats)
         if len(parts) == len(calls) and all(parts):
             return parts
     raise RuntimeError(f"the profiler saw {len(parts)} of {len(calls)} calls")
+
+
+def without_overlaps(spans):
+    """Each kernel's name and time. One that starts before those ahead of it have ended counts only from then on."""
+    ends = itertools.accumulate((end for _, end, _ in spans), max, initial=-math.inf)
+    return [(name, max(0, end - max(start, busy))) for (start, end, name), busy in zip(spans, ends, strict=False)]
 
 
 def times_between_markers(events, repeats):

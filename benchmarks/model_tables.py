@@ -18,8 +18,8 @@ KINDS = ("matmul", "attention", "convolution", "ATen", "generated")
 
 def kind_of(kernel, our_kernels):
     """A generated matmul or attention counts with the libraries', its epilogue included."""
-    if kernel in our_kernels and kernel.startswith(("wgmma_", "attention_")):
-        return "matmul" if kernel.startswith("wgmma_") else "attention"
+    if kernel in our_kernels and kernel.startswith(("wgmma_", "matmul_", "attention_")):
+        return "attention" if kernel.startswith("attention_") else "matmul"
     if kernel in our_kernels or kernel.startswith(("triton_poi", "triton_red", "triton_per", "triton_spl")):
         return "generated"
     return next(kind for kind, pattern in _LIBRARY_KINDS.items() if re.search(pattern, kernel))
@@ -51,12 +51,13 @@ def _speed_table(models):
             _figures(times[name]),
             _figures(model["wall_ms"]),
             _figures(model.get("peak_gib", {})),
+            f"{model['floor_ms'] / times[name]['fxfuser']:.0%}" if model.get("floor_ms") else "",
         ]
         for name, model in models.items()
     ]
     if len(speeds) > 1:
-        rows.append(["geometric mean", f"{geometric_mean(speeds.values()):.2f}", "", "", ""])
-    return table(["model", "speed / Inductor's", f"device ms: {columns}", "wall ms", "peak GiB"], rows)
+        rows.append(["geometric mean", f"{geometric_mean(speeds.values()):.2f}", "", "", "", ""])
+    return table(["model", "speed / Inductor's", f"device ms: {columns}", "wall ms", "peak GiB", "floor / ours"], rows)
 
 
 def _kind_table(models):

@@ -27,6 +27,7 @@ import torch
 from torch._dynamo.callback import CallbackTrigger, callback_handler
 
 from benchmarks.charts import draw_models
+from benchmarks.floors import floor_milliseconds
 from benchmarks.measuring import (
     fxfuser_backend,
     kernel_microseconds,
@@ -129,7 +130,10 @@ class Subject:
         for k, label in enumerate(steps):
             middle = sorted(profiles[k :: len(steps)], key=lambda profile: profile.total())[rounds // 2]
             result["kernel_us"][label] = {kernel: round(time, 1) for kernel, time in middle.most_common()}
+        if device == "cuda":
+            result["floor_ms"] = floor_milliseconds(self.network)
         report = Report(self.graphs)
+        result["launches"] = sum(partition.kind != "meta" for partition in report.partitions)
         result["our_kernels"] = sorted({kernel.name for kernel in report.kernels})
         result["left_to_pytorch"] = sorted(set(report.fallbacks))
         if not report.kernels:

@@ -1,4 +1,4 @@
-"""Decodes with a Llama-style model of random weights, as bfloat16 and as int8, and gives tokens a second for both.
+"""Decodes with a Llama-style model of random weights, as bfloat16, int8 and int4, and gives tokens a second for each.
 
 python examples/decode_int8.py [--layers 32] [--tokens 256] [--batch 1]
 
@@ -18,6 +18,7 @@ from torch import nn
 import fxfuser
 
 CHECKED_TOKENS = 4
+GROUP = 128
 
 
 class Sizes(NamedTuple):
@@ -45,12 +46,27 @@ class Int8Linear(nn.Module):
         return F.linear(x, self.weight.to(x.dtype)) * self.scale
 
 
-def quantized(model):
+class Int4Linear(nn.Module):
+    """Two neighbouring columns to a byte, and a scale for each group of columns."""
+
+    def __init__(self, weight):
+        super().__init__()
+        groups = weight.unflatten(1, (-1, min(GROUP, weight.shape[1])))
+        self.register_buffer("scale", groups.abs().amax(2, keepdim=True) / 7)
+        levels = ((groups.float() / self.scale).round().clamp(-7, 7) + 8).to(torch.uint8).flatten(1)
+        self.register_buffer("weight", levels[:, ::2] | levels[:, 1::2] << 4)
+
+    def forward(self, x):
+        levels = torch.stack([self.weight & 15, self.weight >> 4], -1).to(x.dtype) - 8
+        return F.linear(x, (levels.view(*self.scale.shape[:2], -1) * self.scale).flatten(1))
+
+
+def quantized(model, kind):
     model = copy.deepcopy(model)
     for module in model.modules():
         for name, child in module.named_children():
             if isinstance(child, nn.Linear):
-                setattr(module, name, Int8Linear(child.weight))
+                setattr(module, name, kind(child.weight))
     return model
 
 
@@ -140,12 +156,12 @@ def eager_logits(model, tokens, dtype):
     return torch.stack([model(tokens[:, k], positions[k : k + 1]) for k in range(CHECKED_TOKENS)]).float()
 
 
-def check(model, tokens, logits):
+def check(name, model, tokens, logits):
     """Rounding builds up over the layers, so the measure is how far eager itself is from a run in float32."""
     eagers, exact = (eager_logits(model, tokens, dtype) for dtype in (torch.bfloat16, torch.float32))
     pairs = (logits, eagers), (logits, exact), (eagers, exact)
     difference, error, eagers_error = (float((a - b).norm() / b.norm()) for a, b in pairs)
-    print(f"The int8 logits differ from eager's by {difference:.2%}.", end=" ")
+    print(f"The {name} logits differ from eager's by {difference:.2%}.", end=" ")
     print(f"From a run in float32 they are {error:.2%} off, and eager's {eagers_error:.2%}.")
     if not error <= 2 * eagers_error:
         raise SystemExit("That is more than rounding explains.")
@@ -153,7 +169,7 @@ def check(model, tokens, logits):
 
 def count_fused(sizes, batch, device):
     """A model of one layer has every kind of matmul."""
-    model = quantized(random_decoder(sizes._replace(layers=1), batch, 1, device))
+    model = quantized(random_decoder(sizes._replace(layers=1), batch, 1, device), Int8Linear)
     token = torch.zeros(batch, dtype=torch.int64, device=device)
     fused = sum(kernel.name.startswith("matmul") for kernel in fxfuser.explain(model, token, token[:1].clone()).kernels)
     layers = sum(isinstance(module, Int8Linear) for module in model.modules())
@@ -179,14 +195,16 @@ def main(arguments=None):
 
     count_fused(sizes, args.batch, device)
     dense = random_decoder(sizes._replace(layers=args.layers), args.batch, CHECKED_TOKENS + args.tokens, device)
-    int8 = quantized(dense)
-    tokens, logits, int8_seconds = decode(int8, args.batch, args.tokens)
-    check(int8, tokens, logits)
-    dense_seconds = decode(dense, args.batch, args.tokens)[2]
-    print(f"\n{'weights':<8} {'GiB':>6} {'tokens/s':>9} {'speed':>6}")
-    for name, model, seconds in (("bfloat16", dense, dense_seconds), ("int8", int8, int8_seconds)):
+    rows = {}
+    for name, kind in (("bfloat16", None), ("int8", Int8Linear), ("int4", Int4Linear)):
+        model = quantized(dense, kind) if kind else dense
+        tokens, logits, seconds = decode(model, args.batch, args.tokens)
+        check(name, model, tokens, logits)
         size = sum(t.nbytes for key, t in model.state_dict().items() if key.endswith(("weight", "scale"))) / 2**30
-        print(f"{name:<8} {size:6.2f} {args.batch / seconds:9.1f} {dense_seconds / seconds:6.2f}")
+        rows[name] = size, seconds
+    print(f"\n{'weights':<8} {'GiB':>6} {'tokens/s':>9} {'speed':>6}")
+    for name, (size, seconds) in rows.items():
+        print(f"{name:<8} {size:6.2f} {args.batch / seconds:9.1f} {rows['bfloat16'][1] / seconds:6.2f}")
 
 
 if __name__ == "__main__":

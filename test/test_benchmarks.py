@@ -12,7 +12,9 @@ import pytest
 import torch
 
 from benchmarks import kernels
-from benchmarks.measuring import mismatches, times_between_markers
+from benchmarks.floors import work_of
+from benchmarks.measuring import mismatches, times_between_markers, without_overlaps
+from benchmarks.networks import Network
 from benchmarks.workloads import WORKLOADS
 
 ROOT = Path(__file__).parents[1]
@@ -106,6 +108,25 @@ def test_the_check_sees_one_wrong_element_among_tiny_ones(dtype):
         ours = exact.to(dtype)
         ours[1, -1] += wrong
         assert "y is off by" in mismatches({"y": ours}, eagers, wider)[0]
+
+
+def test_time_in_which_two_kernels_run_counts_once():
+    spans = [(0, 10, "a"), (4, 15, "early"), (5, 12, "hidden"), (20, 23, "b")]
+    assert without_overlaps(spans) == [("a", 10), ("early", 5), ("hidden", 0), ("b", 3)]
+
+
+def test_a_floor_counts_the_multiplies_of_each_pass_and_no_table():
+    net = torch.nn.Sequential(torch.nn.Embedding(9, 4), torch.nn.Conv1d(3, 2, 1), torch.nn.Linear(4, 5))
+    net[0].weight.requires_grad_(False)
+    network = Network(lambda ids: net(ids).sum(), (torch.zeros(7, 3, dtype=torch.int64),), net, trains=True)
+    assert work_of(network) == (2 * (7 * 4 * 6 * 2 + 7 * 2 * 20 * 3), 4 * (6 + 20))
+
+
+@pytest.mark.slow
+def test_generate_is_checked_and_timed():
+    tiny = ["--device", "cpu", "--tiny", "--tokens", 2, "--rounds", 1, "--without", "inductor"]
+    measured = run("generate", *tiny)
+    assert re.search(r"\| fxfuser \| \d+ \|", measured.stdout) and "7 kernels" in measured.stdout, measured.stderr
 
 
 def test_device_times_are_split_at_markers_and_survive_a_lost_event():

@@ -170,7 +170,7 @@ def run_example(name, *arguments):
 def test_the_int8_example_decodes_with_our_matmuls():
     result = run_example("decode_int8", "--layers=1", "--tokens=2")
     assert result.returncode == 0 and "5 of the 5 int8 layers" in result.stdout, result.stdout + result.stderr
-    assert [line.split()[0] for line in result.stdout.splitlines()[-3:]] == ["weights", "bfloat16", "int8"]
+    assert [line.split()[0] for line in result.stdout.splitlines()[-4:]] == ["weights", "bfloat16", "int8", "int4"]
 
 
 @pytest.mark.slow

@@ -457,6 +457,14 @@ def parameters_and_result_count() -> tuple[list[int], int]:
     return (list(metadata.static_input_indices), metadata.num_forward) if metadata else ([], sys.maxsize)
 
 
+def _lie_at(tensors: Sequence[Any], addresses: Sequence[int | None], positions: Sequence[int]) -> bool:
+    return all(tensors[k].data_ptr() == addresses[k] for k in positions)
+
+
+lie_at = getattr(torch._C, "_tensors_data_ptrs_at_indices_equal", _lie_at)  # Only builds for a GPU have it.
+"""Takes three lists, and tells whether the tensors at those positions have those addresses."""
+
+
 def storage_users(storage: torch.UntypedStorage) -> int:
     """Returns the reference count of `storage`, which rises by one with each tensor over it."""
     return torch._C._storage_Use_Count(storage._cdata)

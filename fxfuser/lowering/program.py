@@ -177,7 +177,8 @@ class _Lowering:
         facts = tuple((size(node.tensor), node in self.updated, storage) for node, storage in storages.items())
         check, positions = OverlapCheck(facts), [k for k, n in enumerate(self.plan.graph.arguments) if n in storages]
         self.steps.append(Call("no overlap", check, (refs_of(list(storages)),)))
-        self.check_arguments = lambda arguments: check([arguments[k] for k in positions])
+        is_all = len(positions) == len(self.plan.graph.arguments)
+        self.check_arguments = check if is_all else lambda arguments: check([arguments[k] for k in positions])
 
     def _check_offsets(self, ops: Iterable[Node]) -> None:
         """Adds a check that no argument has moved within its storage, from whose start `as_strided_scatter` counts."""

@@ -24,7 +24,7 @@ def insert(
 def insert_call(before: fx.Node, target: Any, *args: Any, **kwargs: Any) -> fx.Node:
     """Inserts a call that belongs where `before` does: forward or backward, and in its checkpointed region."""
     node = insert_traced(before, target, *args, **kwargs)
-    node.meta = {key: item for key, item in before.meta.items() if key != "tensor_meta"} | node.meta
+    node.meta = {key: item for key, item in before.meta.items() if key not in ("tensor_meta", "note")} | node.meta
     if "recompute" in node.meta and target is not before.target:
         node.meta["recompute"] = CheckpointPolicy.PREFER_RECOMPUTE
     return node

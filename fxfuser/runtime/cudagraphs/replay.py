@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from fxfuser.core.torch_internals import is_lazy
+from fxfuser.core.torch_internals import is_lazy, lie_at
 from fxfuser.core.warnings import ModeWarning, warn_once
 from fxfuser.runtime.cudagraphs.recording import Captured, Recording, ReplayPlan
 
@@ -54,6 +54,9 @@ class Replayer:
         self._recordings: dict[Hashable, list[Recording]] = {}
         self._seen: dict[Hashable, list[int]] = {}
         """For a kind of call and a thread, where the loose arguments last lay."""
+        self._steady = [*plan.steady]
+        self._last_addresses: tuple[list[int | None], tuple[int, ...]] = [], ()
+        """Where the steady arguments last lay: by position among all, and alone."""
         self._lends = plan.first_saved < len(plan.aliases)
         # To record a forward graph again would move its saved tensors, and so waste the backward's recording too.
         self._moving = set(plan.loose if self._lends else ())
@@ -103,9 +106,12 @@ class Replayer:
 
     def _kind_of(self, arguments: Sequence[Any]) -> Hashable:
         """Returns all that a recording takes for granted, but for floats and the addresses of loose arguments."""
-        plan, kind = self._plan, [self._recorder.current_stream()]
-        for k in plan.steady:
-            kind.append(arguments[k].data_ptr())
+        plan, (by_position, addresses) = self._plan, self._last_addresses
+        if not by_position or not lie_at(arguments, by_position, self._steady):  # One call for all the weights.
+            addresses = tuple([arguments[k].data_ptr() for k in plan.steady])
+            known = dict(zip(plan.steady, addresses, strict=True))
+            self._last_addresses = [*map(known.get, range(len(arguments)))], addresses
+        kind = [self._recorder.current_stream(), addresses]
         for k in plan.integers:
             kind.append(arguments[k])
         for k in plan.unguarded:

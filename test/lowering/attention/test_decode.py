@@ -20,7 +20,7 @@ from attention_support import (
     repeated,
     sdpa,
 )
-from support import plan_for, run_compiled
+from support import logging_backend, plan_for, run_compiled
 from target_support import TARGETS
 
 FEW = f"{OURS}it has few queries"
@@ -155,6 +155,7 @@ def test_verify_compares_it_with_sdpa(monkeypatch, device):
 @pytest.mark.parametrize("size", [64, 128, 256])
 def test_it_assembles_without_spills(monkeypatch, architecture, size):
     plan_for(monkeypatch, TARGETS[architecture])
-    report = run_compiled(step, *cached("cpu", size=size), positions("cpu", 170))[1]
-    (attention,) = report.graphs[0].compiled.attentions.values()
+    ran = []
+    torch.compile(step, backend=logging_backend(ran))(*cached("cpu", size=size), positions("cpu", 170))
+    (attention,) = ran[0].attentions.values()
     assert pipeline.compile_kernel(attention.kernel, TARGETS[architecture].capability).spilled_bytes == 0

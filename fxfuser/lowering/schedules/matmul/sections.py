@@ -113,15 +113,17 @@ def _products_made(pieces: Sequence[Piece], rows: Size) -> tuple[int, int]:
 
 
 def _cuts(piece: Piece) -> Iterator[_Cut]:
-    """Where a `cat` changes its operand, and the middle of each run that the piece takes apart."""
+    """Where a `cat` changes its operand, the middle of each run that is taken apart, and the ends of what is read."""
     for value in (value for value in piece.flat.values if isinstance(value, (ir.InRange, ir.Product, ir.Position))):
         if isinstance(value, ir.InRange) and len(digits := axes(value.index) or ()) == 1 and digits[0].stride == 1:
             bounds = (bound - value.index.constant for bound in (value.start, value.stop) if bound)
             yield from (_Cut(digits[0].unit, digits[0].extent, bound) for bound in bounds)
         runs = [(atom.unit, atom.base) for atom in value.index.atoms() if isinstance(atom, Digit) and atom.base]
-        if isinstance(value, ir.Product):
-            runs.append((1, read_factors(value.matmul).matrix.sizes[0]))
         yield from (_Cut(unit, extent, half) for unit, extent in runs if (half := quotient(extent, 2)))
+        if isinstance(value, ir.Product):
+            factors = read_factors(value.matmul)
+            columns = factors.place(value.index)[1]
+            yield from (_Cut(1, factors.matrix.sizes[0], end) for end in (columns.low, columns.high + 1))
 
 
 def _cut_in_two(group: Group, piece: Piece, cut: _Cut) -> list[Piece]:
