@@ -209,6 +209,21 @@ LATER_CASES = {
         lambda report: report.partitions[0].subgraphs != [],
         False,
     ),
+    "few_row_matmuls": (
+        F.linear,
+        lambda device: [whole_numbers(rows, 256, device=device, dtype=BF16) for rows in (2, 256)],
+        keeps_from_pytorch("mm"),
+    ),
+    "split_joined_weights": (
+        lambda x, *weights: F.linear(x, torch.cat(weights).to(BF16)),
+        lambda device: [*exact_operands("int8", 4, 16, 64, device), exact_operands("int8", 4, 32, 64, device)[1]],
+        lambda report: "mm_default_1" in str(report),
+    ),
+    "decode_attention": (
+        F.scaled_dot_product_attention,
+        lambda device: [matrix(device, BF16, (1, 1, length, 16)) * 0 + 1 for length in (1, 128, 128)],
+        lambda report: any(kernel.name == "attention_decode" for kernel in report.kernels),
+    ),
     "dequantize_prologue": (
         layer("int8"),
         lambda device: exact_operands("int8", 4, 16, 64, device),
