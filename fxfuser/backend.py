@@ -65,7 +65,7 @@ def fxfuser(
     if chosen.cpu is None and torch.cuda.is_available():
         chosen = dataclasses.replace(chosen, cpu="pytorch")
     if torch_problem is None:
-        return compile_module(module, example_inputs, chosen, lambda graph: graph.executable.run)
+        return compile_module(module, example_inputs, chosen)
     if chosen.strict:
         raise MissingRequirement(torch_problem)
     warn_once(FallbackWarning, f"fxfuser leaves every graph to PyTorch: {torch_problem}")

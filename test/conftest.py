@@ -7,6 +7,8 @@ import tempfile
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 # Otherwise MKL's sums can differ in their last bits from one process to the next, as they do on some AMD processors.
 os.environ.setdefault("MKL_CBWR", "AUTO")
+# Tests replace parts of the compiler, which no key can know. Those of the program cache switch it on for themselves.
+os.environ.setdefault("TORCHINDUCTOR_AUTOGRAD_CACHE", "0")
 
 import pytest
 import torch

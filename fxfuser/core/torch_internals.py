@@ -8,10 +8,12 @@ import contextlib
 import inspect
 import logging
 import math
+import pickle
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from traceback import FrameSummary
-from types import CodeType, FunctionType
+from types import CodeType, FunctionType, SimpleNamespace
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -23,21 +25,34 @@ from torch._C._dynamo import guards
 from torch._decomp import decomposition_table
 from torch._dispatch.python import enable_python_dispatcher, suspend_functionalization
 from torch._dynamo import convert_frame
+from torch._dynamo.aot_compile_types import SerializableCallable
 from torch._dynamo.source import ConstantSource
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch._dynamo.utils import counters
-from torch._functorch import partitioners
-from torch._functorch._aot_autograd import descriptors, graph_compile, runtime_wrappers, schemas
+from torch._functorch import aot_autograd, partitioners
+from torch._functorch._aot_autograd import (
+    aot_autograd_result,
+    autograd_cache,
+    descriptors,
+    graph_compile,
+    runtime_wrappers,
+    schemas,
+)
 from torch._functorch._aot_autograd.descriptors import PlainAOTInput, PlainAOTOutput
 from torch._guards import TracingContext, tracing
 from torch._higher_order_ops import auto_functionalize
 from torch._higher_order_ops.utils import redirect_to_mode
+from torch._inductor import codecache
+from torch._inductor.output_code import OutputCode
+from torch._library import simple_registry
 from torch._logging._internal import getArtifactLogger, trace_log
-from torch._ops import HigherOrderOperator, OpOverload
+from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._prims_common import suggest_memory_format
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, in_kernel_invocation_manager
 from torch._subclasses.functional_tensor import FunctionalTensor, PythonFunctionalizeAPI
+from torch.compiler._cache import CacheArtifactManager
 from torch.fx import _lazy_graph_module
+from torch.fx.experimental import _config as symbolic_config
 from torch.fx.experimental import proxy_tensor
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, statically_known_true
 from torch.fx.passes import split_module
@@ -50,7 +65,14 @@ from torch.utils._python_dispatch import (
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.checkpoint import CheckpointPolicy, _CachingTorchDispatchMode, noop_context_fn
 
-__all__ = ["HigherOrderOperator", "OpOverload", "TorchDispatchMode", "enable_python_dispatcher", "tree_leaves"]
+__all__ = [
+    "HigherOrderOperator",
+    "OpOverload",
+    "SerializableCallable",
+    "TorchDispatchMode",
+    "enable_python_dispatcher",
+    "tree_leaves",
+]
 
 # These run in every compiled call, so they are torch's own functions and not wrappers. A CPU build lacks the first.
 current_stream_handle: Callable[[int], int] = getattr(torch._C, "_cuda_getCurrentRawStream", None)  # type: ignore[assignment]
@@ -891,6 +913,210 @@ def without_alias_analysis() -> contextlib.AbstractContextManager[Any]:
     return _pop_mode_temporarily() if is_on else contextlib.nullcontext()
 
 
+def is_cache_enabled() -> bool:
+    """Whether torch's switches leave AOTAutograd's cache on."""
+    return autograd_cache.should_use_local_autograd_cache()
+
+
+def why_torch_would_not_cache(module: fx.GraphModule) -> str | None:
+    """Why AOTAutograd's cache would pass a graph of Dynamo's by, if it would. Its subgraphs are not looked at."""
+    try:
+        autograd_cache.check_cacheable(module)
+    except autograd_cache.BypassAOTAutogradCache as error:
+        return str(error).partition("\n")[0].strip(" .")
+    return None
+
+
+def cache_folder(key: str) -> Path:
+    """The folder of AOTAutograd's cache for the entries of `key`. It may not exist."""
+    return Path(autograd_cache.AOTAutogradCache._get_tmp_dir_for_key(key))
+
+
+def write_cache_entry(key: str, content: bytes) -> Path:
+    """Adds a file to AOTAutograd's cache, as `load_cache_artifacts` would. It appears whole or not at all."""
+    autograd_cache.AOTAutogradCache._write_to_local_cache(key, content)
+    return cache_folder(key) / codecache.sha256_hash(content)
+
+
+def record_cache_artifact(key: str, content: bytes, outdated: bytes | None) -> None:
+    """Offers an entry to `save_cache_artifacts`, in place of an `outdated` one.
+
+    It goes as one of AOTAutograd's own, so that a process can load it before fxfuser is imported.
+    """
+    kind, manager = autograd_cache.AOTAutogradCacheArtifact, CacheArtifactManager
+    if outdated and (old := kind(key, outdated)) in manager._new_cache_artifacts.get(kind.type(), ()):
+        manager._new_cache_artifacts[kind.type()].remove(old)
+        manager._seen_artifacts.discard(old)
+    manager.record_artifact(kind.type(), key, content)
+
+
+def count_cache_hit() -> None:
+    counters["aot_autograd"]["autograd_cache_hit"] += 1
+
+
+def is_compiling_ahead_of_time() -> bool:
+    """Whether it is `aot_compile` that has called the backend. Nothing else sets this."""
+    return aot_config.bypass_autograd_cache_key and aot_config.force_autograd_cache
+
+
+def tracing_settings() -> dict[str, Any]:
+    """Torch's private settings that AOTAutograd, its min cut or fake tensors read, by name."""
+    inductor, shapes = torch._inductor.config, _shapes()
+    configs = (aot_config, symbolic_config)
+    return {
+        **{f"{c.__name__}.{name}": value for c in configs for name, value in c.save_config_portable().items()},
+        "torch.compiler.config.cache_key_tag": torch.compiler.config.cache_key_tag,
+        "torch._inductor.config.enable_auto_functionalized_v2": inductor.enable_auto_functionalized_v2,
+        "torch._inductor.config.unsafe_marked_cacheable_functions": inductor.unsafe_marked_cacheable_functions,
+        "the order of SDPA's backends": torch._C._get_sdp_priority_order(),
+        "compiled autograd": is_backward_traced_again(),
+        "forward-mode AD": is_in_dual_level(),
+        "the depth of torch.func's transforms": torch._C._functorch.get_dynamic_layer_stack_depth(),
+        "view replay": torch._C._is_view_replay_enabled(),
+        "the settings of symbolic shapes": shapes.settings,
+    }
+
+
+def overloads_of(target: Any) -> list[OpOverload]:
+    """The ops that a call of `target` may reach directly: itself, those of a packet, or none."""
+    if isinstance(target, OpOverloadPacket):
+        return [getattr(target, name) for name in target.overloads()]
+    return [target] if isinstance(target, OpOverload) else []
+
+
+def schema_text(op: OpOverload) -> str:
+    return str(op._schema)
+
+
+def is_opaque_to_tracing(op: OpOverload) -> bool:
+    """Whether AOTAutograd records a call of `op` as it is. It traces through a composite op, or a `triton_op`."""
+    keys = torch._C.DispatchKey
+    rules = simple_registry.singleton.find(op._name).torch_dispatch_rules._data
+    traced = (keys.CompositeImplicitAutograd, keys.Functionalize, keys.AutocastCPU, keys.AutocastCUDA)
+    return not (rules or op.py_kernels or any(map(op.has_kernel_for_dispatch_key, traced)))
+
+
+def ranks_of(mesh: Any) -> list[Any]:
+    """The ranks of a `DeviceMesh`, as nested lists."""
+    with _disable_current_modes():
+        return mesh.mesh.tolist()
+
+
+def _shapes() -> Any:
+    return TracingContext.get().fake_mode.shape_env  # type: ignore[union-attr]
+
+
+def known_of_symbols() -> list[str]:
+    """While a backend runs: the guards, ranges and assertions of Dynamo's symbols, but not their traced values."""
+    shapes = _shapes()
+    asserts = (each.expr for group in shapes.deferred_runtime_asserts.values() for each in group)
+    facts = [*(guard.expr for guard in shapes.guards), *asserts, *shapes.var_to_range.items()]
+    return sorted(map(str, facts))
+
+
+class ShapeGuards:
+    """While a backend runs: the guards that it adds on Dynamo's symbols, for another process to add them too.
+
+    Torch's own cache keeps those on integer arguments, and would lose one on a Python float that varies.
+    """
+
+    def __init__(self) -> None:
+        shapes = _shapes()
+        self._count, self._ranges = len(shapes.guards), dict(shapes.var_to_range)
+        self._on_aliases = len(TracingContext.get().guards_context.aotautograd_guards)
+
+    def added(self) -> bytes:
+        """The guards that were added since this was made. Raises `TypeError` if they cannot be saved."""
+        shapes = _shapes()
+        if len(TracingContext.get().guards_context.aotautograd_guards) > self._on_aliases:
+            raise TypeError("it has guards on which of its arguments overlap")
+        conditions = [guard.expr for guard in shapes.guards[self._count :]]
+        for symbol in self._ranges.keys() & shapes.backed_var_to_val.keys():
+            old, new = self._ranges[symbol], shapes.var_to_range[symbol]
+            conditions += [symbol >= new.lower] if new.lower != old.lower else []
+            conditions += [symbol <= new.upper] if new.upper != old.upper else []
+        return pickle.dumps(conditions)
+
+    @staticmethod
+    def hold(guards: bytes) -> bool:
+        """Whether saved guards hold for this call. One on a symbol that this process lacks does not."""
+        values = _shapes().backed_var_to_val
+        return all(str(condition.xreplace(values)) == "True" for condition in pickle.loads(guards))
+
+    @staticmethod
+    def install(guards: bytes) -> None:
+        for condition in pickle.loads(guards):
+            _shapes().evaluate_expr(condition)
+
+
+class _Graph(OutputCode):
+    """Stands for one of our graphs in AOTAutograd's cache entry, which is saved without it."""
+
+    def __init__(self, run: Callable[[list[Any]], Any] | None = None) -> None:
+        self.run, self._boxed_call = run, True
+
+    def __call__(self, inputs: Any) -> Any:
+        return self.run(inputs)  # type: ignore[misc]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Graph, ()
+
+    def prepare_for_serialization(self) -> None:
+        pass
+
+    def post_compile(self, *arguments: Any, **settings: Any) -> None:
+        pass
+
+
+@contextlib.contextmanager
+def saving_the_wrapper(keep: Callable[[bytes | Exception], None]) -> Iterator[None]:
+    """Has AOTAutograd make the cache entry of its wrapper, and give `keep` the pickle or why there is none.
+
+    Its cache is neither read nor written, and it computes no key. Compilers may return plain functions.
+    """
+    cache, has_autocast = autograd_cache.AOTAutogradCache, is_autocast_on()
+    make_entry = cache.make_entry
+
+    def make_entry_without_graphs(compiled_fw_func: Any, compiled_bw_func: Any, *args: Any, **kwargs: Any) -> Any:
+        return make_entry(_Graph(), compiled_bw_func and _Graph(), *args, **kwargs)
+
+    def save(key: str, entry: Any, remote: bool) -> None:
+        try:
+            with _disable_current_modes():
+                keep(pickle.dumps((entry, has_autocast)))
+        except Exception as error:  # It holds the metadata of tensor subclasses, which can be anything.
+            keep(error)
+
+    with (
+        aot_config.patch(force_autograd_cache=True, bundled_autograd_cache=True, autograd_cache_normalize_inputs=False),
+        mock.patch.object(aot_autograd, "should_use_local_autograd_cache", lambda: True),
+        mock.patch.object(autograd_cache, "autograd_cache_key", lambda *a, **k: ("fxfuser", [])),
+        mock.patch.object(graph_compile, "serialize_graph_module", lambda module: None),  # It would clear each `meta`.
+        mock.patch.multiple(
+            cache,
+            _lookup=lambda *a, **k: None,
+            generate_guards_expression=lambda *a, **k: None,
+            make_entry=make_entry_without_graphs,
+            save=save,
+        ),
+    ):
+        yield
+
+
+def loaded_wrapper(
+    saved: bytes, graphs: Sequence[Callable[[list[Any]], Any]], backward: fx.GraphModule | None
+) -> Callable[..., Any]:
+    """Returns the wrapper that `saving_the_wrapper` kept, around an inference graph or a forward and its backward."""
+    entry, has_autocast = pickle.loads(saved)
+    for half, run in zip((entry.compiled_fw, entry.compiled_bw), graphs, strict=False):
+        half.result.run = run
+    if backward is not None:  # Compiled autograd traces it.
+        entry.serialized_bw_module = SimpleNamespace(deserialize=lambda: backward)
+    # The wrapper switches autocast off around a call only if it is on now.
+    with torch.autocast("cpu") if has_autocast else contextlib.nullcontext():
+        return aot_autograd_result.deserialize_bundled_cache_entry(entry)
+
+
 def _require(owner: Any, *names: str) -> None:
     """Raises `AttributeError` if `owner` lacks one of `names`."""
     for name in names:
@@ -960,6 +1186,23 @@ def _require_names() -> None:
         *("bw_donated_idxs", "grad_enabled_mutation", "mutated_graph_handled_indices_seen_by_autograd", "num_forward"),
         *("num_mutated_inp_runtime_indices", "num_outputs_aliased", "output_info", "static_input_indices", "tokens"),
     )
+    _require(aot_autograd, "should_use_local_autograd_cache")
+    _require(aot_autograd_result, "deserialize_bundled_cache_entry")
+    _require(aot_config, "autograd_cache_normalize_inputs", "bundled_autograd_cache", "save_config_portable")
+    _require(aot_config, "bypass_autograd_cache_key", "force_autograd_cache")
+    _require(autograd_cache, "AOTAutogradCacheArtifact", "BypassAOTAutogradCache", "autograd_cache_key")
+    _require(autograd_cache, "check_cacheable", "should_use_local_autograd_cache")
+    _require(autograd_cache.AOTAutogradCache, "_get_tmp_dir_for_key", "_lookup", "_write_to_local_cache")
+    _require(autograd_cache.AOTAutogradCache, "generate_guards_expression", "make_entry", "save")
+    _require(CacheArtifactManager, "_new_cache_artifacts", "_seen_artifacts", "record_artifact")
+    _require(codecache, "sha256_hash")
+    _require(graph_compile, "serialize_graph_module")
+    _require(simple_registry, "singleton")
+    _require(torch.ops.aten.add.Tensor, "_name", "has_kernel_for_dispatch_key")
+    _require(torch._C, "_get_sdp_priority_order", "_is_view_replay_enabled")
+    _require(torch._inductor.config, "enable_auto_functionalized_v2", "unsafe_marked_cacheable_functions")
+    _require_fields(simple_registry.GenericTorchDispatchRuleHolder, "_data")
+    _require_fields(ShapeEnv, "deferred_runtime_asserts", "guards", "settings")
     if torch.backends.cuda.is_built():
         _require(torch._C, "_cuda_clearCublasWorkspaces", "_cuda_getCurrentRawStream")
         _require(torch.cuda, "_sleep")

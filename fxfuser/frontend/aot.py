@@ -1,5 +1,6 @@
 """Sends a graph from Dynamo through AOTAutograd, and compiles each ATen graph that comes out."""
 
+import contextlib
 import functools
 import logging
 from collections.abc import Callable, Sequence
@@ -23,12 +24,15 @@ from fxfuser.core.torch_internals import (
     graphs_printed_only_for_logs,
     hidden_from_dynamo,
     is_autocast_on,
+    is_compiling_ahead_of_time,
     is_ddp_subgraph,
     is_zero_tensor,
+    saving_the_wrapper,
     updated_views_keep_their_place,
     without_torchs_cse,
     wrapper_work,
 )
+from fxfuser.core.warnings import recording_warnings
 from fxfuser.decompositions import decompositions
 from fxfuser.decompositions.scans import linear_cumprod_backward
 from fxfuser.frontend.arguments import (
@@ -39,6 +43,9 @@ from fxfuser.frontend.arguments import (
     updated_in_callers_mode,
 )
 from fxfuser.frontend.autocast import refuse_autocast_in_control_flow
+from fxfuser.frontend.caching.shipping import Shipment
+from fxfuser.frontend.caching.store import entry_for
+from fxfuser.frontend.compilation import Compilation, Wrapping
 from fxfuser.frontend.draws import draws_have_effects, save_draws
 from fxfuser.frontend.fallbacks import CannotCompile, Fallbacks, uses_a_gpu
 from fxfuser.frontend.forward_ad import skip_frame_with_own_tangents
@@ -52,14 +59,7 @@ from fxfuser.frontend.shards import ShardLabels
 from fxfuser.frontend.streams import skip_frame_with_streams
 from fxfuser.frontend.subgraphs import other_subgraphs_stay_whole
 from fxfuser.frontend.workarounds import updated_and_returned_as_views
-from fxfuser.frontend.wrappers import (
-    as_backward,
-    as_ddp_subgraph,
-    as_forward,
-    as_inference,
-    with_eager_fallback,
-    with_true_conjugates,
-)
+from fxfuser.frontend.wrappers import Backward, as_backward, as_ddp_subgraph, has_complex
 from fxfuser.inspection.dump import dumped
 from fxfuser.runtime.cudagraphs.replay import Runner
 from fxfuser.runtime.gpu.compile import workers
@@ -73,12 +73,12 @@ def compile_module(
     module: fx.GraphModule,
     example_inputs: Sequence[Any],
     options: Options,
-    runner: Callable[[CompiledGraph], Runner],
+    runner: Callable[[CompiledGraph], Runner] | None = None,
     on_fallback: Callable[[str], None] | None = None,
 ) -> Callable[..., Any]:
     """Compiles a graph from Dynamo, or leaves it to PyTorch and tells `on_fallback` why.
 
-    `runner` says how each ATen graph that comes of it is called.
+    A `runner` says how each ATen graph that comes of it is called. It needs their plans, so the cache is not used.
     """
     fallbacks = Fallbacks(module, options.strict, on_fallback)
 
@@ -93,8 +93,17 @@ def compile_module(
         refuse_autocast_in_control_flow(module)
         if any(map(is_zero_tensor, example_inputs)):  # Dynamo guards on this, but traces an ordinary tensor.
             raise CannotCompile("it takes one of autograd's zero tensors, which have no memory")
-        with eager_without_a_backward(module):
-            return _compile_with_aot(module, example_inputs, options, runner, fallbacks)
+        shipment = Shipment(module) if is_compiling_ahead_of_time() else None
+        entry = None if runner or shipment else entry_for(module, example_inputs, options)
+        if entry and (cached := entry.load(fallbacks)):
+            return cached
+        compilation = Compilation(options, fallbacks)
+        compilation.on_change = functools.partial(entry.save, compilation) if entry else None
+        with eager_without_a_backward(module), recording_warnings(compilation.calling.warnings):
+            run = _compile_with_aot(module, example_inputs, compilation, runner, bool(entry or shipment))
+        if entry:
+            entry.close_guards(compilation)
+        return shipment.of(run, compilation) if shipment else run
 
     with no_full_collections():
         return fallbacks.compiled(compiler)
@@ -103,24 +112,23 @@ def compile_module(
 def _compile_with_aot(
     module: fx.GraphModule,
     example_inputs: Sequence[Any],
-    options: Options,
-    runner: Callable[[CompiledGraph], Runner],
-    fallbacks: Fallbacks,
+    compilation: Compilation,
+    runner: Callable[[CompiledGraph], Runner] | None,
+    will_be_saved: bool,
 ) -> Callable[..., Any]:
-    """Splits a graph from Dynamo into ATen graphs, and compiles each."""
+    """Splits a graph from Dynamo into ATen graphs, and compiles each into `compilation`."""
+    options, fallbacks, calling = compilation.options, compilation.fallbacks, compilation.calling
     is_guarded = not is_ddp_subgraph()
     log.info("Dynamo's %s has %d nodes", "graph" if is_guarded else "DDP subgraph", len(module.graph.nodes))
     is_much_work = options.tunes or sum(len(part.graph.nodes) for part in graphs_of(module)) >= _NODES_WORTH_WORKERS
     if is_much_work and any(getattr(x, "is_cuda", False) for x in example_inputs):
         workers.start()
-    must_be_dense = updated_and_returned_as_views(module)
+    calling.must_be_dense = updated_and_returned_as_views(module)
     passes = pass_runner(options)
     module.meta["options"] = options  # A pass takes only its graph.
     passes.record("dynamo", "input", module, module_text)
     passes.run("dynamo", DYNAMO_PASSES, module, module_text)
     inputs, why_wrapped = example_inputs, _why_wrapper_is_needed(options)
-    direct: list[Callable[..., Any]] = []
-    updated: list[int] = []
     recomputed_from: list[tuple[int, int]] = []
     planner, shards = ReplayPlanner(is_guarded), ShardLabels(module)
     table = decompositions(options.eager_random, options.disable)
@@ -140,21 +148,23 @@ def _compile_with_aot(
         mark_held_arguments(forward, backward, kwargs["num_fwd_outputs"])
         return forward, backward
 
-    def compile_aten(role: str, aten_module: fx.GraphModule) -> Runner:
+    def compile_aten(role: str, aten_module: fx.GraphModule, wrapping: Wrapping) -> Runner:
         if role != "backward":
-            updated.extend(updated_in_callers_mode(module, aten_module))
+            calling.updated = updated_in_callers_mode(module, aten_module)
             mark_rebuilt_results(aten_module)
         graph = compile_graph(aten_module, options, role, is_guarded)
-        run = dumped(with_true_conjugates(runner(graph), aten_module), graph, options, passes.snapshots or ())
-        return planner.replayed(run, graph, aten_module) if options.replays else run
+        run = dumped(runner(graph) if runner else graph.executable.run, graph, options, passes.snapshots or ())
+        replay = planner.plan(graph, aten_module) if options.replays else None
+        wrapping = wrapping._replace(has_complex=has_complex(aten_module), replay=replay)
+        return compilation.add(wrapping, run, graph.executable, graph.lowered.specializer)
 
     @hidden_from_dynamo
     def compile_inference(aten_module: fx.GraphModule, example_inputs: Sequence[Any]) -> Runner:
         finish_inference(aten_module)
-        run = compile_aten("inference", aten_module)
-        if not why_wrapped and (work := wrapper_work(aten_module, inputs)):
+        run = compile_aten("inference", aten_module, Wrapping())
+        calling.work = None if why_wrapped else wrapper_work(aten_module, inputs)
+        if calling.work:
             log.info("calls skip AOTAutograd's wrapper")
-            direct.append(as_inference(run, work))
         else:
             reason = why_wrapped or "it has work to do, as for aliases, tensor subclasses or custom ops"
             log.info("calls go through AOTAutograd's wrapper: %s", reason)
@@ -163,12 +173,24 @@ def _compile_with_aot(
     @hidden_from_dynamo
     def compile_forward(aten_module: fx.GraphModule, example_inputs: Sequence[Any]) -> Runner:
         decline_saved_buffers()
-        return boxed(as_forward(compile_aten("forward", aten_module), recomputed_from))
+        return boxed(compile_aten("forward", aten_module, Wrapping(recomputed_from=recomputed_from)))
 
     @hidden_from_dynamo
     def compile_backward(aten_module: fx.GraphModule, example_inputs: Sequence[Any]) -> Runner:
-        run = fallbacks.compiled_backward(functools.partial(compile_aten, "backward", aten_module), aten_module)
-        return boxed(as_backward(run, aten_module, fallbacks))
+        backward = Backward.of(aten_module)
+
+        def in_pytorch(run: Runner, reason: str) -> Runner:
+            compilation.obstacle = f"its backward runs in PyTorch, as {reason}"
+            return as_backward(run, backward, fallbacks)
+
+        compiler = functools.partial(compile_aten, "backward", aten_module, Wrapping(backward=backward))
+        return boxed(fallbacks.compiled_backward(compiler, aten_module, in_pytorch))
+
+    def keep_wrapper(saved: bytes | Exception) -> None:
+        if isinstance(saved, bytes):
+            calling.wrapper = saved
+        elif not calling.work:
+            compilation.obstacle = f"torch cannot save its wrapper: {saved}"
 
     with (
         backward_compiled_with_forward(),  # It is planned while the forward's kernels compile.
@@ -181,6 +203,7 @@ def _compile_with_aot(
         draws_have_effects(module),
         linear_cumprod_backward(options.disable),
         other_subgraphs_stay_whole(),
+        saving_the_wrapper(keep_wrapper) if will_be_saved else contextlib.nullcontext(),
     ):
         wrapped = aot_module_simplified(
             module,
@@ -193,7 +216,7 @@ def _compile_with_aot(
             keep_inference_input_mutations=True,
         )
     inputs = ()  # AOTAutograd keeps its compilers, which must not keep the first call's tensors.
-    run = with_eager_fallback(direct[0] if direct else wrapped, fallbacks, must_be_dense, updated)
+    run = compilation.function(wrapped)
     return run if is_guarded else as_ddp_subgraph(run, wrapped)
 
 

@@ -57,13 +57,18 @@ def mark_held_arguments(forward: fx.GraphModule, backward: fx.GraphModule, first
         node.meta = node.meta | {"is_held": node.name not in private}  # The forward's node shares the old one.
 
 
+def may_call_set() -> bool:
+    """Whether the code that Dynamo has traced for the graph being compiled names `set_`."""
+    return any("set_" in code.co_names for code in inlined_code())
+
+
 def save_before_set(joint: fx.Graph) -> None:
     """In a function that calls `set_`, stops the backward from computing any value again from an argument.
 
     Dynamo breaks the graph at `w.set_(...)`, so the graph does not show it. It raises the version of `w`, and autograd
     would refuse a saved `w` that eager does not save.
     """
-    if not any("set_" in code.co_names for code in inlined_code()):
+    if not may_call_set():
         return
     log.info("nothing is recomputed from arguments, as the function may call `set_` on one")
     aliases = [*joint.find_nodes(op="placeholder")]

@@ -13,6 +13,7 @@ from fxfuser.core.torch_internals import (
     dynamo_signals,
     graphs_unwind_on_errors,
     hidden_from_dynamo,
+    is_compiling_ahead_of_time,
     no_function_modes,
     skip_frame_signal,
     tree_leaves,
@@ -29,6 +30,10 @@ class CannotCompile(Exception):
     """Compiled code could not do what this graph does. That is no internal error, so `strict` does not raise it."""
 
 
+class CannotShip(RuntimeError):
+    """`aot_compile` was given a graph that would be left to PyTorch."""
+
+
 class Fallbacks:
     """The ways back to PyTorch of one graph from Dynamo. `listener` gets a line for each that is taken."""
 
@@ -42,6 +47,7 @@ class Fallbacks:
 
     def skip_frame(self, reason: str) -> NoReturn:
         """Has Dynamo run the whole frame in eager. This is for graphs that Dynamo itself has traced wrongly."""
+        _refuse_to_ship(reason)
         self.announce("a function", reason)
         raise skip_frame_signal(f"fxfuser leaves it to PyTorch: {reason}")
 
@@ -52,6 +58,7 @@ class Fallbacks:
 
     def by_choice(self, reason: str) -> Callable[..., Any]:
         """Returns Dynamo's graph as it is. The options ask for that, so there is no warning."""
+        _refuse_to_ship(reason)
         self._note("a graph", reason)
         return hidden_from_dynamo(self._run_silently)
 
@@ -66,12 +73,15 @@ class Fallbacks:
             if self._must_raise(error):
                 raise
             reason = self._note_failure("a graph", error)
+            _refuse_to_ship(reason)
         for part, graph in zip(parts, originals, strict=True):
             part.graph = graph
         return hidden_from_dynamo(lambda *args: self._run("a graph", reason, args))
 
-    def compiled_backward(self, compiler: Callable[[], Runner], module: fx.GraphModule) -> Runner:
-        """Returns what `compiler` does. If that fails, returns a runner of the ATen graph `module`."""
+    def compiled_backward(
+        self, compiler: Callable[[], Runner], module: fx.GraphModule, instead: Callable[[Runner, str], Runner]
+    ) -> Runner:
+        """Returns what `compiler` does. If that fails, gives `instead` a runner of the ATen graph `module`, and why."""
         try:
             return compiler()
         except Exception as error:
@@ -84,11 +94,11 @@ class Fallbacks:
             _warn("a backward graph", reason)
             return results
 
-        return run
+        return instead(run, reason)
 
     def _must_raise(self, error: Exception) -> bool:
         # A warning arrives here if the caller has made it an error.
-        is_not_ours = isinstance(error, (Warning, UnwritableFolder, *dynamo_signals()))
+        is_not_ours = isinstance(error, (Warning, UnwritableFolder, CannotShip, *dynamo_signals()))
         return is_not_ours or (self._strict and not isinstance(error, CannotCompile))
 
     def _note_failure(self, what: str, error: Exception) -> str:
@@ -124,6 +134,11 @@ def uses_a_gpu(module: fx.GraphModule) -> bool:
     """Whether any tensor of Dynamo's graph, or of its subgraphs, is on a GPU."""
     values = [node.meta.get("example_value") for part in graphs_of(module) for node in part.graph.nodes]
     return any(getattr(value, "is_cuda", False) for value in tree_leaves(values))
+
+
+def _refuse_to_ship(reason: str) -> None:
+    if is_compiling_ahead_of_time():
+        raise CannotShip(f"fxfuser cannot compile this function ahead of time, since it would run in PyTorch: {reason}")
 
 
 def _warn(what: str, reason: str) -> None:

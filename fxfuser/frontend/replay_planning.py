@@ -23,7 +23,7 @@ from fxfuser.lowering.attention.op import AttentionOp
 from fxfuser.rewrites.editing import storage_of
 from fxfuser.rewrites.updates.forms import is_triton_launch
 from fxfuser.runtime.cudagraphs.recording import ReplayPlan
-from fxfuser.runtime.cudagraphs.replay import Replayer, Runner, say_why_not_replayed
+from fxfuser.runtime.cudagraphs.replay import say_why_not_replayed
 
 aten = torch.ops.aten
 log = logging.getLogger(__name__)
@@ -50,19 +50,19 @@ class ReplayPlanner:
         self._saved_in_place: set[str] = set()
         """The saved tensors that stay at their address while one recording of the forward graph replays."""
 
-    def replayed(self, run: Runner, graph: CompiledGraph, module: fx.GraphModule) -> Runner:
-        """`run`, replayed as a CUDA graph if that is safe and pays. Call this while AOTAutograd compiles `module`."""
+    def plan(self, graph: CompiledGraph, module: fx.GraphModule) -> ReplayPlan | None:
+        """How to replay `graph`, if that is safe and pays. Call this while AOTAutograd compiles `module`."""
         if reason := "`verify` must wait for each kernel" if graph.options.verify else _obstacle_to(graph, module):
             log.info("the %s graph runs without CUDA graphs: %s", graph.role, reason)
             say_why_not_replayed(reason)
-            return run
+            return None
         plan = self._plan(graph, module)
         launches = sum(partition.kind != "meta" for partition in graph.plan.partitions)
         if launches <= 1 and not graph.subgraphs:  # A replay is itself a launch, and its results are copied.
             log.info("the %s graph runs without CUDA graphs: it has at most one launch", graph.role)
-            return run
+            return None
         log.info("the %s graph will be replayed as a CUDA graph, in place of %d launches", graph.role, launches)
-        return Replayer(run, plan, graph.options.check_bounds)
+        return plan
 
     def _plan(self, graph: CompiledGraph, module: fx.GraphModule) -> ReplayPlan:
         placeholders, results = module.graph.find_nodes(op="placeholder"), _results(module)

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
@@ -91,14 +91,16 @@ def as_inference(run: Runner, work: WrapperWork) -> Callable[..., Any]:
     return inference
 
 
-def with_true_conjugates(run: Runner, module: fx.GraphModule) -> Runner:
+def has_complex(module: fx.GraphModule) -> bool:
+    values = (node.meta.get("val") for part in graphs_of(module) for node in part.graph.nodes)
+    return any(tensor.is_complex() for value in values for tensor in tensors_in(value))
+
+
+def with_true_conjugates(run: Runner) -> Runner:
     """Has a graph of complex tensors run outside the dispatch mode of AOTAutograd's first call.
 
     Under a mode, an op such as `pinv` ignores the lazy conjugates that it takes itself, and gives wrong values.
     """
-    values = (node.meta.get("val") for part in graphs_of(module) for node in part.graph.nodes)
-    if not any(tensor.is_complex() for value in values for tensor in tensors_in(value)):
-        return run
 
     def outside_the_mode(arguments: list[Any]) -> Any:
         with without_alias_analysis():
@@ -153,16 +155,30 @@ class _StandIns(torch.autograd.Function):
 _apply_stand_ins = super(torch.autograd.Function, _StandIns).apply
 
 
-def as_backward(run: Runner, module: fx.GraphModule, fallbacks: Fallbacks) -> Runner:
-    """Calls a backward graph with autocast and function modes off, or `module` for a gradient that no kernel takes.
+class Backward(NamedTuple):
+    """A backward graph, with the positions of the gradients among its arguments, and the index of its GPU."""
+
+    module: fx.GraphModule
+    gradients: list[int]
+    complex_gradients: list[int]
+    gpu: int | None
+
+    @classmethod
+    def of(cls, module: fx.GraphModule) -> "Backward":
+        placeholders = module.graph.find_nodes(op="placeholder")
+        gradients = [position for position, node in enumerate(placeholders) if node.name.startswith("tangents")]
+        values: list[Any] = [node.meta.get("val") for node in placeholders]
+        complex_gradients = [k for k in gradients if isinstance(values[k], torch.Tensor) and values[k].is_complex()]
+        gpu = next((value.device.index for value in values if getattr(value, "is_cuda", False)), None)
+        return cls(module, gradients, complex_gradients, gpu)
+
+
+def as_backward(run: Runner, graph: Backward, fallbacks: Fallbacks) -> Runner:
+    """Calls a backward graph with autocast and function modes off, or its module for a gradient that no kernel takes.
 
     Autograd calls it with no guards, and under whatever state its own caller has.
     """
-    placeholders = module.graph.find_nodes(op="placeholder")
-    gradients = [position for position, node in enumerate(placeholders) if node.name.startswith("tangents")]
-    values: list[Any] = [node.meta.get("val") for node in placeholders]
-    complex_gradients = [k for k in gradients if isinstance(values[k], torch.Tensor) and values[k].is_complex()]
-    gpu = next((value.device.index for value in values if getattr(value, "is_cuda", False)), None)
+    module, gradients, complex_gradients, gpu = graph
 
     @hidden_from_dynamo
     def backward(arguments: list[Any]) -> Any:

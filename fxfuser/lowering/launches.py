@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
 from fxfuser.core.layout import Layout, TensorType
 from fxfuser.core.sizes import free_symbols
@@ -27,15 +28,25 @@ class Specializer:
 
     def __init__(self, specializes: bool = True) -> None:
         self._specializes = specializes
-        self._variants: list[Variants | Exception] = []
+        self._groups: list[tuple[Group, Target]] = []
+        self._variants: dict[int, Variants | Exception] = {}
         """By the key of a launch. The error that lowering raised is reported when that launch is built."""
         self.on_launch: Callable[[Launch], object] = lambda launch: None
         """Is told of each launch of the plan as soon as it exists, so that its kernel can begin to compile."""
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Only its groups are saved. Their nodes come first and in order, or pickling would recurse through them."""
+        nodes, pending = set[Node](), [op for group, _ in self._groups for op in group.with_inlined]
+        while pending:
+            if (node := pending.pop()) not in nodes:
+                nodes.add(node)
+                pending += [*node.inputs, *node.numbers, *filter(None, [node.parent])]
+        return Specializer, (self._specializes,), {"_nodes": in_program_order(nodes), "_groups": self._groups}
+
     def launch_of(self, group: Group, target: Target) -> Launch:
         """Returns the step that runs `group`. Earlier steps must have allocated its results."""
-        found = self._lower(group, target)
-        self._variants.append(found)
+        self._groups.append((group, target))
+        found = self._variants_at(len(self._groups) - 1)
         variants = found if isinstance(found, Variants) else None
         tensors, numbers = (variants.general.buffers, variants.general.numbers) if variants else ((), ())
         symbols = tuple(free_symbols(*sizes_of(group)))
@@ -47,7 +58,7 @@ class Specializer:
         args = (*taken, *(ref for ref in dict.fromkeys(refs_of([*outside, *fresh])) if ref not in taken))
         return Launch(
             name=variants.general.kernel.name if variants else "fallback",
-            key=len(self._variants) - 1,
+            key=len(self._groups) - 1,
             device=group.ops[0].tensor.device,
             target=target,
             tensors=refs_of(tensors),
@@ -64,12 +75,12 @@ class Specializer:
 
     def variants_of(self, launch: Launch) -> Variants | None:
         """Returns what lowers `launch`, for reports. None if lowering failed."""
-        found = self._variants[launch.key]
+        found = self._variants_at(launch.key)
         return found if isinstance(found, Variants) else None
 
     def specialize(self, launch: Launch, values: Values, with_candidates: bool) -> Launch:
         """Adds a specialization for these sizes to `launch`. This is the hook that `runtime/dispatch.py` calls."""
-        variants = self._variants[launch.key]
+        variants = self._variants_at(launch.key)
         if isinstance(variants, Exception):
             raise variants
         added = variants.specialize(values, with_candidates)
@@ -82,6 +93,11 @@ class Specializer:
         if library is None and any(not isinstance(c, Variant) or c.maps for c in (added.choice, *added.candidates)):
             library = self._library_route(variants.group, launch)
         return replace(launch, specializations=(added, *launch.specializations), library=library)
+
+    def _variants_at(self, key: int) -> Variants | Exception:
+        if key not in self._variants:
+            self._variants[key] = self._lower(*self._groups[key])
+        return self._variants[key]
 
     def _lower(self, group: Group, target: Target) -> Variants | Exception:
         try:

@@ -1,5 +1,6 @@
 """Lowers a plan to a program: a launch for each kernel partition, and calls for the rest."""
 
+import functools
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -19,7 +20,7 @@ from fxfuser.lowering.steps import BINDINGS_WITH_OUT, allocation, call_of, filli
 from fxfuser.partition.graph import Group, Kind, Node
 from fxfuser.partition.plan import Partition, Plan
 from fxfuser.runtime import buffers
-from fxfuser.runtime.overlap import OverlapCheck, refuse_offsets, refuse_strides
+from fxfuser.runtime.overlap import OverlapCheck, check_some, refuse_offsets, refuse_strides
 from fxfuser.runtime.program import Call, Launch, Program, Ref, Step, View, names_read, references
 from fxfuser.runtime.program_source import program_text
 
@@ -178,7 +179,7 @@ class _Lowering:
         check, positions = OverlapCheck(facts), [k for k, n in enumerate(self.plan.graph.arguments) if n in storages]
         self.steps.append(Call("no overlap", check, (refs_of(list(storages)),)))
         is_all = len(positions) == len(self.plan.graph.arguments)
-        self.check_arguments = check if is_all else lambda arguments: check([arguments[k] for k in positions])
+        self.check_arguments = check if is_all else functools.partial(check_some, check, positions)
 
     def _check_offsets(self, ops: Iterable[Node]) -> None:
         """Adds a check that no argument has moved within its storage, from whose start `as_strided_scatter` counts."""

@@ -1,9 +1,12 @@
 """Picks the variant of a launch for a call's sizes, and asks lowering for a new one if no guard holds."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterable
+from typing import NamedTuple
 
-from fxfuser.language.kernel import KernelBuildError
+import torch
+
+from fxfuser.language.kernel import Kernel, KernelBuildError
 from fxfuser.runtime.guards import Values, evaluator, holds
 from fxfuser.runtime.program import Launch, Program, Specialization, map_launches
 
@@ -19,12 +22,25 @@ class NoVariant(KernelBuildError):
     """A program that has no hook was called at sizes that none of its variants serves."""
 
 
-class Dispatcher:
-    """Keeps what the hook adds to the launches of one program. With no hook, it makes do with what they hold."""
+class Binary(NamedTuple):
+    """A kernel on a GPU, which takes a cubin."""
 
-    def __init__(self, specialize: Specialize | None = None) -> None:
+    kernel: Kernel
+    device: torch.device
+
+
+class Dispatcher:
+    """Keeps what the hook adds to the launches of one program. With no hook, it makes do with what they hold.
+
+    It also notes the binaries and the tuning results that the program uses. One that was loaded comes with `used`.
+    """
+
+    def __init__(self, specialize: Specialize | None = None, used: Iterable[Hashable] | None = None) -> None:
         self._specialize = specialize
         self._extended: dict[Launch, Launch] = {}
+        self._used = set(used or ())
+        self.has_changed = used is None
+        """Whether the program has something that it lacked when it was last saved or loaded."""
         self._lock = threading.Lock()
 
     def select(self, launch: Launch, values: Values, with_candidates: bool = False) -> Specialization | None:
@@ -37,12 +53,27 @@ class Dispatcher:
             found = next((each for each in current.specializations if holds(each.guard, value_of)), None)
             if self._specialize and (found is None or (with_candidates and not found.candidates)):
                 self._extended[launch] = current = self._specialize(current, values, with_candidates)
-                found = current.specializations[0]
+                found, self.has_changed = current.specializations[0], True
         if found is None and launch.general and holds(launch.general.guard, value_of):
             found = launch.general
         if found is None:
             raise NoVariant(f"The program holds no variant of {launch.name} for the sizes of this call.")
         return found
+
+    @property
+    def has_hook(self) -> bool:
+        return self._specialize is not None
+
+    def note(self, item: Hashable) -> None:
+        """Notes a `Binary`, or the key of a tuning result."""
+        if item not in self._used:
+            self._used.add(item)
+            self.has_changed = True
+
+    def take_stock(self) -> set[Hashable]:
+        """Returns all that has been noted, for saving the program. Changes count from now."""
+        self.has_changed = False
+        return self._used.copy()
 
     def current(self, launch: Launch) -> Launch:
         """Returns `launch` with all that the hook has added to it."""

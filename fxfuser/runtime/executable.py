@@ -50,7 +50,7 @@ class Executable(SourceWriter):
         caller: "Executable | None" = None,
     ) -> None:
         super().__init__(reserved=("run", "arguments", "compiling", "finish_building"))
-        self._program, self._options, self._dispatcher = program, options, dispatcher or Dispatcher()
+        self._program, self._options, self.dispatcher = program, options, dispatcher or Dispatcher()
         self._globals: dict[str, Any] = {}
         self._objects: dict[int, str] = {}
         self.launchers: dict[Launch, Launcher] = caller.launchers if caller else {}
@@ -58,7 +58,7 @@ class Executable(SourceWriter):
         """The sub-programs at any depth, by their `id`."""
         self._gpu = next((s.device for s in program.steps if isinstance(s, Allocate) and s.device.type == "cuda"), None)
         self._compiling: dict[torch.device, list[Kernel]] = (
-            caller._compiling if caller else compile_ahead(launches_of(program), options, self._dispatcher)
+            caller._compiling if caller else compile_ahead(launches_of(program), options, self.dispatcher)
         )
         self._unbuilt: list[tuple[dict[str, Any], str, Launcher]] = caller._unbuilt if caller else []
         """Launches at fixed sizes, each with the globals and the name under which its function is still missing."""
@@ -76,7 +76,7 @@ class Executable(SourceWriter):
     @property
     def program(self) -> Program:
         """The program, with the variants that its calls have needed so far. This is the one to save."""
-        return self._dispatcher.specialized(self._program)
+        return self.dispatcher.specialized(self._program)
 
     def finish_building(self) -> None:
         """Waits for the workers, and builds the launches that have fixed sizes. Under `strict` it may raise."""
@@ -88,12 +88,12 @@ class Executable(SourceWriter):
 
     def _as_function(self, program: Program, options: Options) -> Callable[..., Any]:
         """Returns a launch's sub-program as a function of its arguments."""
-        run = Executable(program, options, self._dispatcher).run
+        run = Executable(program, options, self.dispatcher).run
         return lambda *arguments: run([*arguments])
 
     def _run_of(self, program: Program) -> Callable[[list[Any]], Any]:
         if id(program) not in self.called:
-            self.called[id(program)] = Executable(program, self._options, self._dispatcher, self)
+            self.called[id(program)] = Executable(program, self._options, self.dispatcher, self)
         return self.called[id(program)].run
 
     def _object(self, value: Any, hint: str) -> str:
@@ -119,7 +119,7 @@ class Executable(SourceWriter):
 
     def _statement(self, step: Step) -> str:
         if isinstance(step, Launch):
-            launcher = self.launchers[step] = Launcher(step, self._options, self._dispatcher, self._as_function)
+            launcher = self.launchers[step] = Launcher(step, self._options, self.dispatcher, self._as_function)
             if step.symbols:
                 bound = self._call(launcher.at, step.name, *map(Ref, step.symbols))
             elif self._compiling:

@@ -18,11 +18,11 @@ from fxfuser.language.primitives import TableType
 from fxfuser.runtime import buffers, tuning
 from fxfuser.runtime.building import build, start_compiling
 from fxfuser.runtime.debug import diagnosis
-from fxfuser.runtime.dispatch import Dispatcher, NoVariant
+from fxfuser.runtime.dispatch import Binary, Dispatcher, NoVariant
 from fxfuser.runtime.gpu.errors import DriverError
 from fxfuser.runtime.guards import Values
 from fxfuser.runtime.launch_function import Runner, launch_function
-from fxfuser.runtime.program import Launch, Program
+from fxfuser.runtime.program import Launch, Program, launches_of
 
 log = logging.getLogger(__name__)
 
@@ -39,11 +39,13 @@ def _tuning_run(launch: Launch, values: Values, dispatcher: Dispatcher) -> tunin
     elif torch.are_deterministic_algorithms_enabled():
         _report_on_tuning("does not tune kernels under deterministic algorithms, as timing would decide their bits")
     elif selected := dispatcher.select(launch, values, with_candidates=True):
-        return tuning.TuningRun(launch, selected.candidates or (selected.choice,), values, gpu)
+        run = tuning.TuningRun(launch, selected.candidates or (selected.choice,), values, gpu)
+        # Without a hook it was shipped, and may have no compiler for the other candidates.
+        return run if dispatcher.has_hook or run.outcomes else None
     return None
 
 
-def _as_built(variant: Variant, launch: Launch, options: Options) -> Variant:
+def as_built(variant: Variant, launch: Launch, options: Options) -> Variant:
     """Adds the bounds check to `variant` if the options ask for it. It takes registers, so their limit is lifted."""
     if not (options.check_bounds and launch.device.type == "cuda"):
         return variant
@@ -55,6 +57,12 @@ def compile_ahead(
 ) -> dict[torch.device, list[Kernel]]:
     """Starts to compile the kernels of the next call, which has the traced sizes. Returns those that are not ready."""
     by_device: dict[torch.device, list[Kernel]] = defaultdict(list)
+    for kernel, device in _binaries_ahead(launches, options, dispatcher):
+        by_device[device].append(kernel)
+    return {device: late for device, kernels in by_device.items() if (late := start_compiling(kernels, device))}
+
+
+def _binaries_ahead(launches: Sequence[Launch], options: Options, dispatcher: Dispatcher) -> Iterator[Binary]:
     for launch in launches:
         if launch.device.type != "cuda" or any(symbol.is_from_data for symbol in launch.symbols):
             continue
@@ -63,8 +71,13 @@ def compile_ahead(
         except Exception:  # Its launcher meets the same failure, and reports it.
             log.debug("%s is not compiled ahead", launch.name, exc_info=True)
             continue
-        by_device[launch.device] += [_as_built(v, launch, options).kernel for v in needed if isinstance(v, Variant)]
-    return {device: late for device, kernels in by_device.items() if (late := start_compiling(kernels, device))}
+        for position, choice in enumerate(needed):
+            if isinstance(choice, Variant):
+                yield (binary := Binary(as_built(choice, launch, options).kernel, launch.device))
+                if position == 0:  # Of the candidates, only the winner is worth saving.
+                    dispatcher.note(binary)
+            elif library := dispatcher.current(launch).library:
+                yield from _binaries_ahead(launches_of(library), replace(options, mode="default"), dispatcher)
 
 
 def _choices_at(launch: Launch, values: Values, options: Options, dispatcher: Dispatcher) -> list[Choice]:
@@ -161,7 +174,8 @@ class Launcher:
                 is_pending = False
                 with keeping_the_default():
                     winner = tuning_run.winner(args, runner_of, _report_on_tuning)
-                    runner, variant = self._built(winner, values, self._options), winner
+                    runner, variant = self._chosen(winner, values), winner
+                    self._dispatcher.note(tuning_run.key)
             self.tuned_variant, self.tuning_run = variant, tuning_run
             return runner(*args)
 
@@ -169,11 +183,18 @@ class Launcher:
 
     def _runner_of(self, variant: Choice, values: dict[Symbol, int]) -> Runner:
         try:
-            return self._built(variant, values, self._options)
+            return self._chosen(variant, values)
         except Exception as error:
             if not isinstance(variant, Variant):
                 return self._give_up(None, values, error)
-            return self._give_up(_as_built(variant, self._launch, self._options), values, error)
+            return self._give_up(as_built(variant, self._launch, self._options), values, error)
+
+    def _chosen(self, choice: Choice, values: dict[Symbol, int]) -> Runner:
+        """Builds a choice that calls will run, and whose cubin is so to be saved with the program."""
+        runner, launch = self._built(choice, values, self._options), self._launch
+        if isinstance(choice, Variant) and launch.device.type == "cuda":
+            self._dispatcher.note(Binary(as_built(choice, launch, self._options).kernel, launch.device))
+        return runner
 
     def _give_up(self, variant: Variant | None, values: dict[Symbol, int], error: Exception) -> Runner:
         """Returns the fallback, which warns of `error`. Under `strict` it raises."""
@@ -206,7 +227,7 @@ class Launcher:
     def _built(self, choice: Choice, values: dict[Symbol, int], options: Options) -> Runner:
         if not isinstance(choice, Variant):
             return self._library(options)
-        launch, variant = self._launch, _as_built(choice, self._launch, options)
+        launch, variant = self._launch, as_built(choice, self._launch, options)
         kernel = variant.kernel
         pointers = ((k, kernel.parameters[k].pointer) for k, ref in enumerate(launch.tensors) if ref in launch.borrowed)
         checked = [k for k, pointer in pointers if pointer and pointer.aligned]

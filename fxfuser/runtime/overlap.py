@@ -3,7 +3,7 @@
 import bisect
 import itertools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -83,6 +83,11 @@ class OverlapCheck:
 
 def _nbytes(tensor: torch.Tensor, known: int | None) -> int:
     return extent(tensor.shape, tensor.stride()) * tensor.itemsize if known is None else known
+
+
+def check_some(check: OverlapCheck, positions: Sequence[int], arguments: Sequence[Any]) -> None:
+    """Makes a program's check, given all the program's arguments."""
+    check([arguments[k] for k in positions])
 
 
 def _refuse_overlap(tensors: Sequence[torch.Tensor], starts: list[int], facts: Facts) -> None:

@@ -1,7 +1,7 @@
 """A program: the steps that run one graph, over named tensors.
 
 A program is plain data. It names the functions that it calls, holds its kernels as source, and refers to nothing in the
-partitioner or in lowering. `saving.py` writes one as JSON, and `executable.py` turns one into a function.
+partitioner or in lowering. `saving.py` saves one, and `executable.py` turns one into a function.
 """
 
 from collections.abc import Callable, Iterator, Mapping

@@ -4,7 +4,7 @@ import functools
 import json
 import logging
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -39,6 +39,16 @@ _results: dict[Any, TuningResult] = {}
 _lock = threading.RLock()
 
 
+def results_of(keys: Iterable[Hashable]) -> dict[Hashable, TuningResult]:
+    """The results that this process has for any of `keys`, each that of a `TuningRun`."""
+    return {key: _results[key] for key in keys if key in _results}
+
+
+def remember(key: Hashable, result: TuningResult) -> None:
+    """Takes a result from a saved program, unless this process has its own."""
+    _results.setdefault(key, result)
+
+
 class Benchmarker:
     """Compiles and times candidates on one GPU."""
 
@@ -69,12 +79,12 @@ class TuningRun:
         self._launch, self.candidates, self._gpu = launch, candidates, gpu
         self._kernels = [candidate.kernel for candidate in candidates if isinstance(candidate, Variant)]
         magnitudes = tuple(value.bit_length() for value in values.values())
-        self._key = ("tuning result", gpu.name, launch.target, candidates, magnitudes)
+        self.key = ("tuning result", gpu.name, launch.target, candidates, magnitudes)
 
     @property
     def outcomes(self) -> dict[Choice, float | str]:
         """Each candidate's milliseconds, or why it was dropped. Empty until they have been timed."""
-        return dict(zip(self.candidates, _results[self._key].outcomes, strict=True)) if self._key in _results else {}
+        return dict(zip(self.candidates, _results[self.key].outcomes, strict=True)) if self.key in _results else {}
 
     def known_winner(self) -> Choice | None:
         """Returns the winner if no timing is needed for that, as when an earlier process has left it on disk."""
@@ -82,11 +92,11 @@ class TuningRun:
 
         if len(self.candidates) == 1:
             return self.candidates[0]
-        if self._key not in _results:
-            if not (entry := cache.load(self._key, self._launch.target.capability)):
+        if self.key not in _results:
+            if not (entry := cache.load(self.key, self._launch.target.capability)):
                 return None
-            _results[self._key] = TuningResult(*json.loads(entry))
-        return self.candidates[_results[self._key].winner]
+            _results[self.key] = TuningResult(*json.loads(entry))
+        return self.candidates[_results[self.key].winner]
 
     def can_time(self, args: Sequence[Any]) -> bool:
         """Whether this call will do. A capture cannot be timed, and misaligned tensors would run other builds."""
@@ -106,8 +116,8 @@ class TuningRun:
             times = {position: time for position, time in enumerate(outcomes) if not isinstance(time, str)}
             fastest = min(times, key=lambda position: times[position] * (1 if position else 1 - _LEAST_GAIN))
             log.info("%s: candidate %d wins, of these milliseconds: %s", self._launch.name, fastest, outcomes)
-            _results[self._key] = TuningResult(fastest, outcomes)
-            cache.store(self._key, self._launch.target.capability, json.dumps(_results[self._key]).encode())
+            _results[self.key] = TuningResult(fastest, outcomes)
+            cache.store(self.key, self._launch.target.capability, json.dumps(_results[self.key]).encode())
             return self.candidates[fastest]
 
     def _measure(self, args: Sequence[Any], runner_of: RunnerOf) -> list[float | str]:

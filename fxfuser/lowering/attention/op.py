@@ -65,6 +65,10 @@ class AttentionOp:
     def __name__(self) -> str:
         return "_".join(["attention", *(result.value for result in self.results if not self.is_forward)])
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A saved program only calls it, and `functions` serves only lowering."""
+        return AttentionOp, (self.results, None, self.scale, self.block_sizes, self.captured)
+
     def __str__(self) -> str:
         return self.__name__
 

@@ -27,6 +27,11 @@ def compile_cubin(kernel: Kernel, capability: Capability) -> bytes:
     return compile_kernel(kernel, capability).cubin
 
 
+def remember(kernel: Kernel, capability: Capability, cubin: bytes) -> None:
+    """Takes a cubin from a saved program."""
+    _cubins.setdefault((kernel, capability), cubin)
+
+
 def _is_ready(kernel: Kernel, capability: Capability) -> bool:
     """Whether the cubin is in memory, after a look in the disk cache if it was not."""
     if (kernel, capability) not in _cubins and (cubin := cache.load(kernel, capability)):
