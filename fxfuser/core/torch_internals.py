@@ -915,16 +915,18 @@ def without_alias_analysis() -> contextlib.AbstractContextManager[Any]:
 
 def is_cache_enabled() -> bool:
     """Whether torch's switches leave AOTAutograd's cache on."""
-    return autograd_cache.should_use_local_autograd_cache()
+    return autograd_cache.should_use_local_autograd_cache() and torch._inductor.config.fx_graph_cache
 
 
-def why_torch_would_not_cache(module: fx.GraphModule) -> str | None:
-    """Why AOTAutograd's cache would pass a graph of Dynamo's by, if it would. Its subgraphs are not looked at."""
+def would_torch_cache(node: fx.Node) -> bool:
+    """Whether a node of Dynamo's graph is all that it seems. An arbitrary function may change under its name."""
+    if enters_autocast(node) or leaves_autocast(node) or node.target is torch.autograd.function.FunctionCtx:
+        return True
     try:
-        autograd_cache.check_cacheable(module)
-    except autograd_cache.BypassAOTAutogradCache as error:
-        return str(error).partition("\n")[0].strip(" .")
-    return None
+        autograd_cache.check_node_safe(node)
+    except (autograd_cache.BypassAOTAutogradCache, AttributeError):  # The second is for a target with no module.
+        return False
+    return True
 
 
 def cache_folder(key: str) -> Path:
@@ -1191,7 +1193,7 @@ def _require_names() -> None:
     _require(aot_config, "autograd_cache_normalize_inputs", "bundled_autograd_cache", "save_config_portable")
     _require(aot_config, "bypass_autograd_cache_key", "force_autograd_cache")
     _require(autograd_cache, "AOTAutogradCacheArtifact", "BypassAOTAutogradCache", "autograd_cache_key")
-    _require(autograd_cache, "check_cacheable", "should_use_local_autograd_cache")
+    _require(autograd_cache, "check_node_safe", "should_use_local_autograd_cache")
     _require(autograd_cache.AOTAutogradCache, "_get_tmp_dir_for_key", "_lookup", "_write_to_local_cache")
     _require(autograd_cache.AOTAutogradCache, "generate_guards_expression", "make_entry", "save")
     _require(CacheArtifactManager, "_new_cache_artifacts", "_seen_artifacts", "record_artifact")
@@ -1201,6 +1203,7 @@ def _require_names() -> None:
     _require(torch.ops.aten.add.Tensor, "_name", "has_kernel_for_dispatch_key")
     _require(torch._C, "_get_sdp_priority_order", "_is_view_replay_enabled")
     _require(torch._inductor.config, "enable_auto_functionalized_v2", "unsafe_marked_cacheable_functions")
+    _require(torch._inductor.config, "fx_graph_cache")
     _require_fields(simple_registry.GenericTorchDispatchRuleHolder, "_data")
     _require_fields(ShapeEnv, "deferred_runtime_asserts", "guards", "settings")
     if torch.backends.cuda.is_built():

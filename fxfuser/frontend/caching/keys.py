@@ -11,6 +11,7 @@ import operator
 import os
 import re
 from collections.abc import Sequence
+from types import MethodDescriptorType
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +19,7 @@ import torch.distributed as dist
 from torch import fx
 
 from fxfuser.core.options import Options
+from fxfuser.core.subgraphs import CONTROL_FLOW, graphs_of, higher_order_name
 from fxfuser.core.torch_internals import (
     OpOverload,
     checkpoint_contexts_of,
@@ -36,7 +38,7 @@ from fxfuser.core.torch_internals import (
     tracing_settings,
     tree_leaves,
     typical_value,
-    why_torch_would_not_cache,
+    would_torch_cache,
 )
 from fxfuser.frontend.arguments import may_call_set
 from fxfuser.runtime import saving
@@ -57,6 +59,8 @@ _LITERALS = (
 )
 # What Dynamo leaves in a node's `meta` for AOTAutograd and for our passes, besides its value and its source lines.
 _MARKS = ("custom", "recompute", "ac_graph_id", "is_wrapped", "user_cache_hash", "tensor_dict", "partitioner_tag")
+# Torch's cache passes these by, as it does not look into their subgraphs. This key does.
+_TRACED_BY_DYNAMO = (*CONTROL_FLOW, "autograd_function_apply")
 _FOLDER_OF_A_FRAME = re.compile(r'(?<=File ")[^"\n]*' + re.escape(os.sep))
 _FLAGS = (
     *("cuda.matmul.fp32_precision", "cuda.matmul.allow_fp16_accumulation"),
@@ -109,8 +113,7 @@ def key_of(module: fx.GraphModule, inputs: Sequence[Any], options: Options) -> K
 
 def gpus_of(module: fx.GraphModule) -> list[torch.device]:
     """The GPUs that Dynamo's graph and its subgraphs use."""
-    parts = (part for part in module.modules() if isinstance(part, fx.GraphModule))
-    values = tree_leaves([node.meta.get("example_value") for part in parts for node in part.graph.nodes])
+    values = tree_leaves([node.meta.get("example_value") for part in graphs_of(module) for node in part.graph.nodes])
     return sorted({value.device for value in values if getattr(value, "is_cuda", False)}, key=str)
 
 
@@ -166,8 +169,6 @@ def _traced_layout(tensor: torch.Tensor) -> list[int]:
 
 def _calls(module: fx.GraphModule) -> list[str]:
     """A line for each node. Nodes go by their positions, so equal layers with other names share a key."""
-    if reason := why_torch_would_not_cache(module):
-        raise Uncacheable(f"torch does not cache it: {reason}")
     lines, places = [], {node: f"%{k}" for k, node in enumerate(module.graph.nodes)}
     if is_selective_checkpoint(module):
         if (policy := getattr(checkpoint_contexts_of(module), "cache_hash", None)) is None:
@@ -186,6 +187,9 @@ def _calls(module: fx.GraphModule) -> list[str]:
 def _target(node: fx.Node, module: fx.GraphModule) -> str:
     if node.op == "placeholder":
         return ""
+    is_torchs = higher_order_name(node.target) in _TRACED_BY_DYNAMO or isinstance(node.target, MethodDescriptorType)
+    if not (is_torchs or would_torch_cache(node)):
+        raise Uncacheable(f"it calls {getattr(node.target, '__name__', node.target)}, which torch does not cache")
     if node.op in ("get_attr", "call_module"):
         if not isinstance(operator.attrgetter(str(node.target))(module), fx.GraphModule):
             raise Uncacheable(f"it holds {node.target}, which is not one of its arguments")
