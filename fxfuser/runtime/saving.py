@@ -58,10 +58,15 @@ def dumps(value: object, gpus: Iterable[torch.device] = ()) -> bytes:
 
 def loads(data: bytes) -> Any:
     """Returns what `dumps` gave these bytes for. Raises `UnusableProgram` if it cannot run here."""
+    return unpickled(usable(data))
+
+
+def usable(data: bytes) -> bytes:
+    """Returns the pickle in what `dumps` gave, if that is whole and made for this process."""
     header, content = unsealed(data)
     if problem := difference(header, made_for(torch.device(name) for name in header if name.startswith("cuda:"))):
         raise UnusableProgram(f"fxfuser cannot load this program: {problem}. Compile it again")
-    return unpickled(content)
+    return content
 
 
 def made_for(gpus: Iterable[torch.device]) -> dict[str, str]:

@@ -224,9 +224,15 @@ def plant(monkeypatch, old, new):
         monkeypatch.setattr(module, "lower_kernel", lower_kernel)
 
 
+def in_a_new_process(*arguments, **variables):
+    """Runs Python with this process's import path, and with these variables set."""
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), **variables}
+    command = [sys.executable, *map(str, arguments)]
+    return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
+
+
 def run_reproducer(message, edit=str):
     """Runs the script that `message` names in a new process, after `edit`."""
     script = Path(re.search(r"This reproduces it: python (.*)", str(message))[1])
     script.write_text(edit(script.read_text()))
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
-    return subprocess.run([sys.executable, script], env=environment, capture_output=True, text=True, timeout=300)
+    return in_a_new_process(script)

@@ -1,6 +1,5 @@
-"""A program is data: it is saved as JSON, and runs in another process with no help from lowering."""
+"""A program is data: it is saved, and runs in another process with no help from lowering."""
 
-import json
 import operator
 import os
 import subprocess
@@ -25,7 +24,7 @@ from fxfuser.runtime.program import Call, Launch, Program, Ref, map_launches
 from fxfuser.runtime.saving import UnusableProgram, dumps, loads
 
 from matmul_support import exact_operands, layer
-from support import logging_backend, replica, tensors
+from support import logging_backend, replica, tensors, trace
 
 STRICT = Options(strict=True)
 
@@ -65,7 +64,7 @@ from fxfuser.runtime.saving import loads
 folder, built, build = Path(sys.argv[1]), set(), launcher.build
 launcher.build = lambda kernel, device: built.add(kernel.source) or build(kernel, device)
 forward, backward = (
-    Executable(loads((folder / f"{role}.json").read_text()), Options(strict=True)).run
+    Executable(loads((folder / f"{role}.bin").read_bytes()), Options(strict=True)).run
     for role in ("forward", "backward")
 )
 results = []
@@ -94,7 +93,7 @@ def test_a_training_program_with_symbolic_sizes_runs_in_a_new_process(device, tm
     ours = [step(compiled, given) for given in calls[:2]]
     sources = set()
     for graph in set(ran):
-        (tmp_path / f"{graph.role}.json").write_text(dumps(program := graph.executable.program))
+        (tmp_path / f"{graph.role}.bin").write_bytes(dumps(program := graph.executable.program))
         launches = [step for step in program.steps if isinstance(step, Launch)]
         assert any(each.choice != launch.general.choice for launch in launches for each in launch.specializations)
         sources |= {each.choice.kernel.source for launch in launches for each in launch.specializations}
@@ -135,9 +134,8 @@ def test_a_loaded_program_is_the_same_function(device, name, dynamic):
     graph, (arguments,) = recorded_calls(
         PROGRAMS[name], [torch.randn(2, 5, 6, device=device).unbind()], dynamic=dynamic
     )
-    text = dumps(graph.executable.program)
-    loaded = Executable(loads(text), STRICT)
-    assert loaded.source == graph.executable.source and loaded.launchers and dumps(loaded.program) == text
+    loaded = Executable(loads(dumps(graph.executable.program)), STRICT)
+    assert loaded.source == graph.executable.source and loaded.launchers
     ours, theirs = ([*map(replica, arguments)] for _ in range(2))
     actual, expected = loaded.run(ours.copy()), graph.executable.run(theirs.copy())
     torch.testing.assert_close(tensors([actual, ours]), tensors([expected, theirs]), rtol=0, atol=0)
@@ -204,47 +202,57 @@ def saved():
     return dumps(recorded_calls(lambda x: (x + 1).sort().values, [[torch.randn(5)]])[0].executable.program)
 
 
-def with_header(text, **changes):
-    header, content = text.splitlines()
-    return f"{json.dumps(json.loads(header) | changes)}\n{content}"
+def with_header(data, **changes):
+    header, content = saving.unsealed(data)
+    return saving.sealed(content, header | changes)
 
 
 def test_a_program_that_cannot_be_used_is_refused_with_the_cause(saved, monkeypatch):
-    for text, cause in [
-        ("", "not a program"),
-        ("[1]", "not a program"),
-        (saved[: len(saved) // 2], "damaged"),
-        (saved.replace("+ 1", "+ 2"), "damaged"),
-        (with_header(saved, torch="2.0.1"), "saved with torch 2.0.1, and this is"),
-        (with_header(saved, fxfuser="0123"), "saved with fxfuser 0123"),
+    for data, cause in [
+        (b"", "not a program"),
+        (b"[1]", "not a program"),
+        (saved[: len(saved) // 2], "truncated or damaged"),
+        (saved.replace(b"+ 1", b"+ 2"), "truncated or damaged"),
+        (with_header(saved, torch="2.0.1"), "saved where torch was 2.0.1, and here that is 2"),
+        (with_header(saved, fxfuser="0123"), "saved where fxfuser was 0123"),
     ]:
         with pytest.raises(UnusableProgram, match=cause):
-            loads(text)
+            loads(data)
+    program = loads(saved)
     monkeypatch.setattr(saving, "name_of", lambda value: "torch:ops.no_such_library.op.default")
     with pytest.raises(UnusableProgram, match=r"torch\.ops\.no_such_library\.op\.default is not defined"):
-        loads(dumps(loads(saved)))
+        loads(dumps(program))
 
 
 def test_a_program_for_another_gpu_is_refused(saved, monkeypatch):
-    on_a_gpu = dumps(map_launches(loads(saved), lambda launch: replace(launch, device=torch.device("cuda", 0))))
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
-    with pytest.raises(UnusableProgram, match="cuda:0, which this machine does not have"):
-        loads(on_a_gpu)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(saving, "target_of", lambda device: Target())
+    on_a_gpu = dumps(loads(saved), [torch.device("cuda", 0)])
+    monkeypatch.setattr(saving, "target_of", lambda device: Target(bandwidth=4.8e12))
+    assert loads(on_a_gpu).steps
     monkeypatch.setattr(saving, "target_of", lambda device: Target(84, 1, 100 << 10, (8, 6)))
-    with pytest.raises(UnusableProgram, match=r"planned for sm_90 .*; cuda:0 is sm_86"):
+    with pytest.raises(UnusableProgram, match=r"cuda:0 was sm_90 .* here that is sm_86"):
         loads(on_a_gpu)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    with pytest.raises(UnusableProgram, match=r"cuda:0 was sm_90 .* here that is missing"):
+        loads(on_a_gpu)
+
+
+def test_a_subgraph_that_runs_in_pytorch_is_saved_as_its_calls():
+    x, module = torch.randn(4, 3), trace(lambda x: (x[1:].sin() * torch.tensor([1.0, 2, 3])).sort(0), (4, 3))
+    torch.testing.assert_close(loads(dumps(module))(x), module(x), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(
     ("constant", "cause"),
     [
         (lambda: 0, "lambda"),
-        (torch.fx.symbolic_trace(torch.nn.ReLU()), "a subgraph"),
+        (torch.ops.higher_order.triton_kernel_wrapper_mutation, "a Triton kernel"),
+        (torch.Generator(), "a Generator has no name"),
         (torch.nn.ReLU(), "a ReLU has no name"),
         (torch.eye(2).to_sparse(), "not a plain strided"),
     ],
-    ids=["function", "subgraph", "module", "sparse tensor"],
+    ids=["function", "Triton", "state", "module", "sparse tensor"],
 )
 def test_what_has_no_saved_form_is_named(constant, cause):
     with pytest.raises(TypeError, match=f"cannot save this program: .*{cause}"):

@@ -24,13 +24,29 @@ class ShippedFunction(SerializableCallable):
         return self._run(*args)
 
     @classmethod
-    def serialize_compile_artifacts(cls, fn: "ShippedFunction") -> bytes:
-        return fn._save()
+    def serialize_compile_artifacts(cls, fn: "ShippedFunction") -> Any:
+        return _CheckedWhenRead(fn._save())
 
     @classmethod
     def deserialize_compile_artifacts(cls, data: bytes) -> "ShippedFunction":
         eager, content = saving.loads(data)
         return cls(Compilation.unpickled(content, _SavedFallbacks(eager)).function(), lambda: data)
+
+
+class _CheckedWhenRead:
+    """Is read back as its bytes. They are refused at once, since torch's own parts could fail first, and obscurely."""
+
+    def __init__(self, data: bytes) -> None:
+        self._data = data
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return checked, (self._data,)
+
+
+def checked(data: bytes) -> bytes:
+    """Raises `UnusableProgram`, or returns `data`. A saved file names this function too."""
+    saving.usable(data)
+    return data
 
 
 class Shipment:

@@ -74,9 +74,9 @@ class Entry:
             except Warning:  # The caller has made it an error.
                 raise
             except Exception as error:
-                log.debug("%s is not used", path, exc_info=not isinstance(error, saving.UnusableProgram))
+                log.debug("%s is not used", path, exc_info=True)
                 reasons.append(str(error))
-        log.info("program cache miss: %s", "; ".join(reasons) or "this graph has no entry")
+        log.info("program cache miss: %s", "; ".join(dict.fromkeys(reasons)) or "this graph has no entry")
         if refusal:
             warn_once(UserWarning, f"fxfuser cannot use a program from load_cache_artifacts, and compiles: {refusal}")
         return None

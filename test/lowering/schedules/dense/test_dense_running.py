@@ -106,7 +106,7 @@ def test_a_saved_program_keeps_its_tensor_maps(device):
     ran, args = [], operands(device)
     torch.compile(layer, backend=logging_backend(ran))(*args)
     text = saving.dumps(ran[0].executable.program)
-    assert "TensorMap" in text
+    assert b"TensorMap" in text
     assert_right(Executable(saving.loads(text), Options()).run([*args]), args)
 
 
