@@ -964,9 +964,9 @@ def is_compiling_ahead_of_time() -> bool:
 def tracing_settings() -> dict[str, Any]:
     """Torch's private settings that AOTAutograd, its min cut or fake tensors read, by name."""
     inductor, shapes = torch._inductor.config, _shapes()
-    configs = (aot_config, symbolic_config)
+    found = {f"{c.__name__}.{k}": v for c in (aot_config, symbolic_config) for k, v in c.save_config_portable().items()}
     return {
-        **{f"{c.__name__}.{name}": value for c in configs for name, value in c.save_config_portable().items()},
+        **{name: value for name, value in found.items() if "autograd_cache" not in name},
         "torch.compiler.config.cache_key_tag": torch.compiler.config.cache_key_tag,
         "torch._inductor.config.enable_auto_functionalized_v2": inductor.enable_auto_functionalized_v2,
         "torch._inductor.config.unsafe_marked_cacheable_functions": inductor.unsafe_marked_cacheable_functions,

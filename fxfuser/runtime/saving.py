@@ -24,6 +24,7 @@ from torch.fx.immutable_collections import immutable_dict, immutable_list
 from fxfuser.core.sizes import Symbolic
 from fxfuser.core.subgraphs import higher_order_name
 from fxfuser.core.torch_internals import is_plain_memory, lazy_graph_module, on_real_tensors
+from fxfuser.language.kernel import Library
 from fxfuser.runtime import buffers
 from fxfuser.runtime.devices import target_of
 from fxfuser.runtime.names import name_of, resolve
@@ -134,6 +135,8 @@ class _Pickler(pickle.Pickler):
         kind = type(value)
         if kind is Symbolic:  # It holds its hash, which differs from process to process.
             return Symbolic, (value.terms,)
+        if kind is Library:  # It goes by its identity.
+            return resolve, (f"{Library.__module__}:LIBRARY",)
         if kind is OverlapCheck:  # It holds the addresses that it has accepted.
             return OverlapCheck, (value.facts,)
         if (higher_order_name(value) or "").startswith("triton_kernel_wrapper"):

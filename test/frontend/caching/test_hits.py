@@ -1,5 +1,6 @@
 """A program from the cache does all that a new one does."""
 
+import cProfile
 import os
 import warnings
 
@@ -84,9 +85,9 @@ def test_a_hit_keeps_the_cheap_call_updates_and_aliases(cache, device, returns_a
         cache.restart()
         compiled, x = torch.compile(fn, backend="fxfuser"), torch.ones(4, device=device)
         compiled(x)
-        with torch.profiler.profile(with_stack=True, activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        with cProfile.Profile() as profile:
             result = compiled(x)
-        assert any("runtime_wrapper" in event.name for event in profile.events()) == returns_a_view
+        assert any("_aot_autograd" in str(call.code) for call in profile.getstats()) == returns_a_view
         assert cache.has_hit == is_warm and x.tolist() == [4] * 4 and x._version >= 2
         assert result[0] == 5 - returns_a_view and aliasing([x, result]) == [0, 1 - returns_a_view]
 

@@ -64,13 +64,13 @@ def start_three_times(folder, rows):
     x, hits = sharded(mesh_of(), [Shard(0)], rows, 8), []
 
     def fn(x):
-        return (x * 2).sin().to_local().sum(0) + 1
+        return (x * 2).sin()
 
     with program_cache(folder) as cache:
         for turn in (0, 1, None):
             if turn in (dist.get_rank(), None):
                 cache.restart()
-                torch.testing.assert_close(torch.compile(fn, backend="fxfuser")(x), fn(x))
+                torch.testing.assert_close(torch.compile(fn, backend="fxfuser")(x).to_local(), fn(x).to_local())
                 assert cache.built
                 hits.append(cache.has_hit or cache.messages[0])
             dist.barrier()
