@@ -87,7 +87,8 @@ def test_a_hit_keeps_the_cheap_call_updates_and_aliases(cache, device, returns_a
         compiled(x)
         with cProfile.Profile() as profile:
             result = compiled(x)
-        assert any("_aot_autograd" in str(call.code) for call in profile.getstats()) == returns_a_view
+        wrappers = [call.code for call in profile.getstats() if "runtime_wrappers" in str(call.code)]
+        assert bool(wrappers) == returns_a_view, wrappers
         assert cache.has_hit == is_warm and x.tolist() == [4] * 4 and x._version >= 2
         assert result[0] == 5 - returns_a_view and aliasing([x, result]) == [0, 1 - returns_a_view]
 

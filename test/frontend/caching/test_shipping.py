@@ -91,6 +91,7 @@ def test_functions_and_artifacts_run_in_a_process_with_no_cache_and_no_numba(cac
         x, weight = operands(device, 9, trains)
         torch._dynamo.mark_dynamic(x, 0)
         shipped(model, x, weight).save_compiled_function(str(tmp_path / f"trains {trains}"))
+    cache.restart()
     names["check"](torch.compile(model, backend="fxfuser"), operands(device, 11, True))
     (tmp_path / "artifacts").write_bytes(torch.compiler.save_cache_artifacts()[0])
     empty = {name: str(tmp_path / name) for name in ("FXFUSER_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")}
