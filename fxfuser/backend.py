@@ -42,7 +42,7 @@ torch_problem: str | None = None
 
 try:
     with no_full_collections():
-        from fxfuser.frontend.aot import compile_module
+        from fxfuser.frontend.aot import compile_module, start_workers_early
 except (ImportError, AttributeError) as error:
     if not _is_missing_from_torch(error):
         raise
@@ -76,3 +76,5 @@ def register() -> None:
     """Registers the backend, unless fxfuser is installed: torch then loads the entry point, and refuses a second."""
     if not entry_points(group="torch_dynamo_backends", name=NAME):
         register_backend(fxfuser, name=NAME)
+    if torch_problem is None:
+        start_workers_early()

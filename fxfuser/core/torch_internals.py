@@ -952,6 +952,11 @@ def record_cache_artifact(key: str, content: bytes, outdated: bytes | None) -> N
     manager.record_artifact(kind.type(), key, content)
 
 
+def when_dynamo_starts(action: Callable[[], None]) -> None:
+    """Has Dynamo call `action` before it traces a frame, for any backend, until Dynamo is reset."""
+    torch._dynamo.on_compile_start(lambda details: action())
+
+
 def count_cache_hit() -> None:
     counters["aot_autograd"]["autograd_cache_hit"] += 1
 
@@ -1198,6 +1203,7 @@ def _require_names() -> None:
     _require(autograd_cache.AOTAutogradCache, "generate_guards_expression", "make_entry", "save")
     _require(CacheArtifactManager, "_new_cache_artifacts", "_seen_artifacts", "record_artifact")
     _require(codecache, "sha256_hash")
+    _require(torch._dynamo, "on_compile_start")
     _require(graph_compile, "serialize_graph_module")
     _require(simple_registry, "singleton")
     _require(torch.ops.aten.add.Tensor, "_name", "has_kernel_for_dispatch_key")

@@ -6,6 +6,7 @@ import logging
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from functorch.compile import aot_module_simplified
 from torch import fx
 
@@ -29,6 +30,7 @@ from fxfuser.core.torch_internals import (
     is_zero_tensor,
     saving_the_wrapper,
     updated_views_keep_their_place,
+    when_dynamo_starts,
     without_torchs_cse,
     wrapper_work,
 )
@@ -43,8 +45,8 @@ from fxfuser.frontend.arguments import (
     updated_in_callers_mode,
 )
 from fxfuser.frontend.autocast import refuse_autocast_in_control_flow
+from fxfuser.frontend.caching import store
 from fxfuser.frontend.caching.shipping import Shipment
-from fxfuser.frontend.caching.store import entry_for
 from fxfuser.frontend.compilation import Compilation, Wrapping
 from fxfuser.frontend.draws import draws_have_effects, save_draws
 from fxfuser.frontend.fallbacks import CannotCompile, Fallbacks, uses_a_gpu
@@ -62,11 +64,23 @@ from fxfuser.frontend.workarounds import updated_and_returned_as_views
 from fxfuser.frontend.wrappers import Backward, as_backward, as_ddp_subgraph, has_complex
 from fxfuser.inspection.dump import dumped
 from fxfuser.runtime.cudagraphs.replay import Runner
-from fxfuser.runtime.gpu.compile import workers
+from fxfuser.runtime.gpu.compile import cache, workers
 
 log = logging.getLogger(__name__)
 
 _NODES_WORTH_WORKERS = 64
+
+
+def start_workers_early() -> None:
+    """Has the workers start while Dynamo traces its first frame, if the caches are empty and so will not spare them."""
+
+    @functools.cache
+    def start_if_cold() -> None:
+        with contextlib.suppress(OSError):
+            if torch.cuda.is_initialized() and cache.is_empty() and store.is_empty():
+                workers.start()
+
+    when_dynamo_starts(start_if_cold)
 
 
 def compile_module(
@@ -94,7 +108,7 @@ def compile_module(
         if any(map(is_zero_tensor, example_inputs)):  # Dynamo guards on this, but traces an ordinary tensor.
             raise CannotCompile("it takes one of autograd's zero tensors, which have no memory")
         shipment = Shipment(module) if is_compiling_ahead_of_time() else None
-        entry = None if runner or shipment else entry_for(module, example_inputs, options)
+        entry = None if runner or shipment else store.entry_for(module, example_inputs, options)
         if entry and (cached := entry.load(fallbacks)):
             return cached
         compilation = Compilation(options, fallbacks)

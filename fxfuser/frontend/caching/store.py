@@ -34,6 +34,7 @@ from fxfuser.runtime import saving
 log = logging.getLogger(__name__)
 
 MOST_ENTRIES_OF_A_GRAPH = 16
+_PREFIX = "fxfuser-"
 _IS_ARTIFACT = "is an artifact"
 
 
@@ -50,11 +51,16 @@ def entry_for(module: fx.GraphModule, inputs: Sequence[Any], options: Options) -
         return None
 
 
+def is_empty() -> bool:
+    """Whether no program of any graph is cached."""
+    return not any(cache_folder(_PREFIX).parent.glob(f"{_PREFIX}*"))
+
+
 class Entry:
     """Loads a graph's compilation, and saves it again whenever its calls have added to it."""
 
     def __init__(self, key: Key) -> None:
-        self._key, self._name, self._header = key, f"fxfuser-{key.graph}", key.machine | key.settings
+        self._key, self._name, self._header = key, _PREFIX + key.graph, key.machine | key.settings
         self._shapes, self._guards = ShapeGuards(), b""
         self._path: Path | None = None
         self._artifact: bytes | None = None

@@ -3,6 +3,7 @@
 import cProfile
 import os
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -10,11 +11,13 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 import fxfuser
-from fxfuser.frontend import replay_planning
+from fxfuser.frontend import aot, replay_planning
 from fxfuser.frontend.caching import store
 from fxfuser.lowering import launches
 from fxfuser.runtime import saving, tuning
 from fxfuser.runtime.cudagraphs import recording, replay
+from fxfuser.runtime.gpu.compile import cache as kernel_cache
+from fxfuser.runtime.gpu.compile import workers
 
 from replay_support import StandIn
 from support import aliasing, plant
@@ -259,3 +262,22 @@ def test_cache_artifacts_hold_the_latest_entry_and_say_why_they_do_not_fit(cache
     monkeypatch.setattr(torch, "__version__", "2.12.9")
     with pytest.warns(UserWarning, match=r"load_cache_artifacts.* where torch was .* here that is 2\.12\.9"):
         assert not cache.check(loss, operands(), dynamic=True)
+
+
+def test_the_workers_start_with_dynamo_only_if_both_caches_are_empty(cache, monkeypatch, tmp_path):
+    def starts(kernels):
+        monkeypatch.setenv("FXFUSER_CACHE_DIR", str(tmp_path / kernels))
+        torch.compiler.reset()
+        aot.start_workers_early()
+        with (
+            mock.patch.object(workers, "start") as start,
+            mock.patch.object(torch.cuda, "is_initialized", lambda: True),
+        ):
+            torch.compile(loss, backend=lambda module, inputs: module)(*operands())
+        return start.called
+
+    assert starts("none")
+    kernel_cache.store("a kernel", (9, 0), b"cubin")
+    assert not starts("none") and starts("other")
+    cache.check(loss, operands())
+    assert not starts("other")

@@ -46,6 +46,12 @@ def folder() -> Path:
     return path
 
 
+def is_empty() -> bool:
+    """Raises `OSError` as `folder` does."""
+    with os.scandir(folder()) as entries:
+        return not any(entries)
+
+
 def _is_ours_alone(status: os.stat_result) -> bool:
     return status.st_uid == os.geteuid() and not status.st_mode & 0o022
 
