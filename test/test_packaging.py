@@ -84,4 +84,6 @@ def test_private_torch_names_stay_in_one_module():
         "torch._inductor import list_mode_options, list_options\n", ""
     )
     assert [name for name, source in sources.items() if private.search(source)] == ["fxfuser/core/torch_internals.py"]
-    assert "_inductor" not in (ROOT / "fxfuser/core/torch_internals.py").read_text()
+    # Of Inductor it takes the hooks and the settings of the cache, and no pass or code generator.
+    taken = re.findall(r"_inductor(?:\.| import )(\w+)", sources["fxfuser/core/torch_internals.py"])
+    assert set(taken) == {"codecache", "config", "output_code"}
