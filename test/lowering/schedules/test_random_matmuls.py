@@ -13,6 +13,7 @@ import torch.nn.functional as F
 
 from fxfuser.inspection.report import Report
 from fxfuser.lowering.dense_variants import DenseVariants
+from fxfuser.lowering.matmul_variants import MatmulVariants
 from fxfuser.lowering.schedules.dense.candidates import CANDIDATES
 
 from dense_support import always_fuse, needs_hopper
@@ -23,12 +24,14 @@ pytestmark = pytest.mark.usefixtures("eager_sums_in_float32")
 PROGRAMS = int(os.environ.get("FXFUSER_TEST_PROGRAMS", "84"))
 PER_PART = 6
 # No other size is that of the symbolic rows, so a program is right for any number of them.
-SYMBOLIC_ROWS, OTHER_ROWS = 35, [131, 2]
+SYMBOLIC_ROWS, OTHER_ROWS = {"many rows": 35, "few rows": 11}, [131, 2]
 # All values are whole numbers up to this, so that sums are exact in any order.
 LARGEST = 128
 
 MATMULS = ["{x} @ {right}", "F.linear({x}, {weight})", "F.linear({x}, {weight}, {bias})", "{x}.mT @ {y}"]
 MATMULS += ["({x} @ {right}).relu() * F.linear({x}, {weight}).sign()", "torch.addmm({y}, {x}, {square})"]
+FOR_FEW_ROWS = ["F.linear({x}, {bytes}.to(dtype))", "F.linear({x}, torch.cat([{weight}, {weight}[:8]]), None)"]
+FOR_FEW_ROWS += ["F.linear({x} - {x}.amax(-1, True), {weight})", "{like}.index_copy_(-2, places({x}), {x} + 1)"]
 POINTWISE = ["{x} + {y}", "{x} - {like}", "{x} * {y}.sign()", "torch.where({x} > 0, {y}, {x})", "{x}.relu()", "-{x}"]
 POINTWISE += ["{x} + {row}", "{x} * {column}", "{x} % 5", "{x}.clamp(-2, 2)", "{x}.contiguous()", "{x} + {y}.mT"]
 POINTWISE += ["{x}.float()", "{x}.to(dtype)", "{x}.int()", "{x} > 0", "{x} + torch.tensor(2)", "{x}.flip(-1)"]
@@ -45,19 +48,25 @@ UPDATES = ["{y}.add_({x} + 1)", "{like}.add_(-{x})", "{y}.copy_({x} - 1)", "{x}.
 UPDATES += ["{x}[..., :8].zero_()", "{like}[..., 8:].sub_(-{x}[..., 8:])", "{row}.add_({x}.amax(-2))"]
 
 
+def places(x):
+    return torch.arange(x.shape[-2], device=x.device).flip(0)
+
+
 class Program:
     """Source text and arguments. Each step is tried in eager, and dropped if eager refuses it."""
 
-    def __init__(self, seed):
+    def __init__(self, seed, kind):
+        self.symbolic_rows, has_few_rows = SYMBOLIC_ROWS[kind], kind == "few rows"
         self.random = draw = random.Random(seed)
         self.is_trained, self.is_symbolic = draw.random() < 0.25, draw.random() < 0.25
         self.dtype = draw.choice([torch.bfloat16, torch.float16])
         self.widths = draw.choice([[16], [32], [16, 32], [16, 32, 48], [16, 144], [80], [16, 16, 14]])
-        self.shapes, self.values, self.lines, self.results = {}, {}, [], []
-        rows = SYMBOLIC_ROWS if self.is_symbolic else draw.choice([*self.widths, *self.widths, 7, 136])
+        self.shapes, self.dtypes, self.values, self.lines, self.results = {}, {}, {}, [], []
+        rows = draw.choice([1, 1, 3, 8, 16] if has_few_rows else [*self.widths, *self.widths, 7, 136])
+        rows = self.symbolic_rows if self.is_symbolic else rows
         first = self.argument(*draw.choice([(), (), (), (2,)]), rows, draw.choice(self.widths))
         kinds = [MATMULS, POINTWISE] * 3 + [POINTWISE, VIEWS, VIEWS, CATS, REDUCTIONS]
-        kinds += [] if self.is_trained else [UPDATES] * 2
+        kinds += [] if self.is_trained else [UPDATES] * 2 + [FOR_FEW_ROWS] * 3 * has_few_rows
         while not self.results:
             self.step(draw.choice(MATMULS), first)
         for _ in range(draw.choice([4, 8, 12, 16])):
@@ -68,19 +77,19 @@ class Program:
         self.source = f"def program({', '.join(self.names)}):\n{text}\n    return [{', '.join(returned)}]"
 
     def scope(self):
-        return {"torch": torch, "F": F, "dtype": self.dtype}
+        return {"torch": torch, "F": F, "dtype": self.dtype, "places": places}
 
-    def tensor(self, name, rows=SYMBOLIC_ROWS):
+    def tensor(self, name, rows):
         """Mostly zeros, so that products stay small."""
-        shape = [rows if size == SYMBOLIC_ROWS else size for size in self.shapes[name]]
+        shape = [rows if size == self.symbolic_rows else size for size in self.shapes[name]]
         generator = torch.Generator().manual_seed(int(name[1:]))
         is_kept = torch.rand(shape, generator=generator) < 0.3
-        return torch.randint(-2, 3, shape, generator=generator).where(is_kept, 0).to(self.dtype)
+        return torch.randint(-2, 3, shape, generator=generator).where(is_kept, 0).to(self.dtypes[name])
 
-    def argument(self, *shape):
+    def argument(self, *shape, dtype=None):
         name = f"a{len(self.shapes)}"
-        self.shapes[name] = shape
-        self.values[name] = self.tensor(name)
+        self.shapes[name], self.dtypes[name] = shape, dtype or self.dtype
+        self.values[name] = self.tensor(name, self.symbolic_rows)
         return name
 
     def of_shape(self, *shape, reused=0.5):
@@ -101,6 +110,7 @@ class Program:
             "column": lambda: self.of_shape(*shape[:-1], 1),
             "right": lambda: self.of_shape(*shape[:-2], shape[-1], width),
             "weight": lambda: self.of_shape(width, shape[-1]),
+            "bytes": lambda: self.argument(width, shape[-1], dtype=torch.int8),
             "square": lambda: self.of_shape(shape[-1], shape[-1]),
             "bias": lambda: self.of_shape(width),
         }
@@ -118,7 +128,7 @@ class Program:
         """The results, the arguments afterwards, and their gradients."""
         args = [self.tensor(name, rows).to(device).requires_grad_(self.is_trained) for name in self.names]
         for arg in args:
-            for dim in (dim for dim, size in enumerate(arg.shape) if size == rows == SYMBOLIC_ROWS):
+            for dim in (dim for dim, size in enumerate(arg.shape) if size == rows == self.symbolic_rows):
                 torch._dynamo.maybe_mark_dynamic(arg, dim)
         results = fn(*args)
         roots = [result for result in results if result.requires_grad]
@@ -132,11 +142,11 @@ def check_program(program, device):
     exec(program.source, scope)
     torch.compiler.reset()
     compiled = torch.compile(scope["program"], backend=logging_backend(ran), fullgraph=True)
-    for rows in [SYMBOLIC_ROWS, *OTHER_ROWS * program.is_symbolic]:
+    for rows in [program.symbolic_rows, *OTHER_ROWS * program.is_symbolic]:
         try:
             right_results, right_args, right_gradients = program.run(scope["program"], device, rows)
         except (RuntimeError, IndexError):  # It needs more rows, or an even number.
-            assert rows != SYMBOLIC_ROWS
+            assert rows != program.symbolic_rows
             continue
         results, args, gradients = program.run(compiled, device, rows)
         torch.testing.assert_close(results, right_results, rtol=0, atol=0)
@@ -147,27 +157,31 @@ def check_program(program, device):
             # Ties share the gradient of a maximum, so gradients are not whole numbers.
             torch.testing.assert_close(gradient, right, rtol=0, atol=2**-6 * right.abs().max().item())
     assert str(Report(ran))
-    return sum(bool(part.group and part.group.dense_matmuls) for graph in {*ran} for part in graph.plan.partitions)
+    groups = (part.group for graph in {*ran} for part in graph.plan.partitions if part.group)
+    return sum(bool(group.dense_matmuls or group.matmuls) for group in groups)
 
 
 @pytest.mark.parametrize(
     "part", [pytest.param(part, marks=[pytest.mark.slow] if part else []) for part in range(-(-PROGRAMS // PER_PART))]
 )
-def test_random_programs_match_eager(device, part, monkeypatch):
+@pytest.mark.parametrize("kind", SYMBOLIC_ROWS)
+def test_random_programs_match_eager(device, kind, part, monkeypatch):
     needs_hopper(device)
     first, fused = (int(os.environ.get("FXFUSER_TEST_SEED", "0")) << 16) + part * PER_PART, 0
     for seed in range(first, first + PER_PART):
         with monkeypatch.context() as patch:
-            program = prepared(seed, patch, device)
+            program = prepared(seed, kind, patch, device)
             fused += bool(check_program(program, device))
     assert fused >= PER_PART // 3
 
 
-def prepared(seed, patch, device):
+def prepared(seed, kind, patch, device):
     """Draws a program, and the configuration, route and checks under which it runs."""
-    program = Program(seed)
+    program = Program(seed, kind)
     shape, route = program.random.choice([None, *CANDIDATES]), program.random.choice([*"kkkkk", "library", "verify"])
     always_fuse(patch, shape)
+    for module in ("lowering.matmul_routing", "rewrites.joined_weights") if kind == "few rows" else ():
+        patch.setattr(f"fxfuser.{module}.LEAST_DENSE_WEIGHT", 1)
     patch.setattr("fxfuser.partition.in_place_reuse._LEAST_BYTES", 1)
     for name in ("_MULTIPLIES_PER_COPY", "_LEAST_MULTIPLIES") if 14 in program.widths else ():
         patch.setattr(f"fxfuser.rewrites.matmuls.{name}", 0)  # Pads them.
@@ -175,6 +189,7 @@ def prepared(seed, patch, device):
         plan_for(patch, TARGETS["sm_90"]._replace(multiprocessors=2))
     if route == "library":
         patch.setattr(DenseVariants, "_is_too_small", lambda *_: True)
+        patch.setattr(MatmulVariants, "_has_few_enough_rows", lambda *_: False)
     if route == "verify":
         patch.setenv("FXFUSER_VERIFY", "1")
     print(f"seed {seed}, {shape}, {route}, {program.dtype}, trained: {program.is_trained}\n{program.source}")
