@@ -57,6 +57,11 @@ def mark_held_arguments(forward: fx.GraphModule, backward: fx.GraphModule, first
         node.meta = node.meta | {"is_held": node.name not in private}  # The forward's node shares the old one.
 
 
+def held_tensors(module: fx.GraphModule) -> list[tuple[str, torch.Tensor]]:
+    """The named tensors of Dynamo's graph that AOTAutograd passes before its arguments, as an optimizer's state is."""
+    return [*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False)]
+
+
 def may_call_set() -> bool:
     """Whether the code that Dynamo has traced for the graph being compiled names `set_`."""
     return any("set_" in code.co_names for code in inlined_code())

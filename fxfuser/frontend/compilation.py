@@ -1,5 +1,6 @@
 """What one graph from Dynamo has compiled to, in a form that can be called, saved, and called again once loaded."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -88,8 +89,11 @@ class Compilation:
         self._runners.append(run)
         return run
 
-    def function(self, wrapped: Callable[..., Any] | None = None) -> Callable[..., Any]:
-        """The function that takes the arguments of Dynamo's graph. `wrapped` is AOTAutograd's, unless that is saved."""
+    def function(self, wrapped: Callable[..., Any] | None = None, held: Sequence[Any] = ()) -> Callable[..., Any]:
+        """The function that takes the arguments of Dynamo's graph.
+
+        `wrapped` is AOTAutograd's. Without it the saved one is used, which must be given the graph's `held` tensors.
+        """
         calling = self.calling
         if calling.work:
             wrapped = as_inference(self._runners[0], calling.work)
@@ -97,6 +101,7 @@ class Compilation:
             assert calling.wrapper is not None
             backward = self._graphs[-1].wrapping.backward
             wrapped = loaded_wrapper(calling.wrapper, self._runners, backward.module if backward else None)
+            wrapped = functools.partial(wrapped, *held)
         return with_eager_fallback(wrapped, self.fallbacks, calling.must_be_dense, calling.updated)
 
     def pickled(self, stands_alone: bool) -> bytes:

@@ -31,7 +31,7 @@ class CannotCompile(Exception):
 
 
 class CannotShip(RuntimeError):
-    """`aot_compile` was given a graph that would be left to PyTorch."""
+    """`aot_compile` was given a graph that no saved function could run in our kernels."""
 
 
 class Fallbacks:

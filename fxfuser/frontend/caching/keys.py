@@ -10,13 +10,14 @@ import functools
 import operator
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from types import MethodDescriptorType
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import fx
+from torch.utils import deterministic
 
 from fxfuser.core.options import Options
 from fxfuser.core.subgraphs import CONTROL_FLOW, graphs_of, higher_order_name
@@ -40,7 +41,7 @@ from fxfuser.core.torch_internals import (
     typical_value,
     would_torch_cache,
 )
-from fxfuser.frontend.arguments import may_call_set
+from fxfuser.frontend.arguments import held_tensors, may_call_set
 from fxfuser.runtime import saving
 from fxfuser.runtime.devices import memory_of, target_of
 from fxfuser.runtime.names import name_of
@@ -94,8 +95,6 @@ def key_of(module: fx.GraphModule, inputs: Sequence[Any], options: Options) -> K
     if is_ddp_subgraph():
         raise Uncacheable("it is one of DDP's subgraphs")
     parts = {name: part for name, part in module.named_modules() if isinstance(part, fx.GraphModule)}
-    if [*module.parameters(), *module.buffers()]:
-        raise Uncacheable("it holds tensors that are not its arguments")
     lines, sources = _arguments(module, inputs), []
     for name, part in parts.items():
         lines += [f"graph {name}", *_calls(part)]
@@ -137,6 +136,7 @@ def _settings(options: Options, uses_gpu: bool) -> dict[str, str]:
         found[f"torch.backends.{name}"] = flag() if callable(flag) else flag
     for kind in ("cpu", "cuda"):
         found[f"autocast for {kind}"] = torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
+    found["torch.utils.deterministic.fill_uninitialized_memory"] = deterministic.fill_uninitialized_memory  # type: ignore[attr-defined]
     found["cuDNN"] = uses_gpu and torch.backends.cudnn.version()
     found["whether the function names set_"] = may_call_set()
     found |= tracing_settings()
@@ -147,19 +147,20 @@ def _settings(options: Options, uses_gpu: bool) -> dict[str, str]:
 
 def _arguments(module: fx.GraphModule, inputs: Sequence[Any]) -> list[str]:
     """What AOTAutograd reads from the real arguments. Their sizes and strides come with the placeholders."""
-    lines, first_on = [], dict[int, int]()
-    for position, (node, x) in enumerate(zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True)):
+    lines, first_on, held = [], dict[int, int](), held_tensors(module)
+    for node, x in zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True):
         example: Any = node.meta.get("example_value")
+        is_same = isinstance(example, torch.Tensor) and _traced_layout(example) == _traced_layout(x)
+        if isinstance(x, torch.Tensor) and not is_same:
+            raise Uncacheable(f"it changes the layout of its argument {node.name}")
+    for position, x in enumerate([*(tensor for _, tensor in held), *inputs]):
         if not isinstance(x, torch.Tensor):
             lines.append(_literal(x))
             continue
-        if not isinstance(example, torch.Tensor) or _traced_layout(example) != _traced_layout(x):
-            raise Uncacheable(f"it changes the layout of its argument {node.name}")
-        local = local_part(x)
-        plain = x if local is None else local
+        plain = x if (local := local_part(x)) is None else local
         sharing = first_on.setdefault(storage_identity(plain), position) if has_storage(plain) else None
         lines.append(repr((type(x).__name__, x.requires_grad, x.is_leaf, x.is_inference(), sharing)))
-    return lines
+    return lines + [f"{name} {tensor.dtype} {tensor.device} {_traced_layout(tensor)}" for name, tensor in held]
 
 
 def _traced_layout(tensor: torch.Tensor) -> list[int]:
@@ -170,6 +171,7 @@ def _traced_layout(tensor: torch.Tensor) -> list[int]:
 def _calls(module: fx.GraphModule) -> list[str]:
     """A line for each node. Nodes go by their positions, so equal layers with other names share a key."""
     lines, places = [], {node: f"%{k}" for k, node in enumerate(module.graph.nodes)}
+    held = dict(held_tensors(module))
     if is_selective_checkpoint(module):
         if (policy := getattr(checkpoint_contexts_of(module), "cache_hash", None)) is None:
             raise Uncacheable("the `context_fn` of its checkpoint has no `cache_hash`")
@@ -180,19 +182,19 @@ def _calls(module: fx.GraphModule) -> list[str]:
         )
         values = [*map(_value, tree_leaves(node.meta.get("example_value")))]
         marks = [(name, node.meta[name]) for name in _MARKS if node.meta.get(name)]
-        lines.append(f"{node.op} {_target(node, module)} {arguments} {values} {marks}")
+        lines.append(f"{node.op} {_target(node, module, held)} {arguments} {values} {marks}")
     return lines
 
 
-def _target(node: fx.Node, module: fx.GraphModule) -> str:
+def _target(node: fx.Node, module: fx.GraphModule, held: Collection[str]) -> str:
     if node.op == "placeholder":
         return ""
     is_torchs = higher_order_name(node.target) in _TRACED_BY_DYNAMO or isinstance(node.target, MethodDescriptorType)
     if not (is_torchs or would_torch_cache(node)):
         raise Uncacheable(f"it calls {getattr(node.target, '__name__', node.target)}, which torch does not cache")
     if node.op in ("get_attr", "call_module"):
-        if not isinstance(operator.attrgetter(str(node.target))(module), fx.GraphModule):
-            raise Uncacheable(f"it holds {node.target}, which is not one of its arguments")
+        if node.target not in held and not isinstance(operator.attrgetter(str(node.target))(module), fx.GraphModule):
+            raise Uncacheable(f"it holds {node.target} as a constant")
     elif node.op == "call_function":
         results = tree_leaves(node.meta.get("example_value"))
         return _function(node.target, any(getattr(result, "requires_grad", False) for result in results))

@@ -7,9 +7,10 @@ from typing import Any
 from torch import fx
 
 from fxfuser.core.torch_internals import SerializableCallable
+from fxfuser.frontend.arguments import held_tensors
 from fxfuser.frontend.caching.keys import gpus_of
 from fxfuser.frontend.compilation import Compilation
-from fxfuser.frontend.fallbacks import Fallbacks
+from fxfuser.frontend.fallbacks import CannotShip, Fallbacks
 from fxfuser.frontend.subgraphs import restore_eager_calls
 from fxfuser.runtime import saving
 
@@ -53,6 +54,9 @@ class Shipment:
     """Makes a `ShippedFunction` of Dynamo's graph. Start it before any pass has changed that."""
 
     def __init__(self, module: fx.GraphModule) -> None:
+        if held := held_tensors(module):
+            reason = f"its graph holds the tensor {held[0][0]} itself, as that of an optimizer's step does"
+            raise CannotShip(f"fxfuser cannot compile this function ahead of time, since {reason}")
         self._gpus = gpus_of(module)
         self._eager: bytes | str
         try:

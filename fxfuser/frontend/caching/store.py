@@ -26,6 +26,7 @@ from fxfuser.core.torch_internals import (
     write_cache_entry,
 )
 from fxfuser.core.warnings import warn_once
+from fxfuser.frontend.arguments import held_tensors
 from fxfuser.frontend.caching.keys import Key, Uncacheable, key_of
 from fxfuser.frontend.compilation import Compilation
 from fxfuser.frontend.fallbacks import Fallbacks
@@ -45,7 +46,7 @@ def entry_for(module: fx.GraphModule, inputs: Sequence[Any], options: Options) -
             raise Uncacheable("torch's cache is switched off")
         if options.dump:
             raise Uncacheable("a dump shows each pass at work")
-        return Entry(key_of(module, inputs, options))
+        return Entry(key_of(module, inputs, options), [tensor for _, tensor in held_tensors(module)])
     except Exception as error:
         log.info("the program cache is not used: %s", error, exc_info=not isinstance(error, Uncacheable))
         return None
@@ -59,7 +60,8 @@ def is_empty() -> bool:
 class Entry:
     """Loads a graph's compilation, and saves it again whenever its calls have added to it."""
 
-    def __init__(self, key: Key) -> None:
+    def __init__(self, key: Key, held: Sequence[torch.Tensor]) -> None:
+        self._held = held
         self._key, self._name, self._header = key, _PREFIX + key.graph, key.machine | key.settings
         self._shapes, self._guards = ShapeGuards(), b""
         self._path: Path | None = None
@@ -91,7 +93,7 @@ class Entry:
         guards, body = pickle.loads(content)
         if not self._shapes.hold(guards):
             raise saving.UnusableProgram("an entry's guards do not hold at these sizes")
-        function = Compilation.unpickled(body, fallbacks, self.save).function()
+        function = Compilation.unpickled(body, fallbacks, self.save).function(held=self._held)
         self._shapes.install(guards)
         self._path, self._guards = path, guards
         self._record(content)

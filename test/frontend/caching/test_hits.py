@@ -96,6 +96,21 @@ def test_a_hit_keeps_the_cheap_call_updates_and_aliases(cache, device, returns_a
         assert result[0] == 5 - returns_a_view and aliasing([x, result]) == [0, 1 - returns_a_view]
 
 
+def test_an_optimizers_step_updates_the_tensors_of_this_process(cache, device):
+    for is_warm in (False, True):
+        cache.restart()
+        ours = [x.requires_grad_() for x in operands(device)]
+        eagers = [x.detach().clone().requires_grad_() for x in ours]
+        first, second = (torch.optim.SGD(group, 0.1, momentum=0.9, foreach=True) for group in (ours, eagers))
+        step = torch.compile(first.step, backend="fxfuser")
+        for _ in range(3):
+            for x, y in zip(ours, eagers, strict=True):
+                x.grad = y.grad = torch.randn_like(x)
+            step(), second.step()
+        torch.testing.assert_close(ours, eagers)
+        assert cache.built and cache.has_hit == is_warm, cache.messages
+
+
 def test_a_hit_has_the_variants_met_so_far_and_can_add_more(cache, device, monkeypatch):
     def fn(x):
         return x.softmax(-1)

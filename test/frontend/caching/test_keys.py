@@ -271,16 +271,16 @@ def test_a_function_that_torch_would_not_cache_is_a_miss(cache):
         assert not cache.check(lambda x, y: times(x) + y, pair()) and "times, which torch does not" in cache.messages[0]
 
 
-def test_a_constant_tensor_is_a_miss(cache):
+def test_a_tensor_that_the_graph_holds_is_not_baked_in(cache):
     constants = []
 
     @torch.compiler.assume_constant_result
     def constant():
         return constants[-1]
 
-    for value in pair():
+    for value, is_warm in zip([*pair(), torch.randn(6)], (False, True, False), strict=True):
         constants.append(value)
-        assert not cache.check(lambda x, y: x * constant() + y, pair()) and not cache.entries
+        assert cache.check(lambda x, y: x * constant() + y, pair()) == is_warm
 
 
 def test_a_tensor_subclass_is_a_miss(cache):
