@@ -2,6 +2,7 @@
 
 import json
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.tensor import Shard
@@ -51,6 +52,7 @@ with program_cache(sys.argv[1]) as cache:
 """
 
 
+@pytest.mark.slow
 def test_eight_processes_share_the_cache_while_some_are_killed(tmp_path):
     result = in_a_new_process("-c", EIGHT_PROCESSES, tmp_path, CUDA_VISIBLE_DEVICES="")
     first, second = map(json.loads, result.stdout.splitlines())

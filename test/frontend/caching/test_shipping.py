@@ -120,6 +120,7 @@ def test_a_function_that_was_built_under_autocast_runs_outside_it_as_traced(cach
     assert cache.built
 
 
+@pytest.mark.slow
 def test_a_loaded_function_keeps_its_tuning_and_never_tunes(cache, device, tuning_runs, monkeypatch, tmp_path):
     x = torch.randn(1 << 18, device=device)
     torch._dynamo.mark_dynamic(marked := x.clone(), 0)
