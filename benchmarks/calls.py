@@ -1,4 +1,4 @@
-"""Checks two small calls against eager, then gives their wall time for eager, Inductor and fxfuser on one GPU.
+"""Checks three small calls against eager, then gives their wall time for eager, Inductor and fxfuser on one GPU.
 
     python -m benchmarks.calls [--json FILE]
 
@@ -31,6 +31,10 @@ def add_relu(x, w):
     return (x + w).relu()
 
 
+def views(x, w):
+    return x.t()[1:], w.view(-1)
+
+
 def twenty_layers(x, w):
     for _ in range(20):
         x = F.layer_norm(x @ w, w.shape[1:]).relu()
@@ -49,7 +53,7 @@ def median_microseconds(calls, args, rounds):
 def measure(fn, rounds):
     torch.manual_seed(0)
     args = torch.randn(2, 64, 64, device="cuda").unbind()
-    if not fxfuser.explain(fn, *args).kernels:
+    if not fxfuser.explain(fn, *args).kernels and fn is not views:
         raise SystemExit(f"{fn.__name__}: fxfuser made no kernel")
     calls = {"eager": fn}
     for label, options in COMPILERS.items():
@@ -76,7 +80,7 @@ def main():
     if not torch.cuda.is_available():
         parser.error("this benchmark needs a CUDA GPU")
 
-    results = {fn.__name__: measure(fn, args.rounds) for fn in (add_relu, twenty_layers)}
+    results = {fn.__name__: measure(fn, args.rounds) for fn in (add_relu, views, twenty_layers)}
     results["twenty_layers on the CPU"] = measure_on_the_cpu(args.rounds)
     labels = ["eager", *COMPILERS]
     rows = [[name, *(f"{times[k]:.1f}" if k in times else "" for k in labels)] for name, times in results.items()]

@@ -251,7 +251,8 @@ def wrapper_work(module: fx.GraphModule, inputs: Sequence[Any]) -> WrapperWork |
         and taken == [PlainAOTInput(k) for k in range(len(inputs))]
         and list(given or ()) == [PlainAOTOutput(k) for k in range(len(graph.output_node().args[0]))]  # type: ignore[arg-type]
         and all(type(x) in (torch.Tensor, torch.nn.Parameter) for x in inputs if isinstance(x, torch.Tensor))
-        and not (metadata.num_outputs_aliased or metadata.num_mutated_inp_runtime_indices or metadata.tokens)
+        and not (metadata.num_mutated_inp_runtime_indices or metadata.tokens)
+        and not (metadata.num_outputs_aliased and _must_rebuild_views(metadata, inputs))
         and metadata.grad_enabled_mutation is None
         # The wrapper checks that custom ops keep to their schemas.
         and all(is_builtin(n.target) for n in graph.nodes if isinstance(n.target, (OpOverload, HigherOrderOperator)))
@@ -260,6 +261,12 @@ def wrapper_work(module: fx.GraphModule, inputs: Sequence[Any]) -> WrapperWork |
         return None
     dims = [(k, output.dynamic_dims) for k, output in enumerate(metadata.output_info) if output.dynamic_dims]
     return WrapperWork(list(metadata.mutated_graph_handled_indices_seen_by_autograd), dims)
+
+
+def _must_rebuild_views(metadata: Any, inputs: Sequence[Any]) -> bool:
+    """Whether the views of arguments that a graph returns could differ from eager's, by a gradient or by an update."""
+    is_updated = any(each.mutates_data or each.mutates_metadata for each in metadata.input_info)
+    return is_updated or any(getattr(x, "requires_grad", False) for x in inputs)
 
 
 def rebuilt_results(module: fx.GraphModule) -> list[bool]:

@@ -130,11 +130,20 @@ def test_inference_skips_the_wrapper_of_aot_autograd_and_does_its_work(device):
     assert "runtime_wrapper" not in functions_called(lambda: compiled(x, w, count))
 
 
-def test_the_wrapper_stays_where_it_has_more_to_do(device):
+@pytest.mark.parametrize("needs", ["nothing", "a gradient", "an update"])
+def test_the_wrapper_rebuilds_a_view_of_an_argument_only_where_that_is_needed(device, needs):
+    x, other = torch.randn(4, 4, device=device, requires_grad=needs == "a gradient"), torch.zeros(2, device=device)
+    compiled, ran = compiled_with_log(
+        lambda x, other: (x.t()[1:], other.add_(1) if needs == "an update" else other + 1)
+    )
+    view = compiled(x, other)[0]
+    assert view._base is x and view.requires_grad == x.requires_grad and ran[0].executable.launchers
+    assert torch.equal(view, x.t()[1:])
+    assert ("runtime_wrapper" in functions_called(lambda: compiled(x, other))) == (needs != "nothing")
+
+
+def test_the_wrapper_stays_under_autocast(device):
     x = torch.randn(4, 4, device=device)
-    compiled, ran = compiled_with_log(lambda x: (x.t(), x + 1))
-    assert compiled(x)[0]._base is x and ran[0].executable.launchers
-    assert "runtime_wrapper" in functions_called(lambda: compiled(x))
 
     def in_full_precision(x):
         with torch.autocast(device, enabled=False):
