@@ -89,6 +89,11 @@ CASES = {
         lambda device: [matrix(device, shape=(4, 8)) / 8, matrix(device, shape=(4, 4))],
         has("clone"),
     ),
+    "split_joined_weights": (
+        lambda x, *weights: F.linear(x, torch.cat(weights).to(BF16)),
+        lambda device: [*exact_operands("int8", 4, 16, 64, device), exact_operands("int8", 4, 32, 64, device)[1]],
+        lambda report: "mm_default_1" in str(report),
+    ),
     "generate_attention": (
         lambda q, k, v: flex_attention(q, k, v) + 1,
         lambda device: [matrix(device, BF16, (1, 1, 32, 16)) * factor for factor in (0, 1, 1)],
@@ -210,19 +215,16 @@ LATER_CASES = {
         False,
     ),
     "few_row_matmuls": (
-        F.linear,
+        lambda x, w: F.linear(x, w).relu(),
         lambda device: [whole_numbers(rows, 256, device=device, dtype=BF16) for rows in (2, 256)],
         keeps_from_pytorch("mm"),
-    ),
-    "split_joined_weights": (
-        lambda x, *weights: F.linear(x, torch.cat(weights).to(BF16)),
-        lambda device: [*exact_operands("int8", 4, 16, 64, device), exact_operands("int8", 4, 32, 64, device)[1]],
-        lambda report: "mm_default_1" in str(report),
+        False,
     ),
     "decode_attention": (
-        F.scaled_dot_product_attention,
+        lambda q, k, v: F.scaled_dot_product_attention(q, k, v) + 1,
         lambda device: [matrix(device, BF16, (1, 1, length, 16)) * 0 + 1 for length in (1, 128, 128)],
         lambda report: any(kernel.name == "attention_decode" for kernel in report.kernels),
+        False,
     ),
     "dequantize_prologue": (
         layer("int8"),

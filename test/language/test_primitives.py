@@ -192,6 +192,7 @@ def cluster_exchange(dtype, size):
     body = f"""
         large = shared("{dtype}", 8192, 16)
         table = shared("{dtype}", {size})
+        wait_for_previous_kernel()
         store(large, 8191 - thread, load(data, block * 32 + thread))
         barrier()
         wait_for_cluster_start()
@@ -335,7 +336,7 @@ def tensor_cores(dtype):
         start = thread % 8 * 64 + thread % 32 // 8 * 8
         kept = load_fragments(table, start + unroll(4) * 512 + thread // 32 * 32)
         x = joined(load_fragments(table, start + unroll(4) // 2 * 1024 + unroll(4) % 2 * 32), 2)
-        sums = spread(f32(thread), 4, 4)
+        sums = repeated(f32(thread + unroll(2) * 3 + vector(2)), 2, 2)
         place = (unroll(4) * 64 + thread) * 4
         store(out_fragments, place * 2, kept, 8)
         store(out_turned, place * 2, load_transposed_fragments(table, start + unroll(4) * 512), 8)

@@ -161,7 +161,7 @@ def test_a_flatten_before_a_matmul_takes_no_kernel_of_its_own():
     def fn(x, a, b, w):
         return two_convolutions(x, a, b).flatten(1) @ w
 
-    plan = plan_of(fn, (8, 64, 8, 8), (64, 64, 3, 3), (64, 64, 3, 3), (4096, 16), dtype=BF16)
+    plan = plan_of(fn, (32, 64, 8, 8), (64, 64, 3, 3), (64, 64, 3, 3), (4096, 16), dtype=BF16)
     assert all(map(is_channels_last, convolutions(plan)))
     assert [part.kind for part in plan.partitions if part.kind != "meta"] == ["kernel", "aten"] * 3
 

@@ -4,11 +4,13 @@ import functools
 from dataclasses import dataclass, replace
 
 from fxfuser.core.sizes import Size, typical
+from fxfuser.language.primitives import FRAGMENT_WIDTH
 from fxfuser.lowering import ir
 from fxfuser.lowering.ir import Unsupported
 from fxfuser.lowering.ir.size_class import GENERAL, SizeClass
 from fxfuser.lowering.loops.inline import Inliner
 from fxfuser.lowering.loops.nests import LoopNest, build_nests
+from fxfuser.lowering.loops.vectors import Vector
 from fxfuser.lowering.ops import OPS
 from fxfuser.lowering.ops.element import column
 from fxfuser.lowering.schedules.base import SMALL_WORK, next_power_of_two
@@ -21,6 +23,7 @@ FEW_ROWS = 16
 """Up to here a matmul waits for memory, and has time to spare for a prologue."""
 # The elements of `x` that a block can compute while its first weights are on their way, and their cost in all.
 _MOST_IN_A_PROLOGUE, _MOST_PROLOGUE_COST = 1 << 15, 1 << 20
+_COST_OF_A_GATHER = 64
 # Other work gets blocks that are made for a matmul, of which few fit on the GPU.
 _MOST_BESIDE = 4 * SMALL_WORK
 
@@ -96,7 +99,9 @@ def _prologue(group: Group, problem: Problem, sizes: SizeClass) -> LoopNest | No
     costs = (
         OPS[op.target].cost for op, at, _ in nest.evaluations if op in group.ops and column(length) in at.variables
     )
-    if elements * sum(costs) > _MOST_PROLOGUE_COST:
+    vector = Vector(nest, column(length), FRAGMENT_WIDTH)
+    gathers = sum(vector.stride(load.index) not in (0, 1) for load in nest.loads)
+    if elements * (sum(costs) + gathers * _COST_OF_A_GATHER) > _MOST_PROLOGUE_COST:
         raise Unsupported(too_much)
     return nest
 

@@ -109,7 +109,7 @@ def relu_layer(x, w):
         (relu_layer, [(64, 4096), (512, 4096)], BF16, r"relu as its epilogue, .* about \d+ µs, and cuBLAS .* \d+ µs"),
         (relu_layer, [(512, 100), (256, 100)], BF16, "not known to start at multiples of 16 bytes"),
         (relu_layer, [(512, 128), (100, 128)], BF16, "rows of its result are not multiples of 16 bytes"),
-        (relu_layer, [(1, 768), (3072, 768)], BF16, "one of its factors is a vector"),
+        (relu_layer, [(1, 64), (512, 64)], BF16, "one of its factors is a vector"),
         (lambda x, w: relu_layer(x[:, ::2], w), [(512, 256), (256, 128)], BF16, "neither its rows nor its columns"),
         (lambda x, w: torch.addmm(w[0], x, w, alpha=2).relu(), [(512, 256), (256, 256)], BF16, "it scales"),
         (lambda x, w: F.linear(x, w).flip(0), [(8192, 768), (3072, 768)], BF16, "no op that follows it"),
