@@ -184,7 +184,8 @@ def test_ten_thousand_calls_leave_memory_flat(device, kind):
             if kind == "training":
                 result.sum().backward()
             del ran[1:]
-        gc.collect()
+        while gc.collect():  # What an earlier test compiled can take several rounds to go.
+            pass
         on_device = (torch.cuda.memory_allocated(), torch.cuda.memory_reserved()) if is_gpu else ()
         return sys.getallocatedblocks(), resident_bytes(), on_device
 
