@@ -178,3 +178,17 @@ def test_the_training_example_follows_eager():
     result = run_example("train_gpt2", "--steps=4")
     assert result.returncode == 0 and "gives eager's 6 tokens" in result.stdout, result.stderr
     assert "EmulatorWarning" in result.stderr and "FallbackWarning" not in result.stderr
+
+
+@pytest.mark.slow
+def test_greedy_decoding_of_a_pretrained_model_gives_eagers_tokens(device):
+    try:
+        model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").to(device).eval()
+    except OSError:
+        pytest.skip("the model cannot be downloaded")
+    ran, prompt = [], torch.tensor([[464, 46264, 835, 284, 2193, 257, 3303, 318]], device=device)
+    config = transformers.CompileConfig(backend=logging_backend(ran), mode=None)
+    config._compile_all_devices = True
+    settings = {"max_new_tokens": 12, "do_sample": False, "cache_implementation": "static", "pad_token_id": 0}
+    expected = model.generate(prompt, **settings, disable_compile=True)
+    assert torch.equal(model.generate(prompt, **settings, compile_config=config), expected) and Report(ran).kernels

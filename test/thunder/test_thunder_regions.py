@@ -16,7 +16,7 @@ from fxfuser.thunder import compiling, explain
 import thunder
 from thunder.core.transforms import grad
 
-from support import edge_values
+from support import edge_values, whole_numbers
 from thunder_support import check, check_call, inside, jit, last_traces, outside, regions
 
 
@@ -436,3 +436,12 @@ def test_threads_may_all_meet_new_strides_at_once(device):
     with ThreadPoolExecutor(3) as pool:
         list(pool.map(work, range(3)))
     assert explain(compiled).kernels
+
+
+@pytest.mark.parametrize("kind", [torch.bfloat16, torch.int8], ids=str)
+def test_matmuls_of_few_rows_are_claimed_and_share_a_kernel(device, kind):
+    def gated(x, gate, up):
+        return F.linear(x * 2, gate.to(x.dtype)).relu() * F.linear(x * 2, up.to(x.dtype))
+
+    x, *weights = (whole_numbers(rows, 256, device=device) for rows in (2, 256, 256))
+    check(gated, x.bfloat16(), *(weight.to(kind) for weight in weights), kernels=1)
