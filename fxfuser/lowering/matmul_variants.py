@@ -68,7 +68,8 @@ class MatmulVariants(Variants):
         if not self._has_few_enough_rows(call):
             return LIBRARY
         shape = self._by_rule(call)
-        return LIBRARY if self._is_refused(call, shape) else self._variant(call, shape)
+        is_slow = candidates.why_prologue_is_slow(self._work, shape, self._matmul_sizes(call), self.target)
+        return LIBRARY if is_slow or self._is_refused(call, shape) else self._variant(call, shape)
 
     def candidates(self, call: GuardBuilder) -> list[Choice]:
         usable = (shape for shape, refusal in self._configurations(call).items() if refusal is None)

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from fxfuser.core.sizes import Size, ceil_div, quotient, static, typical
 from fxfuser.language.dtypes import DType
 from fxfuser.language.hopper import WARP_ROWS
-from fxfuser.language.primitives import FRAGMENT_WIDTH, QUAD, WARP
+from fxfuser.language.primitives import FRAGMENT_WIDTH, PORTABLE_CLUSTER, QUAD, WARP
 from fxfuser.language.target import Target
 from fxfuser.lowering.attention.splits import WIDTH, Partial, combined, normalized
 from fxfuser.lowering.attention.walk import offset_in
@@ -30,8 +30,7 @@ _QUAD_COLUMNS, _WARP_COLUMNS = QUAD * FRAGMENT_WIDTH, WARP // QUAD * FRAGMENT_WI
 # The elements of keys and values that a warp loads at a time. They take 64 registers of each thread.
 _IN_FLIGHT = 4096
 _LEAST_KEYS, _MOST_KEYS = 16, 32
-_WARPS, _MOST_SPLITS, _BLOCKS_TO_A_MULTIPROCESSOR = 4, 32, 3
-_CLUSTERS = True
+_WARPS, _MOST_SPLITS, _WARPS_TO_A_MULTIPROCESSOR = 4, 32, 8
 _LOG2_E = math.log2(math.e)
 
 
@@ -75,8 +74,21 @@ class DecodeTiling:
         return _MOST_KEYS if _MOST_KEYS * sum(self.depths) <= _IN_FLIGHT else _LEAST_KEYS
 
     @property
+    def _wanted_warps(self) -> int:
+        """How many warps should share a tile: enough to fill the GPU, if each then has keys."""
+        filling = max(1, _WARPS_TO_A_MULTIPROCESSOR * self.target.multiprocessors // typical(self.tiles))
+        return min(filling, divided_up(self.length, self.warp_keys)) if isinstance(self.length, int) else filling
+
+    @property
+    def _most_splits(self) -> int:
+        """A cluster combines its results in half the time that global memory takes."""
+        return self.target.largest_cluster if self.target.largest_cluster >= PORTABLE_CLUSTER else _MOST_SPLITS
+
+    @property
     def warps(self) -> int:
-        return _WARPS
+        """Twice the usual number, if that needs no splits, or if the splits alone would be too few."""
+        wanted = self._wanted_warps
+        return 2 * _WARPS if _WARPS < wanted <= 2 * _WARPS or wanted > _WARPS * self._most_splits else _WARPS
 
     @property
     def threads(self) -> int:
@@ -91,14 +103,14 @@ class DecodeTiling:
     @functools.cached_property
     def splits(self) -> int:
         """How many blocks share a tile. They take its keys in turn, so each gets some of a cache's filled part."""
-        filling = _BLOCKS_TO_A_MULTIPROCESSOR * self.target.multiprocessors // typical(self.tiles)
-        steps = divided_up(self.length, self.warps * self.warp_keys) if isinstance(self.length, int) else _MOST_SPLITS
-        return divided_up(steps, divided_up(steps, max(1, min(_MOST_SPLITS, filling))))
+        most = min(self._most_splits, divided_up(self._wanted_warps, self.warps))
+        steps = divided_up(self.length, self.warps * self.warp_keys) if isinstance(self.length, int) else most
+        return divided_up(steps, divided_up(steps, most))
 
     @property
     def cluster(self) -> int:
         """The blocks that share a tile, if they can form a cluster."""
-        return self.splits if _CLUSTERS and self.splits <= self.target.largest_cluster else 1
+        return self.splits if self.splits <= self.target.largest_cluster else 1
 
     @property
     def pitch(self) -> int:

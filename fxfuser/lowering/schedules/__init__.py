@@ -21,7 +21,13 @@ from fxfuser.lowering.schedules.dense.schedule import Dense
 from fxfuser.lowering.schedules.foreach import schedule_foreach
 from fxfuser.lowering.schedules.limits import check_arguments, check_registers, check_shared_memory
 from fxfuser.lowering.schedules.lookups import check_lookups, in_slices
-from fxfuser.lowering.schedules.matmul.candidates import by_rule, refusal, starts_early, traced_sizes
+from fxfuser.lowering.schedules.matmul.candidates import (
+    by_rule,
+    refusal,
+    starts_early,
+    traced_sizes,
+    why_prologue_is_slow,
+)
 from fxfuser.lowering.schedules.matmul.schedule import schedules_of
 from fxfuser.lowering.schedules.matmul.work import read_work
 from fxfuser.lowering.schedules.pointwise import as_rows, schedule_pointwise
@@ -97,7 +103,9 @@ def _schedule_matmuls(
     shape = choices.matmul or by_rule(work, traced_sizes(work), target, sizes)
     if not must_accept and (reason := refusal(work, shape, target, sizes)):
         raise Unsupported(f"even in the smallest configuration {reason}")
-    found: list[Schedule] = [*schedules_of(work, shape, starts_early(shape, target))]
+    if not must_accept and (reason := why_prologue_is_slow(work, shape, traced_sizes(work), target)):
+        raise Unsupported(f"{group.matmuls[0].name} takes its rows from memory, since {reason}")
+    found: list[Schedule] = [*schedules_of(work, shape, starts_early(work, shape, target))]
     nests = [nest for each in found for nest in each.nests]
     check_segments(nests, is_flat=False)
     check_segments(work.beside)

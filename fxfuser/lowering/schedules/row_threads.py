@@ -90,6 +90,8 @@ class RowThreads:
         """Which of the blocks that share its rows this one is."""
         self.row_in_block: Operand = 0
         self.thread_in_row = thread
+        self.takes_part: Expr | None = None
+        """A mask for the threads of the tiling, if the block has more. The others only pass its barriers."""
         tiling = self.tiling
         if tiling.threads_across_rows > 1:
             if tiling.rows_are_adjacent:
@@ -183,7 +185,7 @@ class RowThreads:
         tiling, pointer = self.tiling, self.b.shared(buffer)
         is_first = (self.thread_in_row % tiling.threads_in_warp).eq(0) if tiling.threads_in_warp > 1 else None
         index = self.warp_in_row * tiling.rows_per_block + self.row_in_block
-        self.b.store(pointer, index, value, tiling.row_vector.width, is_first)
+        self.b.store(pointer, index, value, tiling.row_vector.width, all_of([is_first, self.takes_part]))
         return pointer
 
     def index_of_each_warp(self, row_in_block: Operand) -> Operand:
@@ -204,7 +206,7 @@ class RowThreads:
                 # Each thread then rescales one warp's state, and not all of them.
                 index = self.thread_in_row % warps * tiling.rows_per_block + self.row_in_block
                 reduce = across_warp(warps)
-            loaded = [load(pointer, index, reader.tiling.row_vector.width) for pointer in fields]
+            loaded = [load(pointer, index, reader.tiling.row_vector.width, self.takes_part) for pointer in fields]
             merged[each] = self._merged("block" if tiling.splits != 1 else "row", each, loaded, reduce)
         return merged
 

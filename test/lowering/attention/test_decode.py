@@ -86,7 +86,6 @@ WAYS = {
     "a mask for each sequence": lambda q, k, v, p: sdpa(q, k, v, k[:, :1, None, :, 0] > 0, enable_gqa=True),
     "narrower values": lambda q, k, v, p: sdpa(q, k, v[..., :40], filled(p, k), enable_gqa=True),
     "the keys as values": lambda q, k, v, p: sdpa(q, k, k, filled(p, k), enable_gqa=True),
-    "misaligned rows": lambda q, k, v, p: sdpa(q[..., 1:33], k[..., 1:33], v, filled(p, k), enable_gqa=True),
     "by hand": lambda *args: by_hand(*args, -INF),
     "by hand, with the least number": lambda *args: by_hand(*args, torch.finfo(BF16).min),
 }
@@ -95,6 +94,14 @@ WAYS = {
 @pytest.mark.parametrize("way", WAYS)
 def test_ways_to_write_it(device, way):
     decode_kernel(check_attention(WAYS[way], [*cached(device), positions(device, 170)]))
+
+
+def test_misaligned_rows_are_copied(device):
+    """The reference is our kernel on aligned rows: torch's own faults on these."""
+    (q, k, v), position = cached(device), positions(device, 170)
+    result, report = run_compiled(lambda q, k, v, p: step(q[..., 1:33], k[..., 1:33], v, p), q, k, v, position)
+    assert torch.equal(result, run_compiled(step, q[..., 1:33].clone(), k[..., 1:33].clone(), v, position)[0])
+    decode_kernel(report)
 
 
 def test_a_row_that_is_wholly_masked_gives_what_its_form_gives(device):

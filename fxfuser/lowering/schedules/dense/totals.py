@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from fxfuser.core.sizes import Size, ceil_div, typical
 from fxfuser.language.dtypes import DType
-from fxfuser.language.hopper import WARP_ROWS
+from fxfuser.language.hopper import WARP_ROWS, WARPGROUP
 from fxfuser.language.primitives import VECTOR_BYTES
 from fxfuser.lowering.codegen.builder import KernelBuilder
 from fxfuser.lowering.codegen.expressions import Accumulator, Expr, Operand, load, prim
@@ -14,7 +14,7 @@ from fxfuser.lowering.codegen.statements import in_dynamic_memory
 from fxfuser.lowering.loops.vectors import Vector
 from fxfuser.lowering.schedules.base import publish
 from fxfuser.lowering.schedules.dense.epilogue import Totals
-from fxfuser.lowering.schedules.dense.layout import THREADS, TileLayout
+from fxfuser.lowering.schedules.dense.layout import CONSUMERS, TileLayout
 from fxfuser.lowering.schedules.passes import RowPart, build_row_stores
 from fxfuser.lowering.schedules.reducers import Reducer
 from fxfuser.lowering.schedules.row_threads import ExchangeBuffers, RowThreads, across_warp, allocate_partials
@@ -22,6 +22,8 @@ from fxfuser.lowering.schedules.tiling import Tiling
 
 # The kernel's two ticket counters.
 _FINISHED, _STARTED = 0, 1
+# In a cluster, racecheck misses the barriers between the producer's accesses and the consumers', so only these combine.
+_COMBINING = CONSUMERS * WARPGROUP
 _TOTALS_PER_THREAD = VECTOR_BYTES // 4
 # How many of a block's threads can take different totals. The others take different partial results of the same.
 _THREADS_ACROSS = (8, 16, 32, 64, 128)
@@ -63,7 +65,7 @@ class TotalsPlan:
         each = typical(nest.outer.extent) / typical(self.layout.blocks) / _TOTALS_PER_THREAD
         across = next((count for count in _THREADS_ACROSS if count >= each), _THREADS_ACROSS[-1])
         vector = Vector(nest, nest.outer, _TOTALS_PER_THREAD)
-        return Tiling(nest.outer.extent, across, THREADS // across, vector, {}, rows_are_adjacent=True)
+        return Tiling(nest.outer.extent, across, _COMBINING // across, vector, {}, rows_are_adjacent=True)
 
     @functools.cached_property
     def exchange(self) -> ExchangeBuffers:
@@ -136,6 +138,7 @@ class Combiner:
             first, step = prim.where(helps, 0, own), prim.where(helps, 1, prim.u32(self.blocks))
             tiles = b.size(plan.tiling.block_tiles, "shares")
             threads = RowThreads(Renderer(b, plan.totals.nest, plan.tiling.row_vector), plan.exchange, thread)
+            threads.takes_part = b.assign("is_consumer", thread < _COMBINING)
             with b.loop("share", prim.uniform(first), tiles, prim.uniform(step)) as share:
                 owner = b.assign("owner", b.as_index(prim.u32(share)) % self.blocks)
                 with b.if_(owner.eq(own) | load(left_over, owner)):

@@ -7,7 +7,7 @@ from fxfuser.core.sizes import typical
 from fxfuser.language.primitives import LINE_BYTES
 from fxfuser.language.target import Target
 from fxfuser.lowering.ir.size_class import GENERAL, SizeClass
-from fxfuser.lowering.schedules.base import next_power_of_two
+from fxfuser.lowering.schedules.base import divided_up, next_power_of_two
 from fxfuser.lowering.schedules.configuration import Configuration
 from fxfuser.lowering.schedules.matmul import warpgroup_candidates
 from fxfuser.lowering.schedules.matmul.loaders import MMA_ROWS, is_transposed
@@ -20,12 +20,14 @@ MOST_ROWS = 512
 MOST_ROWS_BY_RULE = 128
 """Past this, only the kernel with `wgmma` is faster than the library route."""
 _MOST_ROWS_FOR_MMA, _MOST_MULTIPLIES_FOR_MMA = 32, 1 << 29
-_MOST_SPLITS = _MOST_WARPS_ALONG_K = 8
+_MOST_SPLITS = _MOST_WARPS = 8
 _LEAST_ITERATIONS, _ITERATIONS_WORTH_A_SPLIT = 2, 6
 # Rows of the weight, and the bytes of each that one iteration takes.
 _TILES = ((32, 256), (32, 512), (64, 128), (64, 256), (64, 512), (128, 128), (128, 256))
 _TILES_FOR_MANY_ROWS = ((64, 128), (64, 256), (128, 128), (128, 256))
-_LONG_RUNS = ((16, 1024), (32, 1024), (64, 512))
+_LONG_RUNS = ((16, 1024), (32, 1024), (128, 512))
+# The elements of a prologue that a thread has registers for, and that it has time for in all its blocks.
+_MOST_AT_ONCE, _MOST_IN_ALL = 128, 256
 _LEAST_TILE = (64, 128)
 
 
@@ -65,9 +67,21 @@ def has_warpgroups(work: Work, target: Target, size_class: SizeClass) -> bool:
     return work.is_plain and warpgroup_candidates.is_available(work.problem, target, size_class)
 
 
-def starts_early(shape: Configuration, target: Target) -> bool:
-    """Whether the kernel takes a programmatic dependent launch. Its start counts where it has few rows."""
-    return shape.tile_m <= FEW_ROWS and target.has_dependent_launch
+def starts_early(work: Work, shape: Configuration, target: Target) -> bool:
+    """Whether the kernel takes a programmatic dependent launch.
+
+    Early blocks go wherever there is room. If several share a multiprocessor, that leaves some with more than others.
+    """
+    is_one_wave = _blocks(shape, traced_sizes(work)) <= target.multiprocessors
+    return target.has_dependent_launch and is_one_wave and isinstance(work.problem.weights, Plain)
+
+
+def why_prologue_is_slow(work: Work, shape: Configuration, sizes: Sizes, target: Target) -> str | None:
+    """Why the prologue should be a launch of its own, if it should."""
+    own = shape.tile_m * sizes[2] // shape.threads if work.prologue else 0
+    if own > _MOST_AT_ONCE or own * _blocks(shape, sizes) > _MOST_IN_ALL * target.multiprocessors:
+        return "its prologue would be too much work for every block to repeat"
+    return None
 
 
 def without_warpgroups(work: Work, sizes: Sizes, target: Target, size_class: SizeClass = GENERAL) -> Configuration:
@@ -111,7 +125,7 @@ def _preferences(work: Work, sizes: Sizes, target: Target) -> Iterator[Configura
     if m > FEW_ROWS:
         tiles = [(128, 128)]
     elif _has_long_rows(work):
-        tiles.insert(0, next((tile for tile in _LONG_RUNS if n <= tile[0] * target.multiprocessors), (128, 256)))
+        yield from _for_long_rows(work, sizes, target)
     elif not is_packed:
         tiles.insert(0, next(((rows, 512) for rows in (32, 64) if n <= rows * target.multiprocessors), (128, 256)))
     for tile_n, run in tiles:
@@ -122,6 +136,24 @@ def _preferences(work: Work, sizes: Sizes, target: Target) -> Iterator[Configura
             splits *= 2
         for stages in (3,) if is_packed and m <= FEW_ROWS else (4, 3):
             yield _staged(_split(shape, splits, target), stages, sizes)
+
+
+def _for_long_rows(work: Work, sizes: Sizes, target: Target) -> Iterator[Configuration]:
+    """The preferences for a dense weight: one deep block for each multiprocessor, or else many small ones."""
+    each = divided_up(sizes[1], target.multiprocessors)
+    if each <= 16:
+        tiles = [(16, 1024, 9)]
+    elif each <= 32:  # A prologue's loads wait behind the weights that are in flight.
+        tiles = [(32, 512, 5) if work.prologue else (32, 1024, 4)]
+    elif each <= 64:
+        tiles = [(32, 512, 4)]
+    else:
+        tiles = [(128, 512, 3), (128, 256, 4)] if 96 < each <= 128 else [(64, 512, 3), (128, 256, 3)]
+    for tile_n, run, most in tiles:
+        shape = _tiled(work, sizes, tile_n, run)
+        if 2 * _blocks(shape, sizes) <= target.multiprocessors:
+            shape = _split(shape, _splits_to_fill(shape, sizes, target), target)
+        yield from (_staged(shape, stages, sizes) for stages in range(most, 2, -1))
 
 
 def _generate(work: Work, sizes: Sizes, target: Target) -> Iterator[Configuration]:
@@ -167,7 +199,7 @@ def _tiled(work: Work, sizes: Sizes, tile_n: int, run: int) -> Configuration:
     tile_m = min(64, max(fewest, next_power_of_two(sizes[0])))
     is_sparse, is_low = isinstance(work.problem.weights, Sparse), tile_m <= FEW_ROWS
     warps_n, warps_k = max(1, tile_n // (64 if is_low else 32)), run // (128 if is_sparse and is_low else 64)
-    warps_k = min(warps_k, _MOST_WARPS_ALONG_K)
+    warps_k = min(warps_k, _MOST_WARPS // warps_n) if isinstance(work.problem.weights, Plain) else warps_k
     return Configuration(tile_m, tile_n, _columns(work, run), 0, warps_n * warps_k, warps_k)
 
 
