@@ -61,7 +61,7 @@ def _warn_of_misspelt_variables(names: Iterable[str]) -> None:
     Otherwise a run would seem to have passed a check that was never on. One that is unlike all of ours may belong to
     other software, and gets no warning.
     """
-    valid = [name.upper() for name in (*names, "cache_dir")]
+    valid = [name.upper() for name in (*names, "cache_dir", "profile")]
     for name in (variable.removeprefix("FXFUSER_") for variable in os.environ if variable.startswith("FXFUSER_")):
         if name not in valid and (near := difflib.get_close_matches(name.upper(), valid, n=1, cutoff=0.75)):
             warn_once(UserWarning, f"fxfuser does not read FXFUSER_{name}; the nearest is FXFUSER_{near[0]}")

@@ -83,6 +83,10 @@ reinterpret: Callable[..., torch.Tensor] = guards._reinterpret_tensor  # type: i
 # Held while tracing, by Dynamo too: FX patches globals, so only one thread may trace at a time.
 compile_lock = convert_frame.compile_lock
 set_grad_enabled: Callable[[bool], None] = torch._C._set_grad_enabled
+# Unlike `record_function`, this counts as an op, so the profiler ties each kernel that is launched inside it to it.
+profiler_range: Callable[[str], contextlib.AbstractContextManager[Any]] = torch._C._profiler._RecordFunctionFast
+is_profiler_on: Callable[[], bool] = torch._C._autograd._profiler_enabled
+next_autograd_number: Callable[[], int] = torch._C._autograd._get_sequence_nr
 is_deterministic: Callable[[], bool] = torch._C._get_deterministic_algorithms
 # Older releases have the first name.
 mark_dynamic_dims: Callable[[torch.Tensor, set[int]], None] = (
@@ -511,6 +515,11 @@ def forget_cublas_workspaces() -> None:
 def keep_gpu_busy(cycles: int) -> None:
     """Launches a kernel that spins for this many clock cycles."""
     torch.cuda._sleep(cycles)
+
+
+def autograd_number(node: Any) -> int:
+    """The place of an autograd node among those that its thread has made. A leaf's accumulator has none."""
+    return node._sequence_nr()
 
 
 def version_of(tensor: torch.Tensor) -> int:
@@ -1152,6 +1161,7 @@ def _require_names() -> None:
     _require(torch._C._functorch, "is_functorch_wrapped_tensor")
     _require(torch.Tensor, "_is_zerotensor", "_version")
     _require(torch.UntypedStorage, "_cdata")
+    _require(torch.autograd.graph.Node, "_sequence_nr")
     _require(torch._C, "_DisableTorchDispatch")
     _require(torch.ops.aten.add.Tensor, "_op", "_schema", "_op_dk", "_dispatch_cache", "py_kernels")
     _require(torch._C, "_InferenceMode", "_exit_dual_level", "_len_torch_function_stack")

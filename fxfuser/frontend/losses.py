@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Sequence
 
+import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 from torch.utils.checkpoint import CheckpointPolicy
@@ -83,15 +84,33 @@ def _gradients(graph: fx.Graph) -> set[fx.Node]:
     return descendants(graph, (n for n in graph.find_nodes(op="placeholder") if n.name.startswith("tangents")))
 
 
+def _large_bytes(device: torch.device) -> int:
+    return int(memory_of(device) * _LARGE_SHARE)
+
+
+def _fast_chunks(tokens: int, size: int) -> int:
+    return min(tokens // _FAST_TOKENS, size // _FAST_BYTES, _MOST_FAST_CHUNKS)
+
+
+def _small_chunks(tokens: int, size: int, large: int) -> int:
+    return min(math.ceil(2 * size / large), tokens // _LEAST_TOKENS, _MOST_CHUNKS)
+
+
+def is_worth_chunks(tokens: int, size: int, device: torch.device) -> bool:
+    """Whether logits of so many tokens and bytes are chunked, if nothing but a loss needs them."""
+    large = _large_bytes(device)
+    return _fast_chunks(tokens, size) > 1 or (size >= large and _small_chunks(tokens, size, large) > 1)
+
+
 def _chunk_count(logits: Logits, totals: Sequence[fx.Node]) -> tuple[int, bool]:
     """How many chunks to take, and whether the logits are large for their GPU."""
     value, tokens = logits.matmul.meta["val"], typical_value(logits.tokens)
-    size, large = typical_value(value.numel()) * value.itemsize, int(memory_of(value.device) * _LARGE_SHARE)
-    count = min(tokens // _FAST_TOKENS, size // _FAST_BYTES, _MOST_FAST_CHUNKS)
+    size, large = typical_value(value.numel()) * value.itemsize, _large_bytes(value.device)
+    count = _fast_chunks(tokens, size)
     # Logits that stay whole get a guard, so that the graph is compiled again if they grow large.
     is_large = size >= large if count > 1 else guard_or_false(value.numel() * value.itemsize >= large)
     if is_large:
-        count = max(count, min(math.ceil(2 * size / large), tokens // _LEAST_TOKENS, _MOST_CHUNKS))
+        count = max(count, _small_chunks(tokens, size, large))
     if count < 2:
         raise CannotChunk(f"chunks of {tokens} tokens' logits, of {byte_count(size)} in all, would be slower")
     values = [total.meta["val"] for total in totals]

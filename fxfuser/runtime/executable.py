@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -31,6 +32,9 @@ from fxfuser.runtime.program import (
 )
 from fxfuser.runtime.program_source import SourceWriter, function_name
 
+# Gives the context in which a step runs. What that yields is told the step's result.
+Mark = Callable[[Program, Step], AbstractContextManager[Callable[[Any], None]]]
+
 
 class Executable(SourceWriter):
     """A program as the function `run`, whose text is `source`.
@@ -49,7 +53,7 @@ class Executable(SourceWriter):
         dispatcher: Dispatcher | None = None,
         caller: "Executable | None" = None,
     ) -> None:
-        super().__init__(reserved=("run", "arguments", "compiling", "finish_building"))
+        super().__init__(reserved=("run", "arguments", "compiling", "finish_building", "mark", "tell"))
         self._program, self._options, self.dispatcher = program, options, dispatcher or Dispatcher()
         self._globals: dict[str, Any] = {}
         self._objects: dict[int, str] = {}
@@ -64,14 +68,16 @@ class Executable(SourceWriter):
         """Launches at fixed sizes, each with the globals and the name under which its function is still missing."""
         for name, value in program.constants.items():
             self._globals[self._variable(name)] = value
-        lines = self._body(program)
+        self._touched: list[Sequence[Name]] = [program.arguments, *map(_names_touched, program.steps)]
+        for name in itertools.chain(*self._touched):  # First, so that values keep their names from the graph.
+            self._variable(name)
+        self._statements = [*map(self._statement, program.steps)]
+        lines = self._body(self._statements)
         if self._compiling and caller is None:
             self._globals |= {"compiling": self._compiling, "finish_building": self.finish_building}
             lines[:0] = ["if compiling:", "    finish_building()"]
-        self.source = "\n    ".join(["def run(arguments):", *lines]) + "\n"
-        self.run: Callable[[list[Any]], Any] = define("run", self.source, self._globals)
-        if self._gpu and torch.cuda.device_count() > 1:
-            self.run = _on_gpu(self.run, self._gpu.index)
+        self.source = _source(lines)
+        self.run = self._function(self.source, self._globals)
 
     @property
     def program(self) -> Program:
@@ -85,6 +91,21 @@ class Executable(SourceWriter):
         for names, name, launcher in self._unbuilt:
             names[name] = launcher.at()
         self._compiling.clear()
+
+    def marked(self, mark: Mark) -> Callable[[list[Any]], Any]:
+        """Returns a twin of `run` for a profiler. It runs each step, those of sub-programs too, inside a `mark`."""
+        self.finish_building()
+        names = self._globals | {"mark": lambda position: mark(self._program, self._program.steps[position])}
+        names |= {self._objects[key]: inner.marked(mark) for key, inner in self.called.items() if key in self._objects}
+        statements = []
+        for position, (step, statement) in enumerate(zip(self._program.steps, self._statements, strict=True)):
+            result = "None" if isinstance(step, Launch) else self._variable(step.result)
+            statements.append(f"with mark({position}) as tell: {statement}; tell({result})")
+        return self._function(_source(self._body(statements)), names)
+
+    def _function(self, source: str, names: dict[str, Any]) -> Callable[[list[Any]], Any]:
+        run = define("run", source, names)
+        return _on_gpu(run, self._gpu.index) if self._gpu and torch.cuda.device_count() > 1 else run
 
     def _as_function(self, program: Program, options: Options) -> Callable[..., Any]:
         """Returns a launch's sub-program as a function of its arguments."""
@@ -136,20 +157,23 @@ class Executable(SourceWriter):
             value = self._call(step.function, function_name(step.function), *step.args, **step.kwargs)
         return value if isinstance(step, Call) and step.only_fills else f"{self._variable(step.result)} = {value}"
 
-    def _body(self, program: Program) -> list[str]:
+    def _body(self, statements: Sequence[str]) -> list[str]:
+        """Puts a statement for each step between the arguments and the results, and drops each value as it dies."""
+        program = self._program
         unpacking = f"[{', '.join(map(self._variable, program.arguments))}] = arguments\n    arguments.clear()"
-        touched: list[Sequence[Name]] = [program.arguments, *map(_names_touched, program.steps)]
-        for name in itertools.chain(*touched):  # First, so that values keep their names from the graph.
-            self._variable(name)
-        statements, dying = [unpacking, *map(self._statement, program.steps)], deaths(touched)
+        dying = deaths(self._touched)
         kept = {ref.name for ref in references(program.outputs)} | set(program.constants)
         lines = []
-        for position, statement in enumerate(statements):
+        for position, statement in enumerate([unpacking, *statements]):
             dead = [
                 self._variable(name) for name in dying[position] if name not in kept and not isinstance(name, Symbol)
             ]
             lines += [statement, f"del {', '.join(dead)}"] if dead else [statement]
         return [*lines, f"return {self._text(program.outputs)}"]
+
+
+def _source(lines: Sequence[str]) -> str:
+    return "\n    ".join(["def run(arguments):", *lines]) + "\n"
 
 
 def _names_touched(step: Step) -> list[Name]:

@@ -26,6 +26,8 @@ _FLOATS_THAT_CHANGE = 3
 
 # Recordings share memory, so no thread may replay between another's replay and the copying of its results.
 _lock = threading.RLock()
+paused = threading.Event()
+"""While it is set, programs run plainly, so that a profiler can tell their steps apart."""
 
 
 def recorder_on(device: torch.device) -> Any:
@@ -66,7 +68,7 @@ class Replayer:
         self._has_failed = False
 
     def __call__(self, arguments: list[Any]) -> Any:
-        if self._has_failed:
+        if self._has_failed or paused.is_set():
             return self._run(arguments)
         if self._recorder.is_capturing():
             say_why_not_replayed("its caller is capturing one")
