@@ -116,6 +116,7 @@ def without_python_layer(function: Callable[..., Any]) -> Callable[..., Any]:
     return function._op if type(function) is OpOverload else function
 
 
+no_dispatch_modes = _disable_current_modes
 is_function_mode_on = torch._C._is_torch_function_mode_enabled
 no_function_overrides = torch._C.DisableTorchFunction
 
@@ -515,6 +516,15 @@ def forget_cublas_workspaces() -> None:
 def keep_gpu_busy(cycles: int) -> None:
     """Launches a kernel that spins for this many clock cycles."""
     torch.cuda._sleep(cycles)
+
+
+def buffers_of(module: torch.nn.Module) -> dict[str, Any]:
+    """The dict in which `module` keeps its own buffers."""
+    return module._buffers
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
 
 
 def autograd_number(node: Any) -> int:
@@ -1157,7 +1167,8 @@ def _require_names() -> None:
     """Looks up the names that the functions above use, so that a missing one shows at import, not in a call."""
     _require(torch, "_foreach_copy_", "_from_functional_tensor", "_to_functional_tensor")
     _require(torch._C, "_DisableAutocast", "_dispatch_get_all_op_names", "_has_storage", "_is_any_autocast_enabled")
-    _require(torch._C, "_select_conv_backend", "_storage_Use_Count")
+    _require(torch._C, "_current_graph_task_id", "_select_conv_backend", "_storage_Use_Count")
+    _require_fields(torch.nn.Module, "_buffers")
     _require(torch._C._functorch, "is_functorch_wrapped_tensor")
     _require(torch.Tensor, "_is_zerotensor", "_version")
     _require(torch.UntypedStorage, "_cdata")
