@@ -19,11 +19,13 @@ __all__ = [
     "ModeWarning",
     "VerificationError",
     "explain",
+    "profile",
     "sparse",
 ]
 
 if _typing.TYPE_CHECKING or _backend.torch_problem is None:
     from fxfuser.frontend.explaining import explain
+    from fxfuser.frontend.profiling import profile
 
     if _dist.is_available():
         from fxfuser import distributed
@@ -34,6 +36,8 @@ else:
     def explain(fn: _typing.Callable[..., _typing.Any], /, *args: _typing.Any, **kwargs: _typing.Any) -> _typing.Any:
         """Raises, since nothing can be compiled with this torch."""
         raise KernelBuildError(_backend.torch_problem)
+
+    profile = explain
 
 
 _versions.warn_if_torch_is_untested()

@@ -43,6 +43,7 @@ torch_problem: str | None = None
 try:
     with no_full_collections():
         from fxfuser.frontend.aot import compile_module, start_workers_early
+        from fxfuser.frontend.script_profiling import script_profiler
 except (ImportError, AttributeError) as error:
     if not _is_missing_from_torch(error):
         raise
@@ -65,7 +66,8 @@ def fxfuser(
     if chosen.cpu is None and torch.cuda.is_available():
         chosen = dataclasses.replace(chosen, cpu="pytorch")
     if torch_problem is None:
-        return compile_module(module, example_inputs, chosen)
+        profiler = script_profiler()
+        return (profiler.compile_module if profiler else compile_module)(module, example_inputs, chosen)
     if chosen.strict:
         raise MissingRequirement(torch_problem)
     warn_once(FallbackWarning, f"fxfuser leaves every graph to PyTorch: {torch_problem}")
@@ -78,3 +80,4 @@ def register() -> None:
         register_backend(fxfuser, name=NAME)
     if torch_problem is None:
         start_workers_early()
+        script_profiler()  # Dynamo meets its first graph break before it first calls the backend.

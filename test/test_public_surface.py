@@ -25,7 +25,7 @@ ROOT = Path(__file__).parents[1]
 
 EXPORTS = {
     "fxfuser": "EmulatorWarning FallbackWarning KernelBuildError KernelFault ModeWarning VerificationError distributed "
-    "explain sparse",
+    "explain profile sparse",
     "fxfuser.distributed": "multi_root_tile_reduce tile_reduce",
     "fxfuser.sparse": "SparseLinear pack",
     "fxfuser.testing": "assert_plan plan_text",
@@ -33,6 +33,7 @@ EXPORTS = {
 }
 SIGNATURES = {
     "fxfuser:explain": "(fn, /, *args, **kwargs)",
+    "fxfuser:profile": "(fn, /, *args, **kwargs)",
     "fxfuser:KernelFault": "(message, tensor='')",
     "fxfuser.backend:fxfuser": "(module, example_inputs, mode=None, options=None, name=None)",
     "fxfuser.distributed:tile_reduce": "(input, out, root, group=None, op='sum')",

@@ -1,7 +1,7 @@
 """`explain`: compiles and runs a function once, and reports on every graph of that call."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -39,8 +39,6 @@ def graphs_of_call(
 
     `outside` is told of all that the call does outside those graphs.
     """
-    if not callable(fn):
-        raise TypeError(f"expected a function or a module to compile, got {type(fn).__name__}")
     options = read_options(None, {"cpu": "emulator"}).without_replay()  # A replay would bypass `logged`.
     ran: list[CompiledGraph] = []
     backward_of: dict[CompiledGraph, CompiledGraph] = {}
@@ -62,14 +60,8 @@ def graphs_of_call(
         compiled = compile_module(module, example_inputs, options, logged, on_fallback)
         return outside.ignoring(compiled) if outside else compiled
 
-    # Dynamo keeps compiled code, and a count of recompiles, on each function that it has seen.
-    torch.compiler.reset()
-    try:
-        compiled = torch.compile(fn, backend=backend, dynamic=False)
-        with outside.watching() if outside else contextlib.nullcontext():
-            compiled(*args, **kwargs)
-    finally:
-        torch.compiler.reset()
+    with compiled_afresh(fn, backend) as compiled, outside.watching() if outside else contextlib.nullcontext():
+        compiled(*args, **kwargs)
     owed = [backward_of[graph] for graph in reversed(ran) if graph in backward_of]
     for graph in ran:
         if graph in owed:
@@ -77,3 +69,16 @@ def graphs_of_call(
     for graph in owed:
         graph.executable.finish_building()
     return ran + owed
+
+
+@contextlib.contextmanager
+def compiled_afresh(fn: Callable[..., Any], backend: Callable[..., Any]) -> Iterator[Callable[..., Any]]:
+    """Gives `fn` under `torch.compile`, for known sizes. Dynamo is reset before and after."""
+    if not callable(fn):
+        raise TypeError(f"expected a function or a module to compile, got {type(fn).__name__}")
+    # Dynamo keeps compiled code, and a count of recompiles, on each function that it has seen.
+    torch.compiler.reset()
+    try:
+        yield torch.compile(fn, backend=backend, dynamic=False)
+    finally:
+        torch.compiler.reset()

@@ -1,8 +1,9 @@
 """Writes each compiled graph to a folder, for the `dump` option."""
 
+import contextlib
 import itertools
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ log = logging.getLogger(__name__)
 
 
 class UnwritableFolder(OSError):
-    """The `dump` option names a folder that cannot be written. That is the user's error, and never a fallback."""
+    """A folder for dumps or profiles cannot be written. That is the user's error, and never a fallback."""
 
 
 def dump(graph: CompiledGraph, folder: str, earlier: Sequence[Snapshot] = ()) -> None:
@@ -32,18 +33,11 @@ def dump(graph: CompiledGraph, folder: str, earlier: Sequence[Snapshot] = ()) ->
     functions = [graph.executable.source, *(f"# graph 0.{k}\n{each.source}" for k, each in enumerate(called, 1))]
     try:
         Path(folder).mkdir(parents=True, exist_ok=True)
-        for number in itertools.count():
-            path = Path(folder) / f"graph_{number}.txt"
-            passes = Path(folder) / "passes" / path.stem
-            if passes.exists():  # Its graph's own files may have been deleted.
-                continue
-            try:
-                # Creating the file claims its number, even against other processes.
-                with path.open("x", encoding="utf-8") as file:
-                    file.write("\n\n".join([str(report), *sources, *functions]))
-                break
-            except FileExistsError:
-                continue
+        paths = (Path(folder) / f"graph_{number}.txt" for number in itertools.count())
+        # A number is also taken if only its passes are left.
+        free = (path for path in paths if not (Path(folder) / "passes" / path.stem).exists())
+        path = claimed_file(free, "\n\n".join([str(report), *sources, *functions]))
+        passes = Path(folder) / "passes" / path.stem
         report.save(path.with_suffix(".html"))
         _write_snapshots([*earlier, *graph.snapshots], passes)
         for k, subgraph in enumerate(subgraphs, 1):
@@ -51,6 +45,14 @@ def dump(graph: CompiledGraph, folder: str, earlier: Sequence[Snapshot] = ()) ->
     except OSError as error:
         raise UnwritableFolder(f"fxfuser cannot write to its dump folder {folder!r}: {error}") from error
     log.info("the %s graph is dumped to %s", graph.role, path)
+
+
+def claimed_file(paths: Iterator[Path], text: str) -> Path:
+    """Writes the first of `paths` that does not exist. Creating it claims its name, even against other processes."""
+    while True:
+        with contextlib.suppress(FileExistsError), (path := next(paths)).open("x", encoding="utf-8") as file:
+            file.write(text)
+            return path
 
 
 def _with_subgraphs(graph: LoweredGraph) -> list[LoweredGraph]:

@@ -1,5 +1,6 @@
 """The report that `explain` returns, and its text."""
 
+import html
 import os
 import textwrap
 from collections import Counter
@@ -7,6 +8,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from fxfuser.compiler import CompiledGraph
+from fxfuser.inspection.costs import costs_of, duration, planned_calls
 from fxfuser.inspection.description import (
     GraphReport,
     KernelReport,
@@ -19,6 +21,7 @@ from fxfuser.inspection.description import (
 )
 from fxfuser.inspection.graph_breaks import EagerOp, GraphBreak, eager_op_lines, graph_break_lines
 from fxfuser.inspection.viewer import render_page
+from fxfuser.inspection.viewer.overview import Overview
 
 _OPS_WIDTH = 72
 _NOTABLE_MICROSECONDS = 5
@@ -78,7 +81,20 @@ class Report:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes one HTML page that needs no other file and no network."""
-        Path(path).write_text(render_page(self._graphs, self.summary()), encoding="utf-8")
+        Path(path).write_text(self._page(), encoding="utf-8")
+
+    def _repr_html_(self) -> str:
+        """The page, for a notebook. Its frame keeps its scripts and styles to itself."""
+        style = "width: 100%; height: 640px; border: 1px solid #d5dae3"
+        return f'<iframe sandbox="allow-scripts" style="{style}" srcdoc="{html.escape(self._page())}"></iframe>'
+
+    def _page(self) -> str:
+        return render_page(self._graphs, self.summary(), self._overview())
+
+    def _overview(self) -> Overview:
+        costs = costs_of(self._graphs, planned_calls(self._graphs))
+        total = f"estimated device time: {duration(sum(row.microseconds for row in costs))}"
+        return Overview([total, "All times are estimates. On a GPU, fxfuser.profile measures them."], costs)
 
 
 def _estimates(partition: PartitionReport) -> list[str]:

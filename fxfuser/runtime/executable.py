@@ -69,8 +69,8 @@ class Executable(SourceWriter):
         for name, value in program.constants.items():
             self._globals[self._variable(name)] = value
         self._touched: list[Sequence[Name]] = [program.arguments, *map(_names_touched, program.steps)]
-        for name in itertools.chain(*self._touched):  # First, so that values keep their names from the graph.
-            self._variable(name)
+        for touched in itertools.chain(*self._touched):  # First, so that values keep their names from the graph.
+            self._variable(touched)
         self._statements = [*map(self._statement, program.steps)]
         lines = self._body(self._statements)
         if self._compiling and caller is None:

@@ -1,0 +1,1 @@
+"""Records steps under torch's profiler, and reports where their time and memory go."""
