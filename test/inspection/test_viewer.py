@@ -195,13 +195,11 @@ def test_the_graph_opens_fitted_and_pans_zooms_and_takes_colours(show, measured)
 
 
 @pytest.mark.slow
-def test_gpt2_in_training_opens_at_once_with_readable_labels(show, tmp_path):
-    config = GPT2Config(
-        n_layer=12, n_embd=64, n_head=2, vocab_size=500, bos_token_id=0, eos_token_id=0, use_cache=False
-    )
+def test_gpt2_in_training_opens_at_once_with_readable_labels(show):
+    config = GPT2Config(n_layer=12, n_embd=64, n_head=2, vocab_size=500, bos_token_id=0, eos_token_id=0)
     model, ids = GPT2LMHeadModel(config), torch.ones(2, 32, dtype=torch.long)
     model.loss_type = "ForCausalLM"
-    page = show(fxfuser.profile(lambda ids: model(input_ids=ids, labels=ids).loss, ids))
+    page = show(fxfuser.profile(lambda ids: model(input_ids=ids, labels=ids, use_cache=False).loss, ids))
     start = time.perf_counter()
     page.reload()
     rows = page.locator("#cost-table tbody tr").evaluate_all("rows => rows.map(r => r.getBoundingClientRect().bottom)")

@@ -81,11 +81,14 @@ class Attribution:
                 sizes[origin.place.graph][symbol] = visit.number
         return sizes
 
+    def launches(self) -> set[int]:
+        """The marks in which a kernel of ours was launched."""
+        ours = (mark for mark, ((graph, number), _, _) in self.origins.items() if graph.partitions[number].kernel)
+        return {mark for mark in ours if isinstance(self.visits[mark].step, Launch)}
+
     def lost_launches(self) -> int:
         """How many of our launches have no event on the device."""
-        seen = {event.cause.mark for event in self.trace.on_device}
-        ours = (mark for mark, origin in self.origins.items() if origin.place.graph.partitions[origin.place[1]].kernel)
-        return sum(isinstance(self.visits[mark].step, Launch) and mark not in seen for mark in ours)
+        return len(self.launches() - {event.cause.mark for event in self.trace.on_device})
 
 
 def _origins(graph: GraphReport, phase: str) -> dict[int, Origin]:

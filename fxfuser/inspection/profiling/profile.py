@@ -64,6 +64,9 @@ class Profile(Report):
         found, device = self._found, recording.device
         step = Attribution(trace, recording.visits, self._graphs, self.eager_ops)
         found.costs = costs_of(self._graphs, step.timings(), bool(trace.on_device), step.sizes(), step.outside_graphs())
+        if device.type == "cpu":
+            emulated = step.launches()  # What the emulator allocates, a GPU would keep in registers.
+            trace.memory = [event for event in trace.memory if event.cause.mark not in emulated]
         found.memory = memory_of_step(step, bytes_before)
         if not trace.on_device:
             found.notes.append(_NO_EVENTS if device.type == "cuda" else _ON_THE_CPU)
