@@ -42,8 +42,11 @@ torch_problem: str | None = None
 
 try:
     with no_full_collections():
-        from fxfuser.frontend.aot import compile_module, start_workers_early
-        from fxfuser.frontend.script_profiling import script_profiler
+        from fxfuser.core.torch_internals import ops_defined_quickly
+
+        with ops_defined_quickly():
+            from fxfuser.frontend.aot import compile_module, start_workers_early
+            from fxfuser.frontend.script_profiling import script_profiler
 except (ImportError, AttributeError) as error:
     if not _is_missing_from_torch(error):
         raise

@@ -978,6 +978,16 @@ def record_cache_artifact(key: str, content: bytes, outdated: bytes | None) -> N
     manager.record_artifact(kind.type(), key, content)
 
 
+def ops_defined_quickly() -> contextlib.AbstractContextManager[Any]:
+    """Keeps `custom_op` from searching all modules for its caller's, which with transformers loaded takes 10 ms."""
+    search = inspect.getmodule
+
+    def getmodule(value: Any, *others: Any) -> Any:
+        return sys.modules.get(value.f_globals.get("__name__")) if inspect.isframe(value) else search(value, *others)  # type: ignore[arg-type]
+
+    return mock.patch.object(inspect, "getmodule", getmodule)
+
+
 def when_dynamo_starts(action: Callable[[], None]) -> None:
     """Has Dynamo call `action` before it traces a frame, for any backend, until Dynamo is reset."""
     torch._dynamo.on_compile_start(lambda details: action())

@@ -1,14 +1,18 @@
 """Registers the primitives with numba-cuda, and compiles kernels to PTX. No other module uses Numba."""
 
 import ast
+import contextlib
 import linecache
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, cast
+from unittest import mock
 
 import numpy as np
 from llvmlite import ir
 from numba import cuda
 from numba.cuda import types
+from numba.cuda.core import typed_passes, untyped_passes
+from numba.cuda.core.compiler_lock import global_compiler_lock
 from numba.cuda.core.errors import TypingError
 from numba.cuda.cudadrv.nvvm import LibDevice
 from numba.cuda.extending import core_models, lower_builtin, register_model
@@ -291,6 +295,18 @@ def load_libdevice() -> None:
     LibDevice()
 
 
+_IDLE_PASSES = (untyped_passes.InlineClosureLikes, untyped_passes.GenericRewrites, typed_passes.NopythonRewrites)
+
+
+@contextlib.contextmanager
+def _without_idle_passes() -> Iterator[None]:
+    """Skips Numba's passes for closures, indexing, `print` and `raise`. Kernels have none, and looking takes long."""
+    with global_compiler_lock, contextlib.ExitStack() as stack:  # No other thread's function may compile meanwhile.
+        for idle in _IDLE_PASSES:
+            stack.enter_context(mock.patch.object(idle, "run_pass", lambda *arguments: False))
+        yield
+
+
 def compile_ptx(kernel: Kernel, capability: tuple[int, int]) -> str:
     """Compiles a kernel to PTX through Numba and NVVM, which need no GPU."""
     filename = f"<fxfuser kernel {kernel.name}>"
@@ -307,9 +323,10 @@ def compile_ptx(kernel: Kernel, capability: tuple[int, int]) -> str:
     if lacks_row_stack:
         vars(np)["row_stack"] = lambda arrays: np.vstack(arrays)
     try:
-        ptx, _ = cuda.compile(
-            function, signature, device=False, abi="numba", cc=capability, launch_bounds=kernel.threads
-        )
+        with _without_idle_passes():
+            ptx, _ = cuda.compile(
+                function, signature, device=False, abi="numba", cc=capability, launch_bounds=kernel.threads
+            )
     finally:
         if lacks_row_stack:
             del vars(np)["row_stack"]
