@@ -16,6 +16,9 @@ import torch
 from fxfuser.core.warnings import warn_once
 from fxfuser.runtime import tuning
 
+# The variable above is for child processes. Here pytest has imported torch already, for the filters of its warnings.
+torch._functorch.config.enable_autograd_cache = False
+
 
 @pytest.fixture(autouse=True)
 def fresh_and_strict(monkeypatch, tmp_path_factory):

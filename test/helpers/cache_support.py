@@ -80,5 +80,5 @@ def program_cache(folder):
 
 
 def _is_on():
-    """The variable with which conftest.py switches the cache off would override the setting."""
+    """On a rank, the variable with which conftest.py switches the cache off would override any setting."""
     return not torch.compiler.config.force_disable_caches

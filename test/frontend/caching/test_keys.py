@@ -11,6 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
+from fxfuser.core.torch_internals import is_cache_enabled
 from fxfuser.frontend.caching import keys
 from fxfuser.language.target import Target
 from fxfuser.runtime import saving
@@ -288,6 +289,10 @@ def test_a_tensor_subclass_is_a_miss(cache):
     result = torch.compile(scaled, backend="fxfuser")(TwoTensor(x, y), y)
     torch.testing.assert_close([result.a, result.b], [scaled(x, y), scaled(y, y)])
     assert cache.built and not cache.entries and "code of TwoTensor" in cache.messages[0]
+
+
+def test_other_tests_run_without_the_cache():
+    assert not is_cache_enabled()
 
 
 def test_torchs_switch_turns_it_off(cache):
