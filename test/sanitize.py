@@ -19,6 +19,9 @@ KERNELS = "^(pointwise|transpose|row|column|full|foreach|matmul|wgmma|attention|
 TESTS = [
     "test/lowering/schedules/matmul/test_matmuls.py::test_any_sizes",
     "test/lowering/schedules/matmul/test_matmuls.py::test_split_k_gives_the_same_bits_every_time",
+    "test/lowering/schedules/matmul/test_few_rows.py::test_a_residual_a_norm_and_a_gated_unit_are_one_kernel",
+    "test/lowering/schedules/matmul/test_few_rows.py::test_prologues_and_siblings_in_each_kind_of_configuration",
+    "test/lowering/attention/test_decode.py::test_any_sizes",
     "test/lowering/schedules/dense/test_dense_running.py::test_each_configuration_is_right",
     "test/lowering/attention/test_flex.py::test_results_and_gradients_repeat_to_the_bit",
     *(f"test/lowering/schedules/test_{name}.py" for name in ("schedules", "long_rows", "tiles", "launch_shapes")),
