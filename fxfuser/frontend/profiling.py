@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -55,18 +56,22 @@ def profile(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Profile:
         return outside.ignoring(compile_module(module, example_inputs, options, runner, uncompiled.append))
 
     with compiled_afresh(fn, backend) as compiled:
-        step = _Step(lambda: compiled(*args, **kwargs), outside)
+        step = _Step(compiled, args, kwargs, outside)
         with rewinder:
             step(is_watched=True)
         gpus = [value.device for value in tree_leaves((args, kwargs)) if getattr(value, "is_cuda", False)]
         device = recorder.device() if recorder.ran or not gpus else gpus[0]
-        is_timed = device.type == "cuda" and not step.failure
-        wall = _wall_time(step, rewinder, recorder, device)._replace(replays=options.replays) if is_timed else None
-        with recorder.recording(device) as recording:
-            for _ in range(_RECORDED_STEPS if is_timed else 1):
-                rewinder.rewind()
-                with recorder.step(recording):
-                    step()
+        with rewinder.keeping_tensors():
+            rewinder.rewind()
+            with rewinder:  # The second call may update what the first has made.
+                step()
+            is_timed = device.type == "cuda" and not step.failure
+            wall = _wall_time(step, rewinder, recorder, device)._replace(replays=options.replays) if is_timed else None
+            with recorder.recording(device) as recording:
+                for _ in range(_RECORDED_STEPS if is_timed else 1):
+                    rewinder.rewind()
+                    with recorder.step(recording):
+                        step()
     notes = [f"The step ran out of memory, and is covered only up to there: {step.failure}"] if step.failure else []
     wall = None if step.failure else wall
     return Profile(recording, wall, is_worth_chunks, (), notes, uncompiled, outside.graph_breaks, outside.ops)
@@ -75,8 +80,11 @@ def profile(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Profile:
 class _Step:
     """Makes a call, and runs its backward unless the call does that itself, as a whole training step does."""
 
-    def __init__(self, call: Callable[[], Any], outside: OutsideGraphs) -> None:
-        self._call, self._outside = call, outside
+    def __init__(
+        self, fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], outside: OutsideGraphs
+    ) -> None:
+        self._call, self._outside = functools.partial(fn, *args, **kwargs), outside
+        self._histories = [(x, x.grad_fn) for x in tree_leaves((args, kwargs)) if torch.is_tensor(x) and x.grad_fn]
         self.failure: str | None = None
         """The start of the message, if it has run out of memory."""
 
@@ -85,6 +93,11 @@ class _Step:
         try:
             with self._outside.watching() if is_watched else contextlib.nullcontext():
                 results = self._call()
+            if is_watched and any(tensor.grad_fn is not node for tensor, node in self._histories):
+                raise RuntimeError(
+                    "fxfuser.profile has called the function once, and cannot call it again: it updates in place an "
+                    "argument that autograd tracks. Profile a function that clones that argument first."
+                )
             if not self._outside.has_run_backward:
                 _backward(results, first_node)
         except torch.OutOfMemoryError as error:

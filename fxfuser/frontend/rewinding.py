@@ -1,10 +1,11 @@
 """Puts back what a call has changed, so that the same call can be made again."""
 
-import copy
+import contextlib
 import functools
+import operator
 import random
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -29,9 +30,11 @@ _STATISTICS = ("running_mean", "running_var")
 # An optimizer's state is rewound as tensors are: it must not be made anew at each call.
 _OPAQUE = (type, ModuleType, FunctionType, torch.Tensor, torch.optim.Optimizer)
 
+_Copies = weakref.WeakKeyDictionary[torch.UntypedStorage, torch.UntypedStorage]
+
 
 class Rewinder(EagerOpsMode):
-    """Saves the random state and the containers among `arguments`, and during one call, each tensor before its update.
+    """Saves the random state and the containers among `arguments`, and while it is on, each tensor before its update.
 
     The copies lie in the host's memory, so they add nothing to a GPU's peak.
     """
@@ -39,7 +42,7 @@ class Rewinder(EagerOpsMode):
     def __init__(self, arguments: Iterable[Any]) -> None:
         super().__init__()
         self._is_saving = False
-        self._storages = weakref.WeakKeyDictionary[torch.UntypedStorage, torch.UntypedStorage]()
+        self._storages = _Copies()
         self._gradients: dict[int, tuple[weakref.ref[torch.Tensor], torch.Tensor | None]] = {}
         self._generators: dict[torch.Generator, torch.Tensor] = {}
         self._undo: list[Callable[[], object]] = [
@@ -49,7 +52,7 @@ class Rewinder(EagerOpsMode):
         if torch.cuda.is_available():
             self._undo.append(functools.partial(torch.cuda.set_rng_state_all, torch.cuda.get_rng_state_all()))
         self._save_generator(torch.default_generator)
-        self._containers = [(container, copy.copy(container)) for container in _containers(arguments)]
+        self._containers = [(container, _content(container)) for container in _containers(arguments)]
 
     def __enter__(self) -> Any:
         self._is_saving = True
@@ -89,26 +92,52 @@ class Rewinder(EagerOpsMode):
                     self._gradients[id(value)] = weakref.ref(value), value.grad
         for tensor in (part for value in tree_leaves(updated) for part in _plain_tensors(value)):
             if (storage := tensor.untyped_storage()) not in self._storages:
-                self._storages[storage] = torch.UntypedStorage(storage.nbytes(), device="cpu").copy_(storage)
+                self._storages[storage] = _on_host(storage)
 
     def _save_generator(self, generator: torch.Generator) -> None:
         if generator not in self._generators:
             self._generators[generator] = generator.get_state()
 
+    @contextlib.contextmanager
+    def keeping_tensors(self) -> Iterator[None]:
+        """On leaving, gives the updated tensors the values that they have now.
+
+        A later call may not do what the first did: SGD makes its momentum in one step, and uses it in the next.
+        """
+        now = _Copies({storage: _on_host(storage) for storage in [*self._storages]})
+        try:
+            yield
+        finally:
+            _restore({**self._storages, **now})
+
     def rewind(self) -> None:
-        for storage, saved in [*self._storages.items()]:
-            if storage.nbytes() == saved.nbytes():  # FSDP frees a storage that it has filled.
-                storage.copy_(saved)
+        _restore({**self._storages})
         for reference, gradient in self._gradients.values():
             if (leaf := reference()) is not None:
                 leaf.grad = gradient
         for generator, state in self._generators.items():
             generator.set_state(state)
         for container, content in self._containers:
+            now = _content(container)
+            if len(now) == len(content) and all(map(operator.is_, now, content)):
+                continue
             container.clear()
-            (container.extend if isinstance(container, list) else container.update)(content)
+            if isinstance(container, list):
+                container.extend(content)
+            else:
+                container.update(zip(content[::2], content[1::2], strict=True))
         for undo in self._undo:
             undo()
+
+
+def _on_host(storage: torch.UntypedStorage) -> torch.UntypedStorage:
+    return torch.UntypedStorage(storage.nbytes(), device="cpu").copy_(storage)
+
+
+def _restore(copies: dict[torch.UntypedStorage, torch.UntypedStorage]) -> None:
+    for storage, saved in copies.items():
+        if storage.nbytes() == saved.nbytes():  # FSDP frees a storage that it has filled.
+            storage.copy_(saved)
 
 
 def _plain_tensors(value: Any) -> list[torch.Tensor]:
@@ -116,6 +145,11 @@ def _plain_tensors(value: Any) -> list[torch.Tensor]:
     if hasattr(value, "__tensor_flatten__"):
         return [part for name in value.__tensor_flatten__()[0] for part in _plain_tensors(getattr(value, name))]
     return [value] if isinstance(value, torch.Tensor) and has_storage(value) and not value.is_meta else []
+
+
+def _content(container: list[Any] | dict[Any, Any]) -> list[Any]:
+    """The items of a list, or the keys and values of a dict in turn."""
+    return [each for pair in container.items() for each in pair] if isinstance(container, dict) else [*container]
 
 
 def _containers(roots: Iterable[Any]) -> list[Any]:
@@ -132,7 +166,7 @@ def _containers(roots: Iterable[Any]) -> list[Any]:
         if isinstance(value, torch.nn.Module):
             pending += map(buffers_of, value.modules())
         elif isinstance(value, (list, tuple, dict)):
-            found += [value] if type(value) in (list, dict) else []
+            found += [] if isinstance(value, tuple) else [value]
             pending += value.values() if isinstance(value, dict) else value
         elif type(attributes := getattr(value, "__dict__", None)) is dict:
             pending.append(attributes)

@@ -23,9 +23,14 @@ class UserLine(NamedTuple):
         return f"{self.file}:{self.number}: {self.code}".removesuffix(": ")
 
 
+def stack_of(node: Node) -> list[UserLine]:
+    """The frames that made `node`, outermost first."""
+    return [UserLine(f["file"], int(f["line"]), f["code"] or "") for f in _FRAME.finditer(node.origin)]
+
+
 def user_line(node: Node) -> UserLine | None:
     """The innermost frame outside torch itself that made `node`."""
-    return innermost([UserLine(f["file"], int(f["line"]), f["code"] or "") for f in _FRAME.finditer(node.origin)])
+    return innermost(stack_of(node))
 
 
 def is_torchs(file: str) -> bool:

@@ -120,9 +120,13 @@ def test_source_text_is_shown_and_never_run(show, tmp_path):
     assert page.locator("img, i").count() == 0
 
 
+def linear(x, w):
+    return x @ w
+
+
 def step(x, w):
     for _ in range(8):
-        x = (x @ w).tanh()
+        x = linear(x, w).tanh()
     return x.erf().sum(0)
 
 
@@ -147,7 +151,7 @@ def test_the_table_sorts_searches_and_leads_to_source_graph_and_memory(show, mea
     assert names_in(page) == ["aten.mm", "pointwise_tanh", slow.name]
     page.get_by_role("button", name="calls").click()
     assert names_in(page) == [slow.name, "pointwise_tanh", "aten.mm"]
-    searches = {"aten.tanh": [slow.name, "pointwise_tanh"], "MM": ["aten.mm"], "nothing": []}
+    searches = {"aten.tanh": [slow.name, "pointwise_tanh"], "MM linear(x,": ["aten.mm"], "nothing": []}
     for words, names in (searches | {"(": names_in(page), "viewer.py x.erf()": [slow.name]}).items():
         page.fill("#search", words)
         assert names_in(page) == names

@@ -8,6 +8,7 @@ from fxfuser.inspection.costs import Cost, duration, short_line, totals_by_kind
 from fxfuser.inspection.description import byte_count
 from fxfuser.inspection.memory import LiveTensors
 from fxfuser.inspection.profiling.findings import Findings
+from fxfuser.inspection.work import OURS
 
 _WIDTH, _NAME_WIDTH = 140, 38
 _MOST_COSTS, _MOST_TENSORS, _MOST_BREAKS = 10, 3, 3
@@ -62,7 +63,8 @@ def _limit(row: Cost, found: Findings) -> list[str]:
 
 
 def _identity(row: Cost) -> list[str]:
-    return [row.phase, _cut(row.name, _NAME_WIDTH), short_line(next(iter(row.lines), None))]
+    name = row.name if row.kind == OURS else f"{row.name} {row.tensor}"  # Matmuls differ only in their sizes.
+    return [row.phase, _cut(name, _NAME_WIDTH), short_line(next(iter(row.lines), None))]
 
 
 def _tensors(each: LiveTensors) -> list[str]:

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
+from fxfuser.inspection.costs import Place, lines_of
 from fxfuser.inspection.description import (
     GraphReport,
     PartitionReport,
@@ -14,7 +15,7 @@ from fxfuser.inspection.description import (
 )
 from fxfuser.inspection.viewer.collapsing import find_folds
 from fxfuser.partition.graph import Kind, Node
-from fxfuser.partition.origins import user_line
+from fxfuser.partition.origins import UserLine, is_torchs, stack_of, user_line
 from fxfuser.partition.plan import Partition
 
 
@@ -49,7 +50,7 @@ def describe_graph(graph: GraphReport, places: Mapping[GraphReport, int]) -> dic
             "nodes": [describe_node(node, number) for node in partition.nodes],
             "role": roles.get(partition.nodes[0]),
             "subgraphs": [places[subgraph] for subgraph in report.subgraphs],
-            **_details(partition, report),
+            **_details(partition, report, lines_of(Place(graph, number))),
         }
         for number, (partition, report) in enumerate(zip(plan.partitions, graph.partitions, strict=True))
     ]
@@ -69,9 +70,11 @@ def _type(node: Node) -> str:
     return f"{node.type}{whole}" if node.type else ""
 
 
-def _details(partition: Partition, report: PartitionReport) -> dict[str, Any]:
-    lines = dict.fromkeys(filter(None, map(user_line, partition.nodes)))
-    details: dict[str, Any] = {"kind": report.kind, "reasons": report.reasons, "lines": list(lines)}
+def _details(partition: Partition, report: PartitionReport, lines: list[UserLine]) -> dict[str, Any]:
+    details: dict[str, Any] = {"kind": report.kind, "reasons": report.reasons, "lines": lines}
+    # The innermost line is often a library's, and the same for every linear layer.
+    stack = next((stack_of(node) for node in partition.nodes if user_line(node) in lines[:1]), [])
+    details["callers"] = [line for line in reversed(stack) if not is_torchs(line.file)][1:]
     details["candidates"] = candidate_lines(report)
     if report.kernel and (lowered := report.lowered):
         buffers = zip(lowered.kernel.parameters, lowered.buffers, strict=False)

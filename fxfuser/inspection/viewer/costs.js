@@ -4,8 +4,9 @@ const KIND_HUES = { "our kernels": 32, "library matmuls": 215, "library attentio
 const kindStyle = (kind) => `--hue: ${KIND_HUES[kind] ?? 260}; --saturation: ${kind in KIND_HUES ? 70 : 12}%`;
 
 function searchedText(cost) {
-  const nodes = cost.places.flatMap(([graph, number]) => report.graphs[graph].partitions[number].nodes);
-  const words = [cost.name, cost.kind, cost.phase, cost.tensor, ...cost.lines.map(lineText), ...cost.deviceKernels.map(([, name]) => name)];
+  const partitions = cost.places.map(([graph, number]) => report.graphs[graph].partitions[number]);
+  const [nodes, lines] = [partitions.flatMap(({ nodes }) => nodes), [...cost.lines, ...partitions.flatMap(({ callers }) => callers)]];
+  const words = [cost.name, cost.kind, cost.phase, cost.tensor, ...new Set(lines.map(lineText)), ...cost.deviceKernels.map(([, name]) => name)];
   return [...words, ...new Set(nodes.flatMap((node) => [node.name, node.op]))].join("\n").toLowerCase();
 }
 

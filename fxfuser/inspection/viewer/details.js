@@ -46,7 +46,7 @@ function showRow(row) {
 }
 
 function showPartition(graph, number) {
-  const { kind, role, name, nodes, reasons, candidates, lines, traffic, source, subgraphs } = report.graphs[graph].partitions[number];
+  const { kind, role, name, nodes, reasons, candidates, lines, callers, traffic, source, subgraphs } = report.graphs[graph].partitions[number];
   const timing = timings[graph].get(number);
   const links = subgraphs.map((place) => button(graphTitle(report.graphs[place]), () => showGraph(place), { class: "subgraph" }));
   const ops = nodes.map((node) => [node.name, node.op, `${node.type} ${node.placements}`.trim()]);
@@ -56,6 +56,7 @@ function showPartition(graph, number) {
     ...(timing ? timeSections(timing.cost, timing.time) : []),
     ...section("Subgraphs", ...paragraphs(links)),
     ...section("Your source lines", ...paragraphs(lines.map(userLine))),
+    ...section("The first line is called from", ...callers.map((line) => html("div", { class: "clipped" }, userLine(line)))),
     ...section(role ? "Communication" : "Why it is not fused", ...paragraphs(reasons)),
     ...section("Candidates", ...paragraphs(candidates)),
     ...(source ? section("Kernel source", html("pre", { id: "source" }, ...highlighted(Prism.tokenize(source, Prism.languages.python)))) : []),

@@ -36,9 +36,9 @@ function foldedBoxes() {
 function layOutPartitions() {
   const { partitions } = state.graph;
   const layout = new dagre.graphlib.Graph();
-  layout.setGraph({ nodesep: 14, ranksep: 10, edgesep: 5, marginx: 12, marginy: 12 });
+  layout.setGraph({ nodesep: 14, ranksep: 9, edgesep: 5, marginx: 12, marginy: 12 });
   const [boxes, boxOf] = foldedBoxes();
-  const addBox = (id, box) => layout.setNode(id, { ...box, width: box.label.length * 9.7 + 16, height: 23 });
+  const addBox = (id, box) => layout.setNode(id, { ...box, width: box.label.length * 11.5 + 16, height: 24 });
   const sources = ([number, name]) => {
     if (number === null) return [];
     const { kind, nodes } = partitions[number];
@@ -50,7 +50,7 @@ function layOutPartitions() {
     if (kind === "meta") return;
     const timing = timings[state.position].get(number);
     const title = timing?.cost.name ?? name ?? nodes[0].op;
-    const label = `${title.length > 30 ? `${title.slice(0, 29)}…` : title} ${timing?.time ?? ""}`;
+    const label = `${title.length > 24 ? `${title.slice(0, 23)}…` : title} ${timing?.time ?? ""}`;
     if (!boxOf.has(number)) addBox(idOf(number), { number, label, op: `${number}: ${title}` });
     for (const source of nodes.flatMap((node) => node.inputs).flatMap(sources)) {
       if (idOf(source) !== idOf(number)) layout.setEdge(idOf(source), idOf(number), {});
@@ -108,7 +108,7 @@ function drawBox(box, classes) {
     { class: classes },
     svg("title", {}, box.op ?? box.label),
     svg("rect", { ...corner, width: box.width, height: box.height, rx: 5 }),
-    svg("text", { x: box.x, y: box.y + (box.detail ? -2 : 5) }, box.label),
+    svg("text", { x: box.x, y: box.y + (box.detail ? -2 : box.height > 30 ? 4 : 6) }, box.label),
     ...(box.detail ? [svg("text", { x: box.x, y: box.y + 11, class: "detail" }, box.detail)] : []),
   );
 }
@@ -169,7 +169,9 @@ function frame({ x, y, width, height }, least, most) {
   canvas.call(zoom.transform, moved.translate(-x - width / 2, -y - height / 2));
 }
 
-const fit = () => frame(byId("picture").getBBox(), 0.02, byId("show-ops").checked ? 1.2 : 1);
+// A partition's label is large, so that it can still be read when a whole layer is in view.
+const naturalScale = () => (byId("show-ops").checked ? 1.1 : 0.8);
+const fit = () => frame(byId("picture").getBBox(), 0.02, naturalScale());
 const drawn = (number) => byId("picture").querySelector(`[data-number="${number}"]`);
 
 function select(number) {
@@ -208,7 +210,7 @@ function reveal(position, number) {
   if (state.graph.partitions[number].kind === "meta") byId("show-ops").checked = true;
   draw();
   select(number);
-  frame(drawn(number).getBBox(), 0.7, 1);
+  frame(drawn(number).getBBox(), 0.7, naturalScale());
 }
 
 function onKey(event) {

@@ -111,6 +111,19 @@ def test_returned_logits_get_advice_only_if_they_would_be_chunked(monkeypatch):
     assert "logits are returned" in piece and "logits = hidden @ weight\nThey take 50.0 KiB" in piece
 
 
+@pytest.mark.parametrize(
+    ("fn", "shapes", "kind", "operations"),
+    [
+        (F.conv2d, [(2, 3, 8, 8), (5, 3, 3, 3)], "convolutions", 2 * (2 * 5 * 6 * 6) * 27),
+        (torch.bmm, [(2, 32, 5), (2, 5, 7)], "library matmuls", 2 * (2 * 32 * 7) * 5),
+        (lambda x, w: F.linear(x, w).relu(), [(2, 256), (256, 256)], "our kernels", 2 * (2 * 256) * 256),
+    ],
+)
+def test_the_arithmetic_of_a_partition(fn, shapes, kind, operations):
+    costs = fxfuser.profile(fn, *(torch.ones(shape, dtype=torch.bfloat16) for shape in shapes)).costs
+    assert [(row.kind, row.work.operations) for row in costs if row.work.operations] == [(kind, operations)]
+
+
 def test_a_loop_counts_each_iteration_and_a_branch_only_if_it_runs():
     def fn(x):
         step = lambda k, x: (k + 1, x.sin())  # noqa: E731
@@ -197,6 +210,21 @@ def test_state_ends_as_after_one_call(fn):
     assert {row.phase for row in report.costs if row.kind == "our kernels"} >= {"forward", "backward"}
 
 
+def test_an_optimizer_that_makes_its_state_at_first_ends_as_after_one_step():
+    def after(call):
+        weight = nn.Parameter(torch.ones(4))
+        optimizer = torch.optim.SGD([weight], 0.1, momentum=0.9)
+
+        def fn(x):
+            (x * weight).sin().sum().backward()
+            optimizer.step()
+
+        call(fn, torch.arange(4.0))
+        return weight, weight.grad, optimizer.state[weight]["momentum_buffer"]
+
+    torch.testing.assert_close(after(fxfuser.profile), after(lambda fn, x: fn(x)))
+
+
 def test_the_callers_autograd_graph_is_left_alone():
     leaf = torch.ones(4, requires_grad=True)
     hidden = leaf.exp()
@@ -211,4 +239,8 @@ def test_bad_calls_get_clear_errors():
         fxfuser.profile(3)
     with torch.profiler.profile(), pytest.raises(RuntimeError, match="already running"):
         fxfuser.profile(torch.sin, torch.ones(2))
+    tracked = (leaf := torch.ones(2, requires_grad=True)).clone()
+    with pytest.raises(RuntimeError, match="updates in place an argument that autograd tracks"):
+        fxfuser.profile(lambda x: x.mul_(3).sin(), tracked)
+    assert tracked.tolist() == torch.autograd.grad(tracked.sum(), leaf)[0].tolist() == [3, 3]
     assert fxfuser.profile(lambda: 3).costs == []
