@@ -29,7 +29,7 @@ from fxfuser.frontend.rewinding import Rewinder
 from fxfuser.inspection.profiling.findings import WallTime
 from fxfuser.inspection.profiling.profile import Profile
 from fxfuser.inspection.profiling.recording import Recorder
-from fxfuser.runtime.cudagraphs.replay import Runner
+from fxfuser.runtime.cudagraphs.replay import Runner, replays_paused
 
 # The first steps record CUDA graphs, and fill the allocator's cache.
 _WARM_UP_STEPS, _TIMED_STEPS, _RECORDED_STEPS = 3, 5, 3
@@ -57,13 +57,13 @@ def profile(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Profile:
 
     with compiled_afresh(fn, backend) as compiled:
         step = _Step(compiled, args, kwargs, outside)
-        with rewinder:
+        with replays_paused(), rewinder:  # A replay would hide its updates.
             step(is_watched=True)
         gpus = [value.device for value in tree_leaves((args, kwargs)) if getattr(value, "is_cuda", False)]
         device = recorder.device() if recorder.ran or not gpus else gpus[0]
         with rewinder.keeping_tensors():
             rewinder.rewind()
-            with rewinder:  # The second call may update what the first has made.
+            with replays_paused(), rewinder:  # The second call may update what the first has made.
                 step()
             is_timed = device.type == "cuda" and not step.failure
             wall = _wall_time(step, rewinder, recorder, device)._replace(replays=options.replays) if is_timed else None

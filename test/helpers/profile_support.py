@@ -5,12 +5,16 @@ import itertools
 import torch
 
 import fxfuser
-from fxfuser.frontend import profiling
+from fxfuser.frontend import profiling, replay_planning
 from fxfuser.inspection.costs import Rates
 from fxfuser.inspection.profiling import rates
 from fxfuser.inspection.profiling.profile import Profile
+from fxfuser.inspection.profiling.recording import Recorder
 from fxfuser.inspection.profiling.trace import MARK
+from fxfuser.runtime.cudagraphs import replay
 from fxfuser.runtime.program import Launch
+
+from replay_support import StandIn
 
 LIBRARY_OPS = ("aten::mm", "aten::addmm", "aten::sort")
 
@@ -37,3 +41,12 @@ def profile_on_a_made_up_gpu(monkeypatch, fn, *args, times, wall=None, bandwidth
 
 def first_screen(report):
     return "\n".join(str(report).splitlines()[:40])
+
+
+def take_the_cpu_for_a_gpu(monkeypatch):
+    """Has steps warmed up, timed and replayed as on a GPU. The profiler then sees no kernel."""
+    monkeypatch.setattr(Recorder, "device", lambda self: torch.device("cuda", 0))
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda device: None)
+    monkeypatch.setattr(torch.cuda, "memory_allocated", lambda device: 0)
+    monkeypatch.setattr(replay, "recorder_on", lambda device: StandIn())
+    monkeypatch.setattr(replay_planning, "can_record_on", lambda device: True)

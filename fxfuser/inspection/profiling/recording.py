@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from torch.profiler import ProfilerActivity
 
 from fxfuser.compiler import CompiledGraph
 from fxfuser.core.torch_internals import has_storage, profiler_range, tree_leaves
@@ -109,20 +108,18 @@ class Recorder:
     @contextlib.contextmanager
     def recording(self, device: torch.device) -> Iterator[Recording]:
         """Runs the profiler, with CUDA graphs paused. The events are there once this has ended."""
-        activities = [ProfilerActivity.CPU, *([ProfilerActivity.CUDA] if device.type == "cuda" else [])]
-        profiler, recording = torch.profiler.profile(activities=activities, profile_memory=True), Recording(device)
+        profiler, recording = torch.profiler.profile(profile_memory=True), Recording(device)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*clears events")  # That is about schedules, and this has none.
             profiler.start()
         self._recording = recording
-        replay.paused.set()
         try:
             _settle(device)
-            yield recording
+            with replay.replays_paused():
+                yield recording
             _settle(device)
         finally:
             self._recording = None
-            replay.paused.clear()
             profiler.stop()
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder) / "trace.json"

@@ -1,8 +1,9 @@
 """Chooses, at each call, between replaying a recording, making one, and running the program."""
 
+import contextlib
 import logging
 import threading
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -26,8 +27,17 @@ _FLOATS_THAT_CHANGE = 3
 
 # Recordings share memory, so no thread may replay between another's replay and the copying of its results.
 _lock = threading.RLock()
-paused = threading.Event()
-"""While it is set, programs run plainly, so that a profiler can tell their steps apart."""
+_pauses: list[None] = []
+
+
+@contextlib.contextmanager
+def replays_paused() -> Iterator[None]:
+    """Has the programs of all threads run plainly, so that their steps can be watched."""
+    _pauses.append(None)
+    try:
+        yield
+    finally:
+        _pauses.pop()
 
 
 def recorder_on(device: torch.device) -> Any:
@@ -68,7 +78,7 @@ class Replayer:
         self._has_failed = False
 
     def __call__(self, arguments: list[Any]) -> Any:
-        if self._has_failed or paused.is_set():
+        if self._has_failed or _pauses:
             return self._run(arguments)
         if self._recorder.is_capturing():
             say_why_not_replayed("its caller is capturing one")

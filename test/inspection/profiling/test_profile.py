@@ -10,8 +10,9 @@ from torch import nn
 
 import fxfuser
 from fxfuser.inspection.profiling.findings import WallTime
+from fxfuser.runtime.cudagraphs.recording import Recording
 
-from profile_support import first_screen, profile_on_a_made_up_gpu
+from profile_support import first_screen, profile_on_a_made_up_gpu, take_the_cpu_for_a_gpu
 
 
 def layers(x, w):
@@ -223,6 +224,29 @@ def test_an_optimizer_that_makes_its_state_at_first_ends_as_after_one_step():
         return weight, weight.grad, optimizer.state[weight]["momentum_buffer"]
 
     torch.testing.assert_close(after(fxfuser.profile), after(lambda fn, x: fn(x)))
+
+
+def test_only_the_timed_steps_replay_cuda_graphs(monkeypatch):
+    take_the_cpu_for_a_gpu(monkeypatch)
+    monkeypatch.setenv("FXFUSER_MODE", "reduce-overhead")
+    calls, replays, real = [], [], Recording.replay
+    monkeypatch.setattr(Recording, "replay", lambda *args: replays.append(len(calls)) or real(*args))
+
+    def layer(x, total):
+        total.add_((x @ x).tanh())
+
+    def fn(x, total):
+        torch.compiler.disable(calls.append)(None)
+        for _ in range(3):
+            torch.compiler.disable(lambda: None)()
+            layer(x, total)
+
+    x, total = torch.eye(32), torch.zeros(32, 32)
+    report = fxfuser.profile(fn, x, total)
+    torch.testing.assert_close(total, 3 * x.tanh())
+    assert len(calls) == 13 and set(replays) == set(range(3, 11))
+    assert [row.calls for row in report.costs] == [3, 3]
+    assert "The profiler saw no work on the GPU" in first_screen(report) and not report.is_measured
 
 
 def test_the_callers_autograd_graph_is_left_alone():

@@ -11,6 +11,8 @@ from torch import nn
 
 from fxfuser.frontend.script_profiling import script_profiler
 
+from profile_support import take_the_cpu_for_a_gpu
+
 
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
@@ -63,6 +65,19 @@ def test_measuring_starts_anew_after_a_recompile_and_keeps_earlier_files(folder)
         compiled(torch.ones(rows, 3))
     assert (folder / "profile_0.txt").read_text() == "earlier"
     assert "float32[50, 50]" in (folder / "profile_1.txt").read_text()
+
+
+@pytest.mark.parametrize("steps", [7, 8, 9])
+def test_a_gpu_needs_eight_steps(folder, monkeypatch, steps):
+    take_the_cpu_for_a_gpu(monkeypatch)
+    compiled, x = torch.compile(lambda x: (x @ x).erf(), backend="fxfuser", mode="reduce-overhead"), torch.eye(32)
+    for _ in range(steps):
+        assert torch.allclose(compiled(x), x.erf())
+    assert any(folder.iterdir()) == (steps == 9)
+    script_profiler().finish()
+    text = (folder / "profile_0.txt").read_text()
+    assert ("Give it 8 steps" in text) == (steps == 7) and calls_of(text, "pointwise_erf") == 1
+    assert not torch.autograd._profiler_enabled()
 
 
 def test_a_folder_that_cannot_be_made_is_an_error(folder):
