@@ -1,6 +1,7 @@
 // The panel that describes the selected partition.
 
 const details = byId("details");
+const MOST_CALLERS = 3;
 
 /** For each graph, by a partition's number: its row among the costs, and its own time as a number and as text. */
 const timings = report.graphs.map(() => new Map());
@@ -56,7 +57,7 @@ function showPartition(graph, number) {
     ...(timing ? timeSections(timing.cost, timing.time) : []),
     ...section("Subgraphs", ...paragraphs(links)),
     ...section("Your source lines", ...paragraphs(lines.map(userLine))),
-    ...section("The first line is called from", ...callers.map((line) => html("div", { class: "clipped" }, userLine(line)))),
+    ...section("The first line is called from", ...callers.slice(0, MOST_CALLERS).map((line) => html("div", { class: "clipped" }, userLine(line)))),
     ...section(role ? "Communication" : "Why it is not fused", ...paragraphs(reasons)),
     ...section("Candidates", ...paragraphs(candidates)),
     ...(source ? section("Kernel source", html("pre", { id: "source" }, ...highlighted(Prism.tokenize(source, Prism.languages.python)))) : []),
