@@ -7,10 +7,13 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
+from torch import backends
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing._internal.two_tensor import TwoTensor
+from torch.utils import deterministic
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
+from fxfuser.core.options import Options
 from fxfuser.core.torch_internals import is_cache_enabled
 from fxfuser.frontend.caching import keys
 from fxfuser.language.target import Target
@@ -42,8 +45,10 @@ def flag(owner, name, value):
     return lambda: switched(functools.partial(setattr, owner, name), value, getattr(owner, name))
 
 
-backends, CHOICES = torch.backends, [SDPBackend.MATH, SDPBackend.FLASH_ATTENTION]
-ALL_OF_SDPA = [*CHOICES, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.CUDNN_ATTENTION, SDPBackend.OVERRIDEABLE]
+ALL_OF_SDPA = [
+    *(SDPBackend.MATH, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION),
+    *(SDPBackend.CUDNN_ATTENTION, SDPBackend.OVERRIDEABLE),
+]
 # By the words with which a miss names it.
 STATES = {
     "fxfuser": setting(saving, "_source_digest", lambda: "edited"),
@@ -52,16 +57,38 @@ STATES = {
     "torch.is_anomaly_enabled()": lambda: torch.autograd.set_detect_anomaly(True),
     "torch.get_default_dtype()": lambda: switched(torch.set_default_dtype, torch.float64, torch.float32),
     "torch.are_deterministic_algorithms_enabled()": lambda: switched(torch.use_deterministic_algorithms, True, False),
+    "torch.is_deterministic_algorithms_warn_only_enabled()": lambda: switched(
+        lambda warns: torch.use_deterministic_algorithms(False, warn_only=warns), True, False
+    ),
     "torch.is_autocast_cache_enabled()": lambda: switched(torch.set_autocast_cache_enabled, False, True),
     "autocast for cpu": lambda: torch.autocast("cpu"),
+    "autocast for cuda": lambda: switched(functools.partial(torch.set_autocast_enabled, "cuda"), True, False),
     "torch.backends.cuda.matmul.fp32_precision": flag(backends.cuda.matmul, "fp32_precision", "tf32"),
     "torch.backends.cuda.matmul.allow_fp16_accumulation": flag(backends.cuda.matmul, "allow_fp16_accumulation", True),
-    "torch.backends.cuda.mem_efficient_sdp_enabled": lambda: sdpa_kernel(CHOICES),
+    "torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction": flag(
+        backends.cuda.matmul, "allow_fp16_reduced_precision_reduction", False
+    ),
+    "torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction": flag(
+        backends.cuda.matmul, "allow_bf16_reduced_precision_reduction", False
+    ),
+    **{
+        f"torch.backends.cuda.{kind}_sdp_enabled": functools.partial(
+            switched, getattr(backends.cuda, f"enable_{kind}_sdp"), False, True
+        )
+        for kind in ("flash", "mem_efficient", "cudnn", "math")
+    },
+    "torch.backends.cuda.fp16_bf16_reduction_math_sdp_allowed": lambda: switched(
+        backends.cuda.allow_fp16_bf16_reduction_math_sdp, True, False
+    ),
     "the order of SDPA's backends": lambda: sdpa_kernel(ALL_OF_SDPA, set_priority=True),
     "torch.backends.cudnn.enabled": flag(backends.cudnn, "enabled", False),
     "torch.backends.cudnn.deterministic": flag(backends.cudnn, "deterministic", True),
+    "torch.backends.cudnn.benchmark": flag(backends.cudnn, "benchmark", True),
     "torch.backends.cudnn.conv.fp32_precision": flag(backends.cudnn.conv, "fp32_precision", "ieee"),
     "torch.backends.mkldnn.enabled": flag(backends.mkldnn, "enabled", False),
+    "torch.backends.opt_einsum.enabled": lambda: mock.patch.dict(vars(backends.opt_einsum), enabled="other"),
+    "torch.backends.opt_einsum.strategy": lambda: mock.patch.dict(vars(backends.opt_einsum), strategy="optimal"),
+    "torch.utils.deterministic.fill_uninitialized_memory": flag(deterministic, "fill_uninitialized_memory", False),
     "torch._functorch.config.activation_memory_budget": lambda: torch._functorch.config.patch(
         activation_memory_budget=0.5
     ),
@@ -69,6 +96,10 @@ STATES = {
     "torch._inductor.config.enable_auto_functionalized_v2": lambda: torch._inductor.config.patch(
         enable_auto_functionalized_v2=False
     ),
+    "torch._inductor.config.unsafe_marked_cacheable_functions": lambda: torch._inductor.config.patch(
+        unsafe_marked_cacheable_functions={"mine.function": "1"}
+    ),
+    "view replay": lambda: torch.autograd.grad_mode._force_original_view_tracking(True),
     "forward-mode AD": torch.autograd.forward_ad.dual_level,
     "whether the function names set_": setting(keys, "may_call_set", lambda: True),
 }
@@ -95,6 +126,19 @@ def test_a_release_or_a_flag(cache, name):
         assert not cache.check(scaled, args) and is_named(cache, name), cache.messages
         assert cache.check(scaled, args)
     assert cache.check(scaled, args)
+
+
+def test_inference_mode(cache):
+    args = pair()
+    for mode in (torch.no_grad, torch.inference_mode):
+        with mode():
+            assert [cache.check(scaled, args) for _ in range(2)] == [False, True]
+
+
+def test_each_flag_and_option_has_a_case():
+    flags = {f"torch.backends.{name}" for name in keys._FLAGS} | {f"torch.{s.__name__}()" for s in keys._STATES}
+    assert flags - STATES.keys() == {"torch.is_inference_mode_enabled()"}
+    assert vars(Options()).keys() - OPTIONS.keys() == {"dump", "cpu"}  # With these there is no program to cache.
 
 
 @pytest.mark.filterwarnings("ignore::fxfuser.ModeWarning")
