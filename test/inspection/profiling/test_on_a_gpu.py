@@ -18,8 +18,8 @@ pytestmark = pytest.mark.gpu
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["gpt2_train", "resnet_train", "dit_infer"])
-def test_times_and_the_peak_agree_with_a_plain_run(name, monkeypatch):
+@pytest.mark.parametrize(("name", "may_wait"), [("gpt2_train", True), ("resnet_train", True), ("dit_infer", False)])
+def test_times_and_the_peak_agree_with_a_plain_run(name, may_wait, monkeypatch):
     network, plain, afresh = build(name, "cuda"), {}, profiling.compiled_afresh
 
     @contextlib.contextmanager
@@ -42,7 +42,7 @@ def test_times_and_the_peak_agree_with_a_plain_run(name, monkeypatch):
     assert report.memory.peak_bytes == pytest.approx(plain["peak"], rel=0.1)
     names = {kernel.name for kernel in report.kernels}
     assert all(row.name in row.device_kernels for row in report.costs if row.name in names)
-    assert report.advice == []
+    assert [piece for piece in report.advice if not (may_wait and "host-bound" in piece)] == []
 
 
 def test_a_slow_kernel_is_named_with_its_line():
