@@ -79,7 +79,7 @@ def test_any_launch_shape_gives_eagers_results(device, seed, monkeypatch, low_th
     options = [128, 256, 512], [1, 2, 4, 8], [2, 4], [1, 2, 4]
     choices = Choices(*(rng.choice([None, rng.choice(values)]) for values in options))
 
-    def lower(group, target, sizes):
+    def lower(group, target, sizes, _=None):
         try:
             return lower_kernel(group, target, sizes, choices)
         except Unsupported:
