@@ -14,6 +14,8 @@ from fxfuser.inspection.work import Work, work_of
 from fxfuser.partition.graph import Kind
 from fxfuser.partition.origins import UserLine, user_line
 
+_FOREMOST = 1 << 60
+
 
 class Place(NamedTuple):
     """A partition, by its number in its graph."""
@@ -100,11 +102,11 @@ def name_of(place: Place) -> str:
 
 
 def lines_of(place: Place) -> list[UserLine]:
-    """The user's lines of a partition: those of its matmuls first, and then by their number of ops."""
+    """The user's lines of a partition: those of its matmuls first, and then by the bytes that their ops compute."""
     nodes, weights = place.graph.compiled.plan.partitions[place.number].nodes, Counter[UserLine]()
     for node in nodes:
         if line := user_line(node):
-            weights[line] += len(nodes) if node.is_matmul else node.kind is not Kind.VIEW
+            weights[line] += _FOREMOST if node.is_matmul else node.new_bytes
     return [line for line, _ in weights.most_common()]
 
 

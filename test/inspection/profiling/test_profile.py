@@ -35,6 +35,15 @@ def test_without_a_gpu_times_are_estimates_and_say_so():
     assert report.plan() == str(fxfuser.explain(layers, *operands()))
 
 
+def test_a_kernel_goes_by_the_line_of_its_largest_work():
+    def fn(small, large):
+        small = small.sin().cos().exp()
+        return small, large * 2
+
+    (row,) = fxfuser.profile(fn, torch.randn(8), torch.randn(4096)).costs
+    assert [line.code for line in row.lines] == ["return small, large * 2", "small = small.sin().cos().exp()"]
+
+
 def test_measured_times_go_to_their_partitions_with_repeats_added_up(monkeypatch):
     report = profile_on_a_made_up_gpu(
         monkeypatch, layers, *operands(), times=lambda name: 40 if name == "aten::mm" else 20, wall=WallTime(500, 50)
