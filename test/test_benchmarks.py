@@ -126,7 +126,7 @@ def test_a_floor_counts_the_multiplies_of_each_pass_and_no_table():
 def test_generate_is_checked_and_timed():
     tiny = ["--device", "cpu", "--tiny", "--tokens", 2, "--rounds", 1, "--without", "inductor"]
     measured = run("generate", *tiny)
-    assert re.search(r"\| fxfuser \| \d+ \|", measured.stdout) and "7 kernels" in measured.stdout, measured.stderr
+    assert re.search(r"\| fxfuser \| \d+ \|", measured.stdout) and "6 kernels" in measured.stdout, measured.stderr
 
 
 def test_device_times_are_split_at_markers_and_survive_a_lost_event():

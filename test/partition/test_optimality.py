@@ -151,8 +151,8 @@ def test_kernel_counts_are_optimal_on_the_first_500_graphs_and_io_on_95_percent(
     assert least_io >= 0.95 * GRAPHS
 
 
-def test_kernel_counts_are_optimal_on_the_first_50_graphs():
-    assert [seed for seed in range(50) if len({cost[0] for cost in compare(seed)}) > 1] == []
+def test_kernel_counts_are_optimal_on_the_first_50_graphs_and_where_each_row_repeats_a_short_reduction():
+    assert [seed for seed in (*range(50), 245) if len({cost[0] for cost in compare(seed)}) > 1] == []
 
 
 def test_the_search_beats_a_partitioner_that_skips_its_local_moves():

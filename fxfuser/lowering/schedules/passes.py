@@ -101,8 +101,9 @@ def ops_that_read_back(nest: LoopNest) -> frozenset[Node]:
     for op, offset, value in nest.evaluations:
         chain = next((chains[need] for need in op.needs if need in chains), frozenset())
         if column not in offset.variables:
-            if op in nest.row_lengths or chain:
-                chains[op] = frozenset([op]) if op in nest.row_lengths else chain | {op}
+            is_whole_row = nest.row_lengths.get(op) == column.extent  # Another kernel's rows may repeat a shorter one.
+            if is_whole_row or chain:
+                chains[op] = frozenset([op]) if is_whole_row else chain | {op}
         elif chain and column in value.variables and not may_be_paired(value, column):
             return chain | {op}
     return frozenset()

@@ -487,7 +487,7 @@ def test_few_queries_under_a_mask_go_to_kernels_that_split_the_keys(device):
         return weighted((q @ k.mT * SCALE).masked_fill(padding, -INF), v)
 
     args = [x.detach() for x in operands(device, batch=1, heads=2, queries=1, keys=2100)]
-    assert_route(check_attention(fn, [*args, torch.arange(2100, device=device) > 1500]), f"{OURS}under a mask")
+    assert_route(check_attention(fn, [*args, torch.arange(2100, device=device) > 1500]), f"{OURS}it has few")
 
 
 @slow
