@@ -22,6 +22,12 @@ def graphs_of(module: fx.GraphModule) -> list[fx.GraphModule]:
     return [part for part in module.modules() if isinstance(part, fx.GraphModule)]
 
 
+def called_graphs_of(module: fx.GraphModule) -> list[fx.GraphModule]:
+    """As `graphs_of`, without those that no node calls. Dynamo leaves one behind when it merges equal regions."""
+    bodies = dict.fromkeys(body for node in module.graph.nodes for body in subgraphs_of(node))
+    return [*dict.fromkeys([module, *(part for body in bodies for part in called_graphs_of(body))])]
+
+
 def subgraphs_of(call: fx.Node) -> list[fx.GraphModule]:
     """The subgraphs that `call` takes."""
     names = (str(node.target) for node in call.all_input_nodes if node.op == "get_attr")

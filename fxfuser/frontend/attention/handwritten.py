@@ -9,7 +9,7 @@ from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from fxfuser.core.options import Options
-from fxfuser.core.subgraphs import graphs_of
+from fxfuser.core.subgraphs import called_graphs_of
 from fxfuser.core.torch_internals import is_deterministic, no_autocast, symbolic_size, typical_value
 from fxfuser.core.warnings import FallbackWarning, warn_once
 from fxfuser.frontend.attention import decoding, generated, library, notes
@@ -48,7 +48,7 @@ class Route(NamedTuple):
 
 def fuse_attention(module: fx.GraphModule) -> None:
     """Fuses each attention that is written by hand. A note on its second matmul tells `explain` how, or why not."""
-    softmaxes = {part: [*filter(_may_be_softmax, part.graph.nodes)] for part in graphs_of(module)}
+    softmaxes = {part: [*filter(_may_be_softmax, part.graph.nodes)] for part in called_graphs_of(module)}
     settings = settings_of(module) if any(softmaxes.values()) else {}
     for part, nodes in softmaxes.items():
         if nodes:

@@ -10,7 +10,7 @@ from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from fxfuser.core.options import Options
-from fxfuser.core.subgraphs import graphs_of
+from fxfuser.core.subgraphs import called_graphs_of
 from fxfuser.core.torch_internals import no_autocast, symbolic_size, typical_value
 from fxfuser.frontend.attention import decoding, generated, library, notes
 from fxfuser.frontend.attention.axes import Axis, Label, broadcast, extent, label_of
@@ -34,7 +34,7 @@ def simplify_sdpa_calls(module: fx.GraphModule) -> None:
     Attention with few queries goes to our kernels. So does long attention under another boolean mask.
     """
     find = {"op": "call_function", "target": F.scaled_dot_product_attention}
-    found = {part: part.graph.find_nodes(**find) for part in graphs_of(module)}  # type: ignore[arg-type]
+    found = {part: part.graph.find_nodes(**find) for part in called_graphs_of(module)}  # type: ignore[arg-type]
     settings = settings_of(module) if any(found.values()) else {}
     for part, nodes in found.items():
         if nodes:

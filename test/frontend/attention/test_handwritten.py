@@ -505,6 +505,21 @@ def test_attention_in_regions(device):
     assert PLAIN in str(report) and "aten.bmm.default" not in report.fallbacks, str(report)
 
 
+@pytest.mark.parametrize("attend", [F.scaled_dot_product_attention, pytest.param(WAYS["operators"][0], marks=slow)])
+def test_attention_in_the_regions_of_equal_layers_whose_bodies_dynamo_merges(attend, device):
+    @torch.compiler.nested_compile_region
+    def layer(x, gain):
+        return attend(x * gain, x, x)
+
+    def fn(x, first, second, third):
+        return layer(layer(layer(x, first), second), third)
+
+    x = operands(device)[0].detach().contiguous()
+    gains = [torch.rand(D, dtype=BF16, device=device, requires_grad=True) for _ in range(3)]
+    report = check_attention(fn, [x, *gains])
+    assert report.kernels and "aten.bmm.default" not in report.fallbacks, str(report)
+
+
 @slow
 @pytest.mark.parametrize("trains", [False, True])
 def test_attention_in_a_branch_is_fused_only_for_inference(trains, device):
