@@ -74,7 +74,7 @@ def _round_to_float8(single: Array, dtype: DType) -> Array:
     """Picks the nearest code, and of two the even one. e8m0 drops the sign, and rounds ties up."""
     magnitude = np.abs(single)
     if dtype is DType.e8m0:
-        # As in eager, all that lies above the least number rounds away from it.
+        # All that lies above the least number rounds away from it.
         code = np.searchsorted(1.5 * _float8_magnitudes(dtype, E8M0_NAN)[1:], magnitude, side="right") + 1
         return np.where(magnitude <= 2.0**-127, 0, code).astype(np.uint8)
     numbers = _float8_magnitudes(dtype, FORMATS[dtype].overflow + 1)

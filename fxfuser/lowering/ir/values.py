@@ -11,21 +11,17 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
 from fxfuser.core.sizes import Size, Symbolic, at_most, greatest
-from fxfuser.core.torch_internals import on_real_tensors
 from fxfuser.language.dtypes import DType
 from fxfuser.language.primitives import COMPARISONS, ELEMENTWISE, OPERATORS
 from fxfuser.language.semantics import convert
+from fxfuser.lowering.ir import rounding
 from fxfuser.lowering.ir.index import Index, Lookup, Var
 from fxfuser.partition.graph import HostNumber, Node
 
 Scalar = bool | int | float
 Number = Scalar | Symbolic | HostNumber
-
-# Halfway from the largest e4m3 to the next step, which stands for NaN.
-_E4M3_LIMIT = 464.0
 
 _interned: "weakref.WeakValueDictionary[tuple[Any, ...], Any]" = weakref.WeakValueDictionary()
 _interning = threading.Lock()
@@ -79,12 +75,16 @@ class Value(metaclass=_Interned):
         if dtype is self.dtype:
             return self
         if isinstance(self, Constant):
-            overflows = dtype is DType.e4m3 and abs(self.value) > _E4M3_LIMIT and _overflow_gives_nan()
-            return constant(math.nan if overflows else self.value, dtype)
-        if dtype is DType.e4m3 and _overflow_gives_nan():
+            return constant(self.value, dtype)
+        if self.dtype is DType.f64 and (dtype.is_half or dtype.is_float8) and rounding.float64_is_rounded_once():
+            return _rounded_to_odd(self).to(dtype)
+        if dtype is DType.e4m3 and rounding.e4m3_overflows_to_nan():
             single = self.to(DType.f32)
-            overflows_here = apply("absolute", single) > _E4M3_LIMIT
-            return Cast(where(overflows_here, apply("copysign", math.nan, single), single), dtype)
+            overflows = apply("absolute", single) > rounding.E4M3_LIMIT
+            return Cast(where(overflows, apply("copysign", math.nan, single), single), dtype)
+        if dtype is DType.e8m0 and rounding.e8m0_rounds_below_its_first_tie_down():
+            single = self.to(DType.f32)
+            return Cast(where(apply("absolute", single) < rounding.E8M0_FIRST_TIE, 0.0, single), dtype)
         if self.dtype is dtype.wide and dtype.is_half:
             return _narrowed(self, dtype) or Cast(self, dtype)
         return Cast(self, dtype)
@@ -246,17 +246,12 @@ class Store:
     variables: frozenset[Var]
 
 
-@functools.cache
-def _overflow_gives_nan() -> bool:
-    """Whether this torch casts too large a number to e4m3 as NaN. Newer ones saturate, as the primitive does."""
-    with on_real_tensors():
-        return math.isnan(torch.tensor(2 * _E4M3_LIMIT, device="cpu").to(DType.e4m3.torch).item())
-
-
-@functools.lru_cache(maxsize=1024)
-def _rounded(double: bytes, dtype: DType) -> bytes:
-    with np.errstate(over="ignore"):
-        return convert(convert(np.frombuffer(double, np.float64), DType.f64, dtype), dtype, DType.f64).tobytes()
+def _rounded_to_odd(double: Value) -> Value:
+    """An f64 as an f32 whose last bit is set if anything was cut off, so that it never lands on a narrower tie."""
+    nearest = double.to(DType.f32)
+    kept, exact = apply("absolute", nearest.to(DType.f64)), apply("absolute", double)
+    bits = bitcast(nearest, DType.i32)
+    return bitcast(where(kept > exact, (bits - 1) | 1, where(kept < exact, bits | 1, bits)), DType.f32)
 
 
 def constant(value: Scalar, dtype: DType) -> Constant:
@@ -264,7 +259,10 @@ def constant(value: Scalar, dtype: DType) -> Constant:
     if dtype is DType.boolean:
         return Constant(int(bool(value)), dtype)
     if dtype.is_float:
-        return Constant(_rounded(struct.pack("d", math.nan if math.isnan(value) else value), dtype), dtype)
+        if dtype.bits < 32 and not isinstance(value, float):
+            value = rounding.rounded(value, DType.f32)
+        value = rounding.rounded(value, dtype)
+        return Constant(struct.pack("d", math.nan if math.isnan(value) else value), dtype)
     if isinstance(value, float):
         with np.errstate(invalid="ignore"):
             value = int(convert(np.array([value]), DType.f64, dtype)[0])

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 
 import fxfuser
+from fxfuser.frontend.caching.shipping import ShippedFunction
 from fxfuser.frontend.fallbacks import CannotShip
 from fxfuser.language.target import Target
 from fxfuser.runtime import saving, tuning
@@ -157,6 +158,8 @@ def test_a_damaged_or_mismatched_function_is_refused_with_the_cause(tmp_path, mo
         loaded(data.replace(b"+ 1", b"+ 2"))
     with pytest.raises(pickle.UnpicklingError, match="truncated"):
         loaded(data[: data.index(b"+ 1")])
+    # The refusal does not wait for torch to put its own parts together, which another release may fail to do.
+    monkeypatch.setattr(ShippedFunction, "deserialize_compile_artifacts", None)
     for owner, name, value, cause in [
         (torch, "__version__", "2.12.9", r"torch was .* here that is 2\.12\.9"),
         (saving, "_source_digest", lambda: "newer", "fxfuser was .* here that is newer"),
@@ -164,7 +167,7 @@ def test_a_damaged_or_mismatched_function_is_refused_with_the_cause(tmp_path, mo
     ]:
         with monkeypatch.context() as patch, pytest.raises(UnusableProgram, match=cause):
             patch.setattr(owner, name, value)
-            pickle.loads(data)  # The refusal does not wait for torch's own parts, which another release may not read.
+            loaded(data)
 
 
 def test_a_graph_that_would_run_in_pytorch_is_refused():

@@ -66,8 +66,28 @@ def around_each_boundary(device):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 def test_numbers_around_each_boundary_round_as_in_eager(dtype, device):
     x = around_each_boundary(device).to(dtype)
-    # A float64 goes through float32, so one just off a tie still rounds as the tie does.
-    check_bits(to_each_float8, x if dtype is torch.float32 else x.nextafter(x * 2), kernels=1)
+    check_bits(to_each_float8, x if dtype is torch.float32 else on_and_beside(x), kernels=1)
+
+
+def on_and_beside(doubles):
+    """Whether a float64 just off a tie rounds as the tie does depends on the torch."""
+    return torch.cat([doubles, doubles.nextafter(doubles * 2), doubles.nextafter(doubles / 2)])
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_a_float64_beside_a_tie_of_a_16_bit_float_rounds_as_in_eager(dtype, device):
+    numbers = every_value(dtype, device).double()
+    extremes = torch.tensor([1e300, -1e300, 1e-300, -1e-300, 65520], dtype=torch.float64, device=device)
+    x = torch.cat([numbers, extremes, (numbers[1:] + numbers[:-1]) / 2])
+    check_bits(lambda x: x.to(dtype), on_and_beside(x[~x.isnan()]), kernels=1)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, E4M3, E5M2], ids=str)
+def test_a_python_number_beside_a_tie_rounds_as_in_eager(dtype, device):
+    mantissa_bits = {torch.float16: 10, torch.bfloat16: 7, E4M3: 3, E5M2: 2}[dtype]
+    numbers = [1 + 2.0 ** -(mantissa_bits + 1) + 2.0**-40, *[(1 << 40) + (1 << 32) + 1] * (dtype is torch.bfloat16)]
+    x = torch.zeros(4, device=device).to(dtype)
+    check_bits(lambda x: [torch.cat([x, torch.full_like(x, number)]) for number in numbers], x)
 
 
 @pytest.mark.gpu

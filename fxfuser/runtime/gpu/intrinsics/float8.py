@@ -27,7 +27,7 @@ _E5M2_ROUNDS_TO_INFINITY = 61440.0
 
 
 class Float8Assembler(Assembler):
-    """Adds float8 to the types that fragments convert between. As in eager, it always goes through f32."""
+    """Adds float8 to the types that fragments convert between. It always goes through f32."""
 
     def convert(self, fragment: Registers, target: DType) -> Registers:
         source = fragment.type.dtype

@@ -118,7 +118,7 @@ class Assembler:
         return [builder.bitcast(value, llvm_type(dtype)) for value in values]
 
     def convert(self, fragment: Registers, target: DType) -> Registers:
-        """Converts as eager does on CUDA, where 16-bit floats always go through f32."""
+        """Converts between types. 16-bit floats always go through f32."""
         source = fragment.type.dtype
         if source is target:
             return fragment
