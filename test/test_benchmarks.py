@@ -1,6 +1,7 @@
 """The benchmarks, at sizes that the emulator can run."""
 
 import argparse
+import functools
 import json
 import os
 import re
@@ -14,8 +15,11 @@ import torch
 from benchmarks import kernels
 from benchmarks.floors import work_of
 from benchmarks.measuring import mismatches, times_between_markers, without_overlaps
-from benchmarks.networks import Network
+from benchmarks.networks import NETWORKS, Network, build
 from benchmarks.workloads import WORKLOADS
+from fxfuser.inspection.report import Report
+
+from support import logging_backend
 
 ROOT = Path(__file__).parents[1]
 
@@ -76,6 +80,21 @@ def test_the_model_benchmark_measures_and_its_results_can_be_shown_later(tmp_pat
     assert "| graph_network_train | 2.00 / 2.00 |  |  | 0.00 / 1.00 | 4.00 / 1.00 |" in shown.stdout
     assert "WRONG: graph_network_train, 1 tensors: planted" in shown.stdout and shown.returncode == 1
     assert "device time" in chart.read_text()
+
+
+# Torch itself runs neither a Triton kernel nor the backward of `flex_attention` on a CPU.
+@pytest.mark.slow
+@pytest.mark.parametrize("name", sorted(NETWORKS.keys() - {"triton_cache_write", "flex_window_train"}))
+def test_each_network_gives_eagers_results_when_tiny(name):
+    @functools.cache
+    def wider():
+        wide = build(name, "cpu", tiny=True).widened()
+        return wide.observe(wide.fn)
+
+    network, ran = build(name, "cpu", tiny=True), []
+    ours = network.observe(torch.compile(network.fn, backend=logging_backend(ran)))
+    assert mismatches(ours, network.observe(network.fn), wider, torch.finfo(network.dtype).eps / 2) == []
+    assert Report(ran).kernels
 
 
 @pytest.mark.slow

@@ -115,10 +115,18 @@ def test_the_flag_counts_from_the_first_key(diagonal, route, device):
 
 
 @slow
-def test_float32_and_three_dimensions(device):
-    args = [x[0].detach().requires_grad_() for x in operands(device, dtype=torch.float32)]
+def test_float32_and_five_dimensions(device):
+    args = [x[None].detach().requires_grad_() for x in operands(device, dtype=torch.float32)]
     report = check_calls(lambda q, k, v: sdpa(q, k, v, lower(q)) + 1, [args], dynamic=False, fallbacks=None)
     assert routes_of(report) == [f"{UNFUSED}SDPA takes its math path, which stores the scores"]
+
+
+@slow
+def test_the_route_of_three_dimensions_is_the_one_that_this_torch_takes(device):
+    args = [x[0].detach().requires_grad_() for x in operands(device, dtype=torch.float32)]
+    report = check_calls(lambda q, k, v: sdpa(q, k, v, lower(q)) + 1, [args], dynamic=False, fallbacks=None)
+    (route,) = routes_of(report)
+    assert route.startswith(UNFUSED if "aten.bmm.default" in report.fallbacks else CAUSAL), str(report)
 
 
 @pytest.mark.parametrize("mask", [True, pytest.param(False, marks=slow)])
