@@ -31,8 +31,8 @@ def fresh_and_strict(monkeypatch, tmp_path_factory):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path_factory.getbasetemp()))  # Reproducers go there.
     torch.compiler.reset()
     torch.manual_seed(0)
-    # In torch 2.11, threads that call a function compiled with `dynamic=False` can leave this off for the process.
-    with torch._dynamo.config.patch(automatic_dynamic_shapes=True):
+    # In torch 2.11, threads that call a function compiled with `dynamic` set can leave it so for the process.
+    with torch._dynamo.config.patch(automatic_dynamic_shapes=True, assume_static_by_default=True):
         yield
 
 

@@ -56,7 +56,7 @@ class Executable(SourceWriter):
         super().__init__(reserved=("run", "arguments", "compiling", "finish_building", "mark", "tell"))
         self._program, self._options, self.dispatcher = program, options, dispatcher or Dispatcher()
         self._globals: dict[str, Any] = {}
-        self._objects: dict[int, str] = {}
+        self._objects: dict[int | torch.device, str] = {}
         self.launchers: dict[Launch, Launcher] = caller.launchers if caller else {}
         self.called: dict[int, Executable] = caller.called if caller else {}
         """The sub-programs at any depth, by their `id`."""
@@ -119,10 +119,11 @@ class Executable(SourceWriter):
 
     def _object(self, value: Any, hint: str) -> str:
         """Makes `value` a global of the function, so that no text of the user's gets into its source."""
-        if id(value) not in self._objects:
-            self._objects[id(value)] = name = self._fresh(hint.replace(".", "_"))
+        key = value if isinstance(value, torch.device) else id(value)  # Equal devices are often distinct objects.
+        if key not in self._objects:
+            self._objects[key] = name = self._fresh(hint.replace(".", "_"))
             self._globals[name] = self._run_of(value) if isinstance(value, Program) else value
-        return self._objects[id(value)]
+        return self._objects[key]
 
     def _call(self, function: Callable[..., Any], hint: str, /, *args: Any, **kwargs: Any) -> str:
         return super()._call(without_python_layer(function), hint, *args, **kwargs)

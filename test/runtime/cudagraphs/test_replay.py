@@ -265,7 +265,8 @@ def test_a_float_that_changes_is_not_frozen(device, log):
 
 
 def test_threads_get_their_own_results(device, log):
-    compiled, w, results = log.compile(layer), torch.randn(8, 8, device=device), {}
+    # In torch 2.11, threads inside a function compiled with `fullgraph=True` can switch compiling off for the process.
+    compiled, w, results = log.compile(layer, fullgraph=False), torch.randn(8, 8, device=device), {}
     inputs = torch.randn(4, 4, 8, device=device)
     compiled(inputs[0], w)
 
