@@ -8,7 +8,7 @@ from fxfuser.core.torch_internals import (
     FUNCTIONAL_COLLECTIVES,
     HigherOrderOperator,
     OpOverload,
-    argument_names,
+    arguments_by_name,
     is_collective_op,
     mutated_arguments,
 )
@@ -58,7 +58,7 @@ def written_operands(node: fx.Node) -> list[fx.Node]:
     """
     written = node.all_input_nodes if node.meta.get("completes_operand") else [*received(node).values()]
     if isinstance(node.target, OpOverload) and (names := mutated_arguments(node.target)):
-        given = {**dict(zip(argument_names(node.target), node.args, strict=False)), **node.kwargs}
+        given = arguments_by_name(node.target, node.args, node.kwargs)
         fx.node.map_arg([given.get(name) for name in names], written.append)
     launched: Any = node.kwargs.get("kwargs")
     return written + [launched[name] for name in node.meta.get(WRITTEN_NAMES, ())]

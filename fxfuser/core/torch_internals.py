@@ -10,7 +10,7 @@ import logging
 import math
 import pickle
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from traceback import FrameSummary
 from types import CodeType, FunctionType, SimpleNamespace
@@ -307,6 +307,11 @@ def no_autocast() -> contextlib.AbstractContextManager[None]:
 
 def argument_names(op: OpOverload) -> list[str]:
     return [argument.name for argument in op._schema.arguments]
+
+
+def arguments_by_name(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments of a call of `op`, without those that are left to their defaults."""
+    return {**dict(zip(argument_names(op), args, strict=False)), **kwargs}
 
 
 def mutated_arguments(op: OpOverload) -> list[str]:

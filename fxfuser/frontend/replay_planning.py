@@ -13,7 +13,7 @@ from fxfuser.core.subgraphs import ATTENTION, REGIONS, higher_order_name, subgra
 from fxfuser.core.torch_internals import (
     HigherOrderOperator,
     OpOverload,
-    argument_names,
+    arguments_by_name,
     is_collective_op,
     mutated_arguments,
     parameters_and_result_count,
@@ -191,7 +191,7 @@ def _why_unsafe(op: OpOverload, node: fx.Node, role: str) -> str | None:
         return "is tagged cudagraph_unsafe"
     if op.namespace in _SHARED_WITH_OTHERS or is_collective_op(op):
         return "works with other processes or streams"
-    given = {**dict(zip(argument_names(op), node.args, strict=False)), **node.kwargs}
+    given = arguments_by_name(op, node.args, node.kwargs)
     if op.overloadpacket in _SEEDED_ON_THE_HOST and role != "inference" and given.get("dropout_p"):
         return "keeps its dropout seed on the host"
     return None

@@ -15,7 +15,7 @@ import torch
 from fxfuser.compiler import CompiledGraph
 from fxfuser.core.torch_internals import (
     OpOverload,
-    argument_names,
+    arguments_by_name,
     buffers_of,
     has_storage,
     mutated_arguments,
@@ -78,7 +78,7 @@ class Rewinder(EagerOpsMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if isinstance(op, OpOverload):
-            given = dict(zip(argument_names(op), args, strict=False)) | (kwargs or {})
+            given = arguments_by_name(op, args, kwargs or {})
             self._save(given, [given.get(name) for name in (*mutated_arguments(op), *_STATISTICS)])
         return op(*args, **kwargs or {})
 

@@ -8,7 +8,7 @@ from torch.fx.node import map_aggregate
 from torch.utils.flop_counter import FlopCounterMode, flop_registry
 
 from fxfuser.core.sizes import Size, Symbol, Symbolic, evaluate, free_symbols
-from fxfuser.core.torch_internals import argument_names
+from fxfuser.core.torch_internals import arguments_by_name
 from fxfuser.custom_ops.wide_mm import WIDE_MM, WIDE_MM_INTO
 from fxfuser.inspection.description import GraphReport, op_name
 from fxfuser.language.target import Target
@@ -130,5 +130,5 @@ def _counted_by_torch(call: Node, values: Mapping[Symbol, int]) -> int:
             call.target(*map_aggregate(call.args, stand_in), **map_aggregate(call.kwargs, stand_in))
     except (RuntimeError, AssertionError):  # The op has no meta kernel, or its count depends on data.
         return 0
-    is_causal = (dict(zip(argument_names(call.target), call.args, strict=False)) | {**call.kwargs}).get("is_causal")
+    is_causal = arguments_by_name(call.target, call.args, call.kwargs).get("is_causal")
     return counter.get_total_flops() // (2 if is_causal else 1)  # torch counts the masked half too.

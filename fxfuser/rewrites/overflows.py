@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from fxfuser.core.torch_internals import argument_names
+from fxfuser.core.torch_internals import argument_names, arguments_by_name
 from fxfuser.language.dtypes import FROM_TORCH
 from fxfuser.rewrites.editing import insert
 
@@ -74,7 +74,7 @@ def _conversions(node: Any) -> list[tuple[fx.Node, torch.dtype]]:
     if not names or result.dtype not in FROM_TORCH or (packet in _FACTORS and result.is_floating_point()):
         return []
     dtype = result.dtype if packet in _STORED else FROM_TORCH[result.dtype].wide.torch
-    given = dict(zip(argument_names(node.target), node.args, strict=False)) | node.kwargs
+    given = arguments_by_name(node.target, node.args, node.kwargs)
     return [(given[name], dtype) for name in names if isinstance(given.get(name), fx.Node)]
 
 

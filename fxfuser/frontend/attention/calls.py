@@ -17,7 +17,7 @@ from fxfuser.core.storages import storages_in
 from fxfuser.core.torch_internals import (
     OpOverload,
     TorchDispatchMode,
-    argument_names,
+    arguments_by_name,
     constant_of,
     enable_python_dispatcher,
     expression_of,
@@ -132,7 +132,7 @@ class _Recorder(TorchDispatchMode):
             result = op.decompose(*args, **kwargs)
         if result is not NotImplemented:
             return result
-        name, given = op.overloadpacket.__name__, dict(zip(argument_names(op), args, strict=False)) | kwargs
+        name, given = op.overloadpacket.__name__, arguments_by_name(op, args, kwargs)
         if mutated_arguments(op):
             op, result = self._out_of_place(op, args[0]), args[0]
         else:
