@@ -36,6 +36,7 @@ from fxfuser.runtime.gpu.intrinsics.checked_lowerings import CheckedLowerings
 from fxfuser.runtime.gpu.intrinsics.float8 import CAPABILITY
 from fxfuser.runtime.gpu.intrinsics.hopper_lowerings import HopperLowerings
 from fxfuser.runtime.gpu.intrinsics.lowerings import KERNEL_NAME, Address, Lowerings, Scalar
+from fxfuser.runtime.gpu.intrinsics.packing import Packing, elements_of
 from fxfuser.runtime.gpu.intrinsics.registers import I64, Registers, llvm_type
 
 _Spec = FragmentType | PointerType | TableType | TensorMapType
@@ -90,8 +91,7 @@ def _from_numba(
 ) -> Registers | Address | TableType | TensorMapType | str | None:
     spec = _describe(numba_type)
     if isinstance(spec, FragmentType):
-        elements = getattr(value, "fxfuser_elements", None)
-        return Registers(spec, elements or [builder.extract_value(value, k) for k in range(value.type.count)])
+        return Registers(spec, elements_of(builder, value))
     if isinstance(spec, Number):
         return Scalar(FragmentType(spec.dtype), [value], spec.value or 0)
     if not isinstance(spec, PointerType):
@@ -108,12 +108,7 @@ def _to_numba(context: Any, builder: ir.IRBuilder, result: Registers | Address |
         if result.tag is None:
             return result.value
         result = Registers(FragmentType(DType.i64, 2), [result.value, result.tag])
-    array = ir.ArrayType(llvm_type(result.type.dtype), len(result.values))(ir.Undefined)
-    for position, element in enumerate(result.values):
-        array = builder.insert_value(array, element, position)
-    # Most fragments go straight to the next primitive, which can then skip taking them apart.
-    array.fxfuser_elements = result.values
-    return array
+    return Packing(builder, llvm_type(result.type.dtype), result.values)
 
 
 def _result_type(name: str, arguments: Sequence[Any], is_checked: bool = False) -> Any:
