@@ -28,7 +28,9 @@ WORDS = "lambda None __debug__ __builtins__ min max load store thread block in0 
 
 
 def sources(report):
-    return [*(kernel.source for kernel in report.kernels), *(g.compiled.executable.source for g in report._graphs)]
+    """Each function is written again, since the first one also waits for the kernels that were not cached."""
+    functions = (Executable(graph.compiled.executable.program, Options()) for graph in report._graphs)
+    return [each.source for each in (*report.kernels, *functions)]
 
 
 def assert_no_text_in_code(report):

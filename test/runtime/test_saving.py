@@ -135,7 +135,8 @@ def test_a_loaded_program_is_the_same_function(device, name, dynamic):
         PROGRAMS[name], [torch.randn(2, 5, 6, device=device).unbind()], dynamic=dynamic
     )
     loaded = Executable(loads(dumps(graph.executable.program)), STRICT)
-    assert loaded.source == graph.executable.source and loaded.launchers
+    # The first one's source may also wait for kernels, which are compiled by now.
+    assert loaded.source == Executable(graph.executable.program, STRICT).source and loaded.launchers
     ours, theirs = ([*map(replica, arguments)] for _ in range(2))
     actual, expected = loaded.run(ours.copy()), graph.executable.run(theirs.copy())
     torch.testing.assert_close(tensors([actual, ours]), tensors([expected, theirs]), rtol=0, atol=0)
