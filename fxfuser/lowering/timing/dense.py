@@ -22,17 +22,19 @@ _MULTIPLIES = 2048
 # The share of the peak clock rate that the GPU keeps while they are busy.
 _OF_CLOCK = 0.77
 # The microseconds in which a kernel starts, fills its stages and ends; and those that combining totals adds.
-_START, _TOTALS = 1.2, 5.5
+_START, _TOTALS = 1.2, 8.0
 # The time of a main loop over that of its multiplies alone, by the elements that it loads for each 64 x 64 of results.
-_PER_LOADED_ELEMENT = 0.0033
+_PER_LOADED_ELEMENT = 0.0003
+# The cycles that the tensor cores lose between two tiles.
+_PER_TILE = 350
 # The instructions that a consumer's 128 threads run in a cycle, while the other multiplies and while it does not.
-_RATE_BESIDE, _RATE_TOGETHER = 110, 128
+_RATE_BESIDE, _RATE_TOGETHER = 70, 128
 # In instructions: an element's way through shared memory, and a reduction's share.
 _STAGING, _REDUCING = 1.0, 3.0
 # The bytes that an epilogue moves in a cycle, in the same two cases.
-_BYTES_BESIDE, _BURST_BYTES = 16, 20
+_BYTES_BESIDE, _BURST_BYTES = 12, 20
 # The share of a hidden epilogue that the main loop loses all the same.
-_INTERFERENCE = 0.2
+_INTERFERENCE = 0.13
 # Beside more sums than this in a thread, an epilogue that loads large tensors spills, and is this many times slower.
 _MOST_SUMS, _SPILLED = 128, 1.5
 # cuBLAS writes this many times faster than memory takes it, since some of that hides behind its main loop.
@@ -84,10 +86,12 @@ def estimate_dense(layout: TileLayout, known: Known = typical) -> Estimate:
     elements, rounds = shape.tile_m * layout.panel_width, divided_up(known(layout.tiles), known(layout.clusters))
     loaded = SLAB * SLAB * (1 / shape.tile_n + 1 / (shape.tile_m * shape.cluster))
     main = known(layout.steps) * SLAB * shape.tile_m * shape.tile_n / _MULTIPLIES * (1 + _PER_LOADED_ELEMENT * loaded)
+    main += _PER_TILE
     if shape.is_ping_pong:
         spills = shape.tile_m * shape.tile_n > _MOST_SUMS * WARPGROUP and any(map(streams_of, epilogue.sections))
         finishing = elements * (work / _RATE_BESIDE + moved / _BYTES_BESIDE) * (_SPILLED if spills else 1)
-        cycles = rounds * max(main + _INTERFERENCE * finishing, (main + finishing) / 2) + finishing
+        cycles = rounds * max(main + _INTERFERENCE * finishing, (main + finishing) / 2)
+        cycles += elements * work / _RATE_TOGETHER  # The last epilogue has no main loop beside it.
     else:
         cycles = rounds * (main + elements * max(work / _RATE_TOGETHER, moved / _BURST_BYTES))
     matrices = (problem.left, *(panel.right for panel in problem.panels))

@@ -11,6 +11,9 @@ from fxfuser.compiler import plan_graph
 from fxfuser.core.options import Options
 from fxfuser.language.kernel import LIBRARY
 from fxfuser.lowering.dense_variants import DenseVariants
+from fxfuser.lowering.ir.size_class import GENERAL
+from fxfuser.lowering.schedules.dense.epilogue import read_epilogue
+from fxfuser.lowering.timing.dense import estimate_dense, fastest_layout
 from fxfuser.partition import epilogues
 from fxfuser.runtime.gpu.compile.numba_binding import compile_ptx
 from fxfuser.runtime.gpu.compile.pipeline import assemble
@@ -54,6 +57,31 @@ def kinds(plan):
 @pytest.mark.parametrize("name", LAYERS)
 def test_a_large_layer_is_one_kernel(name):
     assert kinds(plan_of(*LAYERS[name], dtype=BF16)) == ["kernel"]
+
+
+H200 = HOPPER._replace(bandwidth=4.8e12, cache_bytes=60 << 20)
+
+
+@pytest.mark.parametrize(("name", "measured"), [("gelu", 63.1), ("swiglu", 112.2)])
+def test_the_estimate_is_near_the_time_on_an_h200(monkeypatch, name, measured):
+    plan_for(monkeypatch, H200)
+    layout = fastest_layout(read_epilogue(variants_of(name, H200).group, GENERAL), H200)
+    assert estimate_dense(layout).microseconds == pytest.approx(measured, rel=0.06)
+
+
+@pytest.mark.parametrize(
+    ("fn", "shapes"),
+    [
+        (gelu_layer, [(4099, 1024), (4096, 1024), (4096,)]),
+        (gelu_layer, [(16384, 2048), (8192, 2048), (8192,)]),
+        (swiglu, [(8191, 2048), (5632, 2048), (5632, 2048)]),
+        (swiglu, [(4096, 4096), (14336, 4096), (14336, 4096)]),
+    ],
+)
+def test_wide_layers_fuse_where_memory_is_fast_too(monkeypatch, fn, shapes):
+    """Each measured faster so. An estimate that puts our main loop a tenth behind cuBLAS's leaves them apart."""
+    plan_for(monkeypatch, H200)
+    assert kinds(plan_of(fn, *shapes, dtype=BF16)) == ["kernel"]
 
 
 @pytest.mark.parametrize(
