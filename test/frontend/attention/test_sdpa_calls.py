@@ -79,7 +79,7 @@ MASKS = {
     "a float tril, which is a bias": (lambda q: lower(q).to(q.dtype), KEPT),
     "a mild penalty": (lambda q: q.new_full([q.shape[2]] * 2, -5).triu(1), KEPT),
     "causal in some heads": (lambda q: lag(q) >= -torch.arange(q.shape[1], device=q.device).view(1, -1, 1, 1), KEPT),
-    "with padding": (lambda q: lower(q) & (q[:, :1, None, :, 0] < 1), KEPT),
+    "with padding": (lambda q: lower(q) & (q[:, 0, :, 0] < 1)[:, None, None], KEPT),
     "positions that overflow": (lambda q: (lag(q) * 8).to(torch.int8) >= 0, KEPT),
     "a hole": (with_a_hole, KEPT),
     "an update through a view": (updated_through_a_view, KEPT),
