@@ -20,6 +20,7 @@ from fxfuser.core.torch_internals import (
     OpOverload,
     also_impure,
     argument_names,
+    arguments_by_name,
     checkpoints_ignored_in_inference,
     fake_mode_of,
     is_of_backward,
@@ -45,10 +46,9 @@ def is_draw(node: fx.Node) -> bool:
         return bool(node.meta.get(_BODY_DRAWS))
     if not isinstance(op, OpOverload) or torch.Tag.nondeterministic_seeded not in op.tags:
         return False
-    names = argument_names(op)
-    if op.namespace != "aten" or "dropout_p" not in names:
+    if op.namespace != "aten" or "dropout_p" not in argument_names(op):
         return True
-    return bool({**dict(zip(names, node.args, strict=False)), **node.kwargs}.get("dropout_p"))
+    return bool(arguments_by_name(op, node.args, node.kwargs).get("dropout_p"))
 
 
 def _is_eagers_draw(node: fx.Node) -> bool:

@@ -58,7 +58,7 @@ def _narrow_loose_bounds(node: Any) -> None:
     dtype, names = node.meta["val"].dtype, argument_names(node.target)
     if dtype not in FROM_TORCH or dtype.is_floating_point:
         return
-    given = dict(zip(names, node.args, strict=False)) | node.kwargs
+    given = arguments_by_name(node.target, node.args, node.kwargs)
     for name, narrow in (("min", torch.sym_max), ("max", torch.sym_min)):
         if isinstance(number := given.get(name), fx.Node) and _can_overflow(number.meta.get("val"), dtype):
             limit = getattr(torch.iinfo(dtype), name)

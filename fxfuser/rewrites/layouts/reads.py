@@ -17,6 +17,7 @@ from fxfuser.core.sizes import static
 from fxfuser.core.torch_internals import (
     OpOverload,
     argument_names,
+    arguments_by_name,
     expression_of,
     memory_format_of,
     no_new_guards,
@@ -253,8 +254,8 @@ def _matching_dims(op: fx.Node, operand: Sequence[Any], result: Sequence[Any]) -
     if extra >= 0:
         is_broadcast = all(size in (1, other) for size, other in zip(operand, result[extra:], strict=True))
         return {dim: dim + extra for dim in range(len(operand))} if is_broadcast or not extra else {}
-    names = argument_names(op.target)  # type: ignore[arg-type]
-    reduced: Any = {**dict(zip(names, op.args, strict=False)), **op.kwargs}.get("dim") if "keepdim" in names else None
+    target: Any = op.target
+    reduced = arguments_by_name(target, op.args, op.kwargs).get("dim") if "keepdim" in argument_names(target) else None
     if not result or reduced is None:
         return {}
     gone = {dim % len(operand) for dim in (reduced if isinstance(reduced, Sequence) else [reduced])}
