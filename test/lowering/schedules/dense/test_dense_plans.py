@@ -11,9 +11,6 @@ from fxfuser.compiler import plan_graph
 from fxfuser.core.options import Options
 from fxfuser.language.kernel import LIBRARY
 from fxfuser.lowering.dense_variants import DenseVariants
-from fxfuser.lowering.ir.size_class import GENERAL
-from fxfuser.lowering.schedules.dense.epilogue import read_epilogue
-from fxfuser.lowering.timing.dense import estimate_dense, fastest_layout
 from fxfuser.partition import epilogues
 from fxfuser.runtime.gpu.compile.numba_binding import compile_ptx
 from fxfuser.runtime.gpu.compile.pipeline import assemble
@@ -65,8 +62,7 @@ H200 = HOPPER._replace(bandwidth=4.8e12, cache_bytes=60 << 20)
 @pytest.mark.parametrize(("name", "measured"), [("gelu", 63.1), ("swiglu", 112.2)])
 def test_the_estimate_is_near_the_time_on_an_h200(monkeypatch, name, measured):
     plan_for(monkeypatch, H200)
-    layout = fastest_layout(read_epilogue(variants_of(name, H200).group, GENERAL), H200)
-    assert estimate_dense(layout).microseconds == pytest.approx(measured, rel=0.06)
+    assert variants_of(name, H200).general.estimate.microseconds == pytest.approx(measured, rel=0.06)
 
 
 @pytest.mark.parametrize(
