@@ -93,6 +93,15 @@ def test_a_mask_from_positions(mask, device):
 
 
 @slow
+def test_a_mask_that_eager_transposes_and_the_tracer_does_not(device, request):
+    if device == "cuda":
+        reason = "eager takes the math path for this mask, whose result has other strides"
+        request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError, strict=True))
+    report = check_attention(lambda q, k, v: sdpa(q, k, v, lower(q) & (q[:, :1, None, :, 0] < 1)), operands(device))
+    assert_route(report, KEPT)
+
+
+@slow
 @pytest.mark.parametrize("mask", ["repeated along the keys", "not triu", "a window of all keys", "one sequence"])
 def test_a_mask_at_symbolic_sizes(mask, device):
     build, route = MASKS[mask]
